@@ -7,11 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from registry.catalog.inference import infer_provider
-    from registry.catalog.intent import Intent
-    from registry.catalog.model_registry import DynamicModelRegistry
-    from registry.catalog.runtime_catalog import LlmRuntimeCatalog
-    from registry.catalog.strategy import DynamicModelSelectionStrategy, ModelSelectionStrategy
+    from registry.client.batch import BatchResult
+    from registry.client.clients import AsyncClient, Client
     from registry.container import RegistryContainer, create_container
     from registry.core.bindings import BindingType, LlmRuntimeBinding
     from registry.core.context import Allowance, AnalysisLevel, ExecutionContext, SecurityTaskType
@@ -61,10 +58,13 @@ if TYPE_CHECKING:
         Usage,
     )
     from registry.core.request import ChatRequest
-    from registry.engine.batch import BatchResult
-    from registry.engine.clients import AsyncClient, Client
-    from registry.engine.extraction import extract_json
-    from registry.policy.usage_report import UsageReport
+    from registry.models.inference import infer_provider
+    from registry.models.model_registry import DynamicModelRegistry
+    from registry.models.runtime_catalog import LlmRuntimeCatalog
+    from registry.output.extraction import extract_json
+    from registry.routing.intent import Intent
+    from registry.selection.strategy import DynamicModelSelectionStrategy, ModelSelectionStrategy
+    from registry.usage.report import UsageReport
 
 __all__ = [
     "Allowance",
@@ -144,15 +144,15 @@ _HOMES = (
     "core.ports",
     "core.observers",
     "core.errors",
-    "catalog.inference",
-    "catalog.intent",
-    "catalog.model_registry",
-    "catalog.runtime_catalog",
-    "catalog.strategy",
-    "policy.usage_report",
-    "engine.clients",
+    "models.inference",
+    "routing.intent",
+    "models.model_registry",
+    "models.runtime_catalog",
+    "selection.strategy",
+    "usage.report",
+    "client.clients",
     "container",
-    "engine.extraction",
+    "output.extraction",
 )
 
 if not TYPE_CHECKING:

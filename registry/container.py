@@ -8,40 +8,40 @@ from typing import Any
 
 from dependency_injector import containers, providers
 
-from registry.adapters import transports
-from registry.adapters.drivers import AsyncioDriver, BlockingDriver
-from registry.adapters.identity import signer_for
-from registry.adapters.store_thread import StoreThread
-from registry.adapters.stores import open_store
-from registry.adapters.tracing import trace_call
-from registry.catalog.model_registry import DynamicModelRegistry
-from registry.catalog.planner import Planner
-from registry.catalog.runtime_catalog import LlmRuntimeCatalog, bean_catalog
-from registry.catalog.snapshot import Snapshot
-from registry.catalog.strategy import DynamicModelSelectionStrategy, ModelSelectionStrategy
+from registry.budget.meter import Meter
+from registry.budget.prices import Prices
+from registry.client.clients import AsyncClient, Client
+from registry.client.router import Router
 from registry.core.bindings import LlmRuntimeBinding
+from registry.core.blocking import run_blocking
 from registry.core.observers import Observer, Observers
 from registry.core.ports import ChatModel, Clock
-from registry.core.store import Store
-from registry.engine.blocking import run_blocking
-from registry.engine.clients import AsyncClient, Client
-from registry.engine.directory import Directory
-from registry.engine.explain import Explainer
-from registry.engine.monitor import HealthMonitor
-from registry.engine.router import Router
-from registry.engine.routes import Routes
-from registry.engine.served_model import ServedModel
-from registry.engine.server_probe import ServerProbe
-from registry.engine.services import Services
-from registry.engine.status import StatusBoard
-from registry.policy.bookkeeper import Bookkeeper
-from registry.policy.health import HealthBoard
-from registry.policy.meter import Meter
-from registry.policy.prices import Prices
-from registry.policy.terms import current_terms
-from registry.policy.usage import UsageLedger
+from registry.execution.services import Services
+from registry.health.board import HealthBoard
+from registry.health.discovery import ModelDiscovery
+from registry.health.monitor import HealthMonitor
+from registry.health.routes import Routes
+from registry.health.server_probe import ServerProbe
+from registry.models.model_registry import DynamicModelRegistry
+from registry.models.runtime_catalog import LlmRuntimeCatalog, bean_catalog
+from registry.models.snapshot import Snapshot
 from registry.providers import presets
+from registry.selection.explain import Explainer
+from registry.selection.planner import Planner
+from registry.selection.served_model import ServedModel
+from registry.selection.status import StatusBoard
+from registry.selection.strategy import DynamicModelSelectionStrategy, ModelSelectionStrategy
 from registry.settings.source import ConfigSource
+from registry.stores.contract import Store
+from registry.stores.factory import open_store
+from registry.transports import factory as transports
+from registry.transports.drivers import AsyncioDriver, BlockingDriver
+from registry.transports.identity import signer_for
+from registry.transports.store_thread import StoreThread
+from registry.usage.ledger import UsageLedger
+from registry.usage.terms import current_terms
+from registry.usage.tracing import trace_call
+from registry.usage.writer import UsageWriter
 
 # Eight racing threads get eight objects from a plain Singleton.
 Singleton = providers.ThreadSafeSingleton
@@ -54,9 +54,9 @@ def _store(registry: DynamicModelRegistry) -> Store:
     return open_store(state, settings.application_name, configuration.file, settings.ledger_retention_days)
 
 
-def _flush(store_thread: StoreThread, bookkeeper: Bookkeeper) -> None:
+def _flush(store_thread: StoreThread, usage_writer: UsageWriter) -> None:
     store_thread.drain()
-    bookkeeper.flush()
+    usage_writer.flush()
 
 
 def _release(container: RegistryContainer) -> None:
@@ -116,8 +116,8 @@ class RegistryContainer(containers.DeclarativeContainer):
     store_thread = Singleton(StoreThread)
     health = Singleton(HealthBoard, clock, events)
     meter = Singleton(Meter, store, local_store.provider, clock, events)
-    bookkeeper = Singleton(Bookkeeper, store, meter, health)
-    flush = providers.Callable(_flush, store_thread, bookkeeper)
+    usage_writer = Singleton(UsageWriter, store, meter, health)
+    flush = providers.Callable(_flush, store_thread, usage_writer)
 
     # The engine.
     transport = Singleton(transports.blocking_transport, http_client)
@@ -135,11 +135,11 @@ class RegistryContainer(containers.DeclarativeContainer):
         clock,
         providers.Callable(_checks_take_the_same_way, http_client, async_http_client),
     )
-    services = Singleton(Services, clock, routes, health, monitor, prices, meter, bookkeeper, events)
+    services = Singleton(Services, clock, routes, health, monitor, prices, meter, usage_writer, events)
     selection_strategy: providers.Provider[ModelSelectionStrategy] = Singleton(
         DynamicModelSelectionStrategy, registry, planner, routes.provided.health_refusal
     )
-    directory = Singleton(Directory, registry, routes, probe)
+    directory = Singleton(ModelDiscovery, registry, routes, probe)
     router = Singleton(Router, services, blocking_driver, planner, selection_strategy.provider, directory)
     async_router = Singleton(
         Router, services, asyncio_driver, planner, selection_strategy.provider, directory

@@ -13,8 +13,8 @@ from registry.cli.invocation import Invocation
 from registry.container import RegistryContainer
 from registry.core.errors import StoreError
 from registry.core.money import month_of
-from registry.engine.directory import ModelCheck
-from registry.engine.explain import exits
+from registry.health.discovery import ModelCheck
+from registry.selection.explain import exits
 
 _OK, _FAILED = ("ok", "green"), ("FAILED", "bold red")
 

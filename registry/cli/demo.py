@@ -13,10 +13,10 @@ from rich.padding import Padding
 from registry.cli import outcomes, terminal
 from registry.cli.figures import counted
 from registry.cli.sandbox import sandbox
+from registry.client.clients import Client
 from registry.container import RegistryContainer
 from registry.core.context import ExecutionContext
 from registry.core.errors import RegistryError
-from registry.engine.clients import Client
 from registry.testing import FaultServer
 
 _LAYERS = """\

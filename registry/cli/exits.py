@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from rich.console import RenderableType
 
 from registry.cli import terminal
-from registry.engine.explain import Exit
+from registry.selection.explain import Exit
 
 
 def exits_section(exits: Sequence[Exit], title: str) -> list[RenderableType]:

@@ -10,7 +10,6 @@ import click
 from pydantic import BaseModel
 from rich.console import RenderableType
 
-from registry.catalog.plan import CallPolicy
 from registry.cli import terminal
 from registry.cli.exits import exits_section
 from registry.cli.figures import digits
@@ -18,7 +17,8 @@ from registry.cli.invocation import Invocation
 from registry.cli.options import selection_options
 from registry.cli.prompt import read_prompt
 from registry.core.context import ExecutionContext
-from registry.engine.explain import CandidateVerdict, Explanation
+from registry.selection.explain import ExplainedCandidate, Explanation
+from registry.selection.plan import CallPolicy
 from registry.settings.configuration import Configuration, KeyPath
 
 _VERDICT_STYLES = {"chosen": "bold green", "standby": "cyan", "passed_over": "yellow"}
@@ -71,7 +71,7 @@ def _candidates(explanation: Explanation) -> RenderableType:
     return terminal.table(("", ""), (row for each in explanation.candidates for row in _candidate(each)))
 
 
-def _candidate(candidate: CandidateVerdict) -> Iterator[tuple[object, object]]:
+def _candidate(candidate: ExplainedCandidate) -> Iterator[tuple[object, object]]:
     verdict = candidate.verdict.replace("_", " "), _VERDICT_STYLES[candidate.verdict]
     yield verdict, terminal.styled((candidate.model_id, "bold"), f" ({candidate.source})")
     yield "", candidate.reason

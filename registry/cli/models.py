@@ -7,14 +7,14 @@ from typing import Any
 
 import click
 
-from registry.catalog.entry import ModelEntry
-from registry.catalog.snapshot import Snapshot
+from registry.budget.prices import Price
 from registry.cli import terminal
 from registry.cli.figures import digits
 from registry.cli.invocation import Invocation
 from registry.container import RegistryContainer
 from registry.core.errors import ConfigError, ProviderError
-from registry.policy.prices import Price
+from registry.models.entry import ModelEntry
+from registry.models.snapshot import Snapshot
 
 
 @click.command("models")

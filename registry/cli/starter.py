@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from registry.catalog.snapshot import Snapshot
 from registry.container import RegistryContainer
 from registry.core.errors import ProviderError
 from registry.core.runtime import Runtime
+from registry.models.snapshot import Snapshot
 from registry.providers import presets
 
 _FIRST_PULL = "qwen2.5:7b"

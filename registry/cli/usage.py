@@ -14,7 +14,7 @@ from registry.cli import outcomes, terminal, usage_view
 from registry.cli.invocation import Invocation
 from registry.core.errors import RegistryError
 from registry.core.ledger import CallRecord
-from registry.policy.usage_report import UsageRow
+from registry.usage.report import UsageRow
 
 # Also after a semicolon, tab or line break, where some spreadsheets start a new cell.
 _FORMULA = re.compile(r'(?<![^;\t\n])[ "]*[=+@-]')

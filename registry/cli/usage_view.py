@@ -12,7 +12,7 @@ from registry.cli.figures import counted, dollars, duration
 from registry.cli.outcomes import priced
 from registry.cli.terminal import section, styled, table
 from registry.core.ledger import CallRecord
-from registry.policy.usage_report import BudgetStatus, Saving, UsageReport, UsageRow
+from registry.usage.report import BudgetStatus, Saving, UsageReport, UsageRow
 
 _BAR_WIDTH = 20
 

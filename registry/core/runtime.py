@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from registry.core.descriptors import ModelCapabilities
-from registry.core.store import RateLimit
+from registry.stores.contract import RateLimit
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -5,15 +5,14 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from dataclasses import dataclass
-from functools import lru_cache
 from hashlib import sha256
-from ipaddress import ip_address
 
-from registry.catalog.entry import ModelEntry
-from registry.catalog.snapshot import Snapshot
 from registry.core.context import Allowance
+from registry.core.hosts import is_loopback
 from registry.gateway.asgi import Connection
 from registry.gateway.errors import ApiError
+from registry.models.entry import ModelEntry
+from registry.models.snapshot import Snapshot
 from registry.settings.schema import GatewaySettings
 
 log = logging.getLogger("modelreg")
@@ -124,15 +123,6 @@ def callers_by_digest(settings: GatewaySettings) -> dict[bytes, Caller]:
 def _digest(secret: bytes) -> bytes:
     """Keys are looked up by digest, so the time taken tells nothing of how near a guess was."""
     return sha256(secret.strip()).digest()
-
-
-@lru_cache(256)
-def is_loopback(host: str) -> bool:
-    try:
-        address = ip_address(host)
-    except ValueError:
-        return host == "localhost"
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 def _host_name(header: bytes) -> str:

@@ -8,7 +8,6 @@ import traceback
 from collections.abc import Awaitable, Callable
 from importlib.util import find_spec
 
-from registry.adapters.tracing import callers_trace, flush_spans
 from registry.container import RegistryContainer
 from registry.core.errors import MissingExtraError, RegistryError
 from registry.gateway import status_page
@@ -17,6 +16,7 @@ from registry.gateway.asgi import Connection, Message, Receive, Send
 from registry.gateway.errors import ApiError, translate
 from registry.gateway.openai_api import OpenAiApi
 from registry.gateway.streaming import frame
+from registry.usage.tracing import callers_trace, flush_spans
 
 log = logging.getLogger("modelreg")
 

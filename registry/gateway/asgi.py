@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 from msgspec import json
 
-from registry.core.identifiers import new_id
+from registry.core.ids import new_id
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from registry.catalog.entry import ModelEntry
-from registry.catalog.snapshot import Snapshot
 from registry.core.context import ExecutionContext
 from registry.gateway.access import Caller
 from registry.gateway.errors import ApiError, invalid
+from registry.models.entry import ModelEntry
+from registry.models.snapshot import Snapshot
 
 MAX_USER_CHARACTERS = 256
 _LAYERS = {"layer1": 1, "layer2": 2}

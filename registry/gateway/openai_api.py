@@ -7,7 +7,6 @@ import struct
 from contextlib import suppress
 from typing import Any
 
-from registry.catalog.snapshot import Snapshot
 from registry.container import RegistryContainer
 from registry.core.context import ExecutionContext
 from registry.core.errors import ConfigError
@@ -19,6 +18,7 @@ from registry.gateway.chat_request import ChatFields, unknown_field
 from registry.gateway.errors import invalid
 from registry.gateway.response_format import read_output
 from registry.gateway.streaming import EventWriter
+from registry.models.snapshot import Snapshot
 
 MAX_INPUTS = 2048
 

@@ -12,9 +12,9 @@ from urllib.parse import unquote
 
 from msgspec import json
 
-from registry.engine.extraction import output_spec
 from registry.gateway.errors import ApiError, invalid
 from registry.gateway.patterns import is_cheap
+from registry.output.extraction import output_spec
 
 MAX_SCHEMA_BYTES = 128 << 10
 MAX_SUBSCHEMAS = 5000

@@ -18,7 +18,8 @@ from uvicorn.supervisors import Multiprocess
 
 from registry.container import create_container
 from registry.core.errors import ConfigError
-from registry.gateway.access import callers_by_digest, is_loopback
+from registry.core.hosts import is_loopback
+from registry.gateway.access import callers_by_digest
 from registry.gateway.app import Gateway, create_app
 from registry.gateway.metrics import SHARED_FOLDER_VARIABLE
 from registry.gateway.protocol import HttpProtocol

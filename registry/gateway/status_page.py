@@ -13,10 +13,10 @@ from msgspec import structs
 from registry.container import RegistryContainer
 from registry.core.errors import StoreError
 from registry.core.ledger import CallRecord
-from registry.core.store import allowance_scope
-from registry.engine.status import ChainStatus
 from registry.gateway.access import Caller
 from registry.gateway.asgi import Headers
+from registry.selection.status import ChainStatus
+from registry.stores.contract import allowance_scope
 
 RECENT_CALLS = 20
 PRIVATE = (

@@ -8,9 +8,9 @@ from typing import Any, cast
 
 from msgspec import json
 
+from registry.client.streams import AsyncStream
 from registry.core.messages import ToolCall
 from registry.core.reply import ReasoningDelta, Reply, Restart, StreamEvent, TextDelta
-from registry.engine.streams import AsyncStream
 from registry.gateway import replies
 from registry.gateway.asgi import Connection, Headers
 from registry.gateway.chat_request import ChatFields

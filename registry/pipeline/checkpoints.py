@@ -18,11 +18,11 @@ from msgspec import Meta, Struct, structs
 
 from registry.core.errors import StoreError
 from registry.core.ports import Clock
-from registry.core.store import Store
 from registry.pipeline.errors import RunHeldError
-from registry.pipeline.presence import presence
+from registry.pipeline.liveness import liveness
 from registry.pipeline.progress import END, FORMAT, NO_RESULT, Identity, Move, Progress, run_title
 from registry.pipeline.values import digest
+from registry.stores.contract import Store
 
 T = TypeVar("T")
 log = logging.getLogger("modelreg")
@@ -117,7 +117,7 @@ class Checkpoints:
         # If the store is away, the lease runs out instead.
         with suppress(StoreError):
             self._update(keep=False)
-        presence.leave(self._token)
+        liveness.leave(self._token)
 
     def delete(self) -> bool:
         try:
@@ -142,7 +142,7 @@ class Checkpoints:
             error.retry_after = holder.expires_at - now
             raise error
         with self._lock:
-            presence.enter(self._token, self._renew_if_due)
+            liveness.enter(self._token, self._renew_if_due)
             self._holding = self._write_head(head, revision, keep=True)
             return self._holding
 
@@ -177,7 +177,7 @@ class Checkpoints:
     def _write_head(self, head: _Head, revision: int, keep: bool) -> bool:
         now = self._clock.now()
         self._renew_at = now + self._lease_seconds / _RENEWALS_A_LEASE
-        holder = _Holder(presence.id, self._token, os.getpid(), now + self._lease_seconds) if keep else None
+        holder = _Holder(liveness.id, self._token, os.getpid(), now + self._lease_seconds) if keep else None
         content = msgspec.json.encode(structs.replace(head, holder=holder))
         return self._store.write_document(self._head_key, content, revision)
 
@@ -224,4 +224,4 @@ def _heads(pipeline: str) -> str:
 
 
 def _is_live(holder: _Holder, now: float) -> bool:
-    return now < holder.expires_at and not presence.knows_gone(holder.process, holder.token)
+    return now < holder.expires_at and not liveness.knows_gone(holder.process, holder.token)

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
+from registry.client.clients import AsyncClient, Client
 from registry.core.errors import did_you_mean
-from registry.engine.clients import AsyncClient, Client
 from registry.pipeline.errors import PipelineError
 from registry.pipeline.host import Host
 from registry.pipeline.progress import END, Identity, Position, Progress, Results

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Protocol
 
-from registry.catalog.model_registry import DynamicModelRegistry
+from registry.client.clients import AsyncClient, Client
 from registry.core.observers import Observers
 from registry.core.ports import Clock, Driver
-from registry.core.store import Store
-from registry.engine.clients import AsyncClient, Client
+from registry.models.model_registry import DynamicModelRegistry
+from registry.stores.contract import Store
 
 
 class Host(Protocol):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from registry.core.blocking import run_blocking
 from registry.core.ports import Driver
-from registry.engine.blocking import run_blocking
 from registry.pipeline.checkpoints import Checkpoints, RunSummary, list_runs
 from registry.pipeline.definition import Definition, valid_run_id
 from registry.pipeline.errors import RunStoppedError

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from datetime import UTC, datetime
 
-from registry.adapters.tracing import step_span
 from registry.core.errors import RegistryError
 from registry.core.observers import StepFinished
 from registry.core.ports import Driver
-from registry.engine.scope import current_scope
 from registry.pipeline.definition import Branch, Definition, Run
 from registry.pipeline.errors import PipelineError
 from registry.pipeline.host import Host
 from registry.pipeline.progress import END, NO_RESULT, Move, Position, Visit
 from registry.pipeline.receipt import RejectedTransition, Step, Stop, Switch
-from registry.pipeline.steering import Steering
+from registry.pipeline.sticky_fallback import StickyFallback
 from registry.pipeline.values import MAX_VALUE_BYTES, digest, freeze
+from registry.selection.scope import current_scope
+from registry.usage.tracing import step_span
 
 MAX_REPEATS = 8
 """Each repeat also benches a model, so a step runs out of models before this unless it varies its calls."""
@@ -32,7 +32,7 @@ class Stepper:
         self._driver = driver
         self._position = position
         self._step = position.step
-        self._steering = Steering(position.models)
+        self._sticky_fallback = StickyFallback(position.models)
 
     @property
     def trouble(self) -> str | None:
@@ -42,7 +42,7 @@ class Stepper:
         return str(error) if isinstance(error, RegistryError) else f"{type(error).__name__}: {error}"
 
     async def move(self, max_bytes: int = MAX_VALUE_BYTES) -> Move:
-        identity, clock, steering = self._position.identity, self._host.clock(), self._steering
+        identity, clock, sticky_fallback = self._position.identity, self._host.clock(), self._sticky_fallback
         started_at, place = clock.now(), (self._position.finished, self._step)
         ending, result, stop = None, NO_RESULT, None
         try:
@@ -57,9 +57,11 @@ class Stepper:
         ended_at = clock.now()
         if stop is None:
             times = _timestamp(started_at), _timestamp(ended_at)
-            line = Step(self._step, steering.model, digest("output", value), steering.attempts, *times)
+            line = Step(
+                self._step, sticky_fallback.model, digest("output", value), sticky_fallback.attempts, *times
+            )
             ending = line, next_step
-        switches = tuple(Switch(*place, *models, cause) for models, cause in steering.switches.items())
+        switches = tuple(Switch(*place, *models, cause) for models, cause in sticky_fallback.switches.items())
         self._host.events().notify(
             StepFinished(
                 identity.pipeline,
@@ -67,25 +69,27 @@ class Stepper:
                 self._step,
                 started_at,
                 ended_at,
-                steering.model,
+                sticky_fallback.model,
                 stop.error_kind if stop else None,
                 len(switches),
             )
         )
-        return Move(Visit(ending, switches, stop, self._rejected), steering.models(stop is None), result)
+        return Move(
+            Visit(ending, switches, stop, self._rejected), sticky_fallback.models(stop is None), result
+        )
 
     async def _call(self) -> object:
         function, limit = self._definition.functions[self._step], self._definition.max_visits
         if self._position.visits.get(self._step, 0) >= limit:
             raise _refusal("loop_limit", f"It has run {limit} times, which is the pipeline's max_visits.")
-        token, repeats = current_scope.set(self._steering), 0
+        token, repeats = current_scope.set(self._sticky_fallback), 0
         try:
             while True:
                 try:
                     return await self._driver.call(function, Run(self._host, self._position))
                 except Exception as error:
                     repeats += 1
-                    if repeats > MAX_REPEATS or not self._steering.switch_after(error):
+                    if repeats > MAX_REPEATS or not self._sticky_fallback.switch_after(error):
                         raise
         finally:
             current_scope.reset(token)

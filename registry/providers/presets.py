@@ -28,7 +28,7 @@ def _compatible(name: str, base_url: str, quirks: dict[str, Any], **fields: Any)
         fields = {"key_variables": (f"{name.upper()}_API_KEY",), "price_source": name, **fields}
     return Provider(
         name=name,
-        codec="registry.providers.openai:OpenAICodec",
+        codec="registry.providers.openai.codec:OpenAICodec",
         base_url=base_url,
         base_path=path,
         strip_paths=("/chat/completions",),
@@ -40,7 +40,7 @@ def _compatible(name: str, base_url: str, quirks: dict[str, Any], **fields: Any)
 _PRESETS = (
     Provider(
         name="ollama",
-        codec="registry.providers.ollama:OllamaCodec",
+        codec="registry.providers.ollama.codec:OllamaCodec",
         base_url="http://127.0.0.1:11434",
         strip_paths=("/v1", "/api/chat", "/api"),
         url_variables=("OLLAMA_HOST",),
@@ -51,7 +51,7 @@ _PRESETS = (
     ),
     Provider(
         name="azure",
-        codec="registry.providers.azure:AzureCodec",
+        codec="registry.providers.openai.azure:AzureCodec",
         strip_paths=("/openai/v1", "/openai"),
         url_variables=("AZURE_OPENAI_ENDPOINT",),
         key_variables=("AZURE_OPENAI_API_KEY",),
@@ -62,7 +62,7 @@ _PRESETS = (
     ),
     Provider(
         name="anthropic",
-        codec="registry.providers.anthropic:AnthropicCodec",
+        codec="registry.providers.anthropic.codec:AnthropicCodec",
         base_url="https://api.anthropic.com",
         strip_paths=("/v1/messages", "/v1"),
         url_variables=("ANTHROPIC_BASE_URL",),
@@ -71,7 +71,7 @@ _PRESETS = (
     ),
     Provider(
         name="gemini",
-        codec="registry.providers.gemini:GeminiCodec",
+        codec="registry.providers.gemini.codec:GeminiCodec",
         base_url="https://generativelanguage.googleapis.com",
         strip_paths=("/v1beta/models", "/v1beta", "/v1"),
         url_variables=("GOOGLE_GEMINI_BASE_URL",),
@@ -80,7 +80,7 @@ _PRESETS = (
     ),
     Provider(
         name="vertex",
-        codec="registry.providers.vertex:VertexCodec",
+        codec="registry.providers.gemini.vertex:VertexCodec",
         base_url="https://{location_prefix}aiplatform.googleapis.com",
         strip_paths=("/v1beta1", "/v1"),
         url_variables=("GOOGLE_VERTEX_BASE_URL",),
@@ -92,7 +92,7 @@ _PRESETS = (
     ),
     Provider(
         name="bedrock",
-        codec="registry.providers.bedrock:BedrockCodec",
+        codec="registry.providers.bedrock.codec:BedrockCodec",
         base_url="https://bedrock-runtime.{region}.amazonaws.com",
         url_variables=("AWS_ENDPOINT_URL_BEDROCK_RUNTIME",),
         key_variables=("AWS_BEARER_TOKEN_BEDROCK",),

@@ -14,7 +14,7 @@ from registry.settings.shapes import Shape, kebab, relaxed, split_key
 QUOTE_IT = "starts with '!' or '&', which mean something else in YAML. Put the value in quotes."
 
 
-class Claim(Struct, gc=False):
+class Assignment(Struct, gc=False):
     """What one source says a setting is."""
 
     rank: tuple[int, int]
@@ -24,11 +24,11 @@ class Claim(Struct, gc=False):
 
 
 class Binder:
-    """Gathers every source's claims. Values are not looked at, so an overridden one can't fail."""
+    """Gathers every source's assignments. Values are not looked at, so an overridden one can't fail."""
 
     def __init__(self, problems: Problems) -> None:
         self.problems = problems
-        self.claims: dict[KeyPath, list[Claim]] = {}
+        self.assignments: dict[KeyPath, list[Assignment]] = {}
         self.sections: dict[KeyPath, str] = {}
         """Where each section was first opened."""
         self.named: dict[KeyPath, Node] = {}
@@ -49,7 +49,7 @@ class Binder:
             self._json(shape, node, path)
         elif shape.kind not in ("section", "map"):
             if self._is_single(node, path):
-                self._claim(shape, node, path)
+                self._assign(shape, node, path)
         elif isinstance(node.value, Pairs):
             if path not in self.sections:
                 self.sections[path] = node.origin
@@ -97,15 +97,15 @@ class Binder:
         elif isinstance(node.value, tuple):
             indexed.extend(enumerate(node.value))
         else:
-            self._claim(shape, node, path)
+            self._assign(shape, node, path)
             return
-        earlier = self.claims.get(path, ())
+        earlier = self.assignments.get(path, ())
         if isinstance(node.value, Pairs) and earlier and earlier[-1].rank == (self._source, shape.priority):
             items = earlier[-1].items
         else:
             items = None
         if items is None:
-            self._claim(shape, node, path, items := {})
+            self._assign(shape, node, path, items := {})
         for index, child in indexed:
             here = (*path, str(index))
             for item in self._item(shape.item, child, here):
@@ -138,14 +138,14 @@ class Binder:
                 elif not self._lacks_space(key, child, path) and self._is_first(seen, (*path, name), child):
                     self.bind(shape, child, (*path, name))
         elif path[-1] != shape.name:
-            self._claim(shape, node, path)
+            self._assign(shape, node, path)
         elif node.value:
             self.problems.about(node.origin, path, "takes keys with values.")
 
     def _short_form(self, shape: Shape, node: Node, path: KeyPath) -> None:
         if shape.takes_a_name and not isinstance(node.value, tuple):
             if self._is_name(shape, node, path):
-                self._claim(shape.fields["model"], node, (*path, "model"))
+                self._assign(shape.fields["model"], node, (*path, "model"))
         elif shape.guarded is None or shape.takes_a_name or not path:
             keys = [kebab(field.name) for field in shape.fields.values()]
             example = "model" if shape.takes_a_name else "layer1" if not path else keys[0] if keys else "NAME"
@@ -194,14 +194,14 @@ class Binder:
             return
         self.problems.add(node.origin, unknown_key(key, shape, path, has_value=node.value is not None), path)
 
-    def _claim(self, shape: Shape, node: Node, path: KeyPath, items: dict[int, Node] | None = None) -> None:
-        claims = self.claims.setdefault(path, [])
+    def _assign(self, shape: Shape, node: Node, path: KeyPath, items: dict[int, Node] | None = None) -> None:
+        assignments = self.assignments.setdefault(path, [])
         rank = (self._source, shape.priority)
-        for claim in claims[-4:]:
-            if claim.rank == rank:
-                self._repeated(claim.node, node, path)
+        for assignment in assignments[-4:]:
+            if assignment.rank == rank:
+                self._repeated(assignment.node, node, path)
                 return
-        claims.append(Claim(rank, shape, node, items))
+        assignments.append(Assignment(rank, shape, node, items))
 
     def _is_first(self, seen: dict[str, Node], path: KeyPath, node: Node) -> bool:
         first = seen.setdefault(path[-1], node)

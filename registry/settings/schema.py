@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextvars import ContextVar
 from decimal import Decimal
 from typing import Annotated, Any, Literal
 
@@ -10,6 +11,10 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, Settings
 
 Usd = Annotated[Decimal, Field(ge=0, le=1_000_000)]
 Tier = Annotated[int, Field(ge=1)]
+
+
+loading_from: ContextVar[tuple[PydanticBaseSettingsSource, ...]] = ContextVar("modelreg_sources", default=())
+"""The sources of the load under way. The hook that names them is a class method, so it takes no argument."""
 
 
 class Section(BaseModel):
@@ -275,5 +280,5 @@ class Settings(BaseSettings, CallSettings):
         dotenv_settings: PydanticBaseSettingsSource,
         file_secret_settings: PydanticBaseSettingsSource,
     ) -> tuple[PydanticBaseSettingsSource, ...]:
-        """Only the arguments count: the stock sources would read any variable `STATE` or `RETRIES`."""
-        return (init_settings,)
+        """Ours in place of the stock sources, which would read any variable `STATE` or `RETRIES`."""
+        return (init_settings, *loading_from.get())

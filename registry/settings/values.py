@@ -1,4 +1,4 @@
-"""The settings source: picks each setting's winning claim, expands it and validates the whole."""
+"""The settings source: picks each setting's winning assignment, expands it and validates the whole."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from pydantic import SecretStr, ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_settings import PydanticBaseSettingsSource
 
-from registry.settings.binder import QUOTE_IT, Binder, Claim
+from registry.settings.binder import QUOTE_IT, Assignment, Binder
 from registry.settings.configuration import KeyPath, nearest_origin
 from registry.settings.nodes import Node, Pairs
 from registry.settings.placeholders import Placeholders
 from registry.settings.problems import UnusableValueError
-from registry.settings.schema import Settings
+from registry.settings.schema import Settings, loading_from
 from registry.settings.shapes import Shape
 from registry.settings.spring import BINDINGS, CONTEXA_MODEL
 
@@ -48,26 +48,28 @@ class LayeredSource(PydanticBaseSettingsSource):
         self._project = project
 
     def settings(self) -> Settings:
+        token = loading_from.set((self,))
         try:
-            # Given its sources, pydantic-settings skips building four default ones that we would discard.
-            settings = Settings(_build_sources=((self,), {}))  # type: ignore[call-arg]
+            settings = Settings()
         except ValidationError as error:
             self._report(error)
             self._problems.check()
             raise
+        finally:
+            loading_from.reset(token)
         self._problems.check()
         return settings
 
     def names_under(self, path: KeyPath) -> Iterator[str]:
         """The entries of a map so far. A model counts as soon as a layer names it."""
         depth = len(path)
-        for known in (*self._binder.named, *self._binder.claims):
+        for known in (*self._binder.named, *self._binder.assignments):
             if len(known) > depth and known[:depth] == path:
                 yield known[depth]
             elif path == ("models",) and (known[-1] in ("model", "default_model", "backups")):
-                for claim in self._binder.claims.get(known, ()):
+                for assignment in self._binder.assignments.get(known, ()):
                     with suppress(UnusableValueError):
-                        value = self._value(claim, known)
+                        value = self._value(assignment, known)
                         names = [item["model"] for item in value] if isinstance(value, list) else [value]
                         yield from (name for name in names if isinstance(name, str))
 
@@ -75,52 +77,55 @@ class LayeredSource(PydanticBaseSettingsSource):
         return self().get(field_name), field_name, False
 
     def __call__(self) -> dict[str, Any]:
-        claims = dict(self._binder.claims)
-        if CONTEXA_MODEL in claims:
-            claims["default_model",] = [*claims.get(("default_model",), ()), *claims[CONTEXA_MODEL]]
-        winners = {path: won for path, rivals in claims.items() if (won := self._winner(rivals, path))}
+        assignments = dict(self._binder.assignments)
+        if CONTEXA_MODEL in assignments:
+            assignments["default_model",] = [
+                *assignments.get(("default_model",), ()),
+                *assignments[CONTEXA_MODEL],
+            ]
+        winners = {path: won for path, rivals in assignments.items() if (won := self._winner(rivals, path))}
         for path, runtime in BINDINGS.items():
             if path in winners:
-                claim, model = winners.pop(path)
-                winners.setdefault(("models", model, "runtime"), (claim, runtime))
+                assignment, model = winners.pop(path)
+                winners.setdefault(("models", model, "runtime"), (assignment, runtime))
         for layer in _LAYERS:
             self._settle_backups(winners, layer)
         values = _Unprinted()
         for path, node in self._binder.named.items():
             self._put(values, path, {}, node)
         # Only in `extra-body` can one source's value stand where another has a section.
-        for path, (claim, value) in sorted(winners.items(), key=_json_by_rank):
-            self._put(values, path, value, claim.node)
-            for index, item in (claim.items or {}).items():
+        for path, (assignment, value) in sorted(winners.items(), key=_json_by_rank):
+            self._put(values, path, value, assignment.node)
+            for index, item in (assignment.items or {}).items():
                 self.origins[(*path, str(index))] = item.origin
         return values
 
-    def _winner(self, claims: list[Claim], path: KeyPath) -> tuple[Claim, Any] | None:
+    def _winner(self, assignments: list[Assignment], path: KeyPath) -> tuple[Assignment, Any] | None:
         """An empty value sets nothing, so what a lower source says still holds."""
-        for claim in sorted(claims, key=lambda claim: claim.rank, reverse=True):
+        for assignment in sorted(assignments, key=lambda assignment: assignment.rank, reverse=True):
             try:
-                value = self._value(claim, path)
+                value = self._value(assignment, path)
             except UnusableValueError as error:
                 # Spring's name is often filled in by a build or a platform that we don't run under.
-                if path == ("application_name",) and claim.shape.target:
+                if path == ("application_name",) and assignment.shape.target:
                     continue
-                self._problems.about(claim.node.origin, path, str(error))
+                self._problems.about(assignment.node.origin, path, str(error))
                 return None
             if value is not _UNSET:
-                return claim, value
-        node = claims[-1].node
+                return assignment, value
+        node = assignments[-1].node
         if path[-1] in _GUARDS and node.style != "variable" and re.fullmatch(r"\$\{[^:]*\}", str(node.value)):
             fix = "Give the variable a value, or write ${NAME:} if the setting may be left out."
             self._problems.about(node.origin, path, f"comes from an empty variable. {fix}")
         # An address that was meant and is missing must not be taken for the provider's usual one.
-        return (claims[-1], []) if path[-1] == "base_url" and path[0] == "runtimes" else None
+        return (assignments[-1], []) if path[-1] == "base_url" and path[0] == "runtimes" else None
 
-    def _value(self, claim: Claim, path: KeyPath) -> Any:
-        shape, node = claim.shape, claim.node
+    def _value(self, assignment: Assignment, path: KeyPath) -> Any:
+        shape, node = assignment.shape, assignment.node
         if shape.kind == "json":
             return self._json(node)
         if shape.kind == "list":
-            return self._list(claim)
+            return self._list(assignment)
         if node.value is None and node.style == "code":
             return _UNSET
         text = self._placeholders.expand(node)
@@ -139,16 +144,16 @@ class LayeredSource(PydanticBaseSettingsSource):
             return _UNSET
         return _typed(shape, text)
 
-    def _list(self, claim: Claim) -> Any:
-        shape, node = claim.shape, claim.node
+    def _list(self, assignment: Assignment) -> Any:
+        shape, node = assignment.shape, assignment.node
         is_verbatim = shape.name == "stop"
-        if claim.items is not None:
-            missing = set(range(len(claim.items))) - set(claim.items)
+        if assignment.items is not None:
+            missing = set(range(len(assignment.items))) - set(assignment.items)
             if missing and not self._problems.any_under(()):
                 raise UnusableValueError(
                     f"has no item [{min(missing)}]. Items replace the whole list: start at [0]."
                 )
-            texts = [self._placeholders.expand(item) for _, item in sorted(claim.items.items())]
+            texts = [self._placeholders.expand(item) for _, item in sorted(assignment.items.items())]
         elif not (text := self._placeholders.expand(node)) or not (is_verbatim or text.strip()):
             return _UNSET
         elif is_verbatim:
@@ -183,18 +188,18 @@ class LayeredSource(PydanticBaseSettingsSource):
             return float(text) if number[1] or number[2] else int(text)
         return _JSON_WORDS.get(text.lower(), text)
 
-    def _settle_backups(self, winners: dict[KeyPath, tuple[Claim, Any]], layer: str) -> None:
+    def _settle_backups(self, winners: dict[KeyPath, tuple[Assignment, Any]], layer: str) -> None:
         """`backup` and `backups` are one list, which a later source replaces whole."""
         ranks = {
             p: winners[p][0].rank for p in ((layer, "backup", "model"), (layer, "backups")) if p in winners
         }
         for path, rank in ranks.items():
-            claim, value = winners[path]
+            assignment, value = winners[path]
             if rank < max(ranks.values()):
                 del winners[path]
             elif value and (layer, "model") not in winners and not self._problems.any_under((layer,)):
                 self._problems.about(
-                    claim.node.origin, (layer,), "has backups but no 'model'. Name its primary model."
+                    assignment.node.origin, (layer,), "has backups but no 'model'. Name its primary model."
                 )
 
     def _put(self, values: dict[str, Any], path: KeyPath, value: Any, node: Node) -> None:
@@ -242,6 +247,6 @@ def _typed(shape: Shape, text: str) -> Any:
     return text.strip()
 
 
-def _json_by_rank(winner: tuple[KeyPath, tuple[Claim, Any]]) -> int:
-    claim = winner[1][0]
-    return claim.rank[0] if claim.shape.kind == "json" else 0
+def _json_by_rank(winner: tuple[KeyPath, tuple[Assignment, Any]]) -> int:
+    assignment = winner[1][0]
+    return assignment.rank[0] if assignment.shape.kind == "json" else 0

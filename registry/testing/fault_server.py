@@ -9,8 +9,8 @@ from contextlib import suppress
 from threading import Condition, Thread
 from typing import Self
 
+from registry.testing.fault_handler import FaultHandler, ReceivedRequest
 from registry.testing.faults import Act
-from registry.testing.performer import Performer, ReceivedRequest
 
 Cue = Act | Callable[[ReceivedRequest], Act]
 
@@ -102,7 +102,7 @@ class FaultServer:
 
     def _serve(self, connection: socket.socket, address: object) -> None:
         try:
-            Performer(self, connection, address, None)
+            FaultHandler(self, connection, address, None)
         finally:
             connection.close()
             with self._changed:

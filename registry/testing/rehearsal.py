@@ -8,7 +8,6 @@ from dataclasses import replace
 from threading import Lock
 from typing import Any, Self
 
-from registry.adapters import transports
 from registry.container import create_container
 from registry.core.errors import ConfigError
 from registry.core.ports import Deadline, HttpRequest, HttpResponse, Transport
@@ -17,6 +16,7 @@ from registry.providers.codec import Codec
 from registry.providers.presets import find_provider, load_codec
 from registry.testing.clock import ManualClock
 from registry.testing.fault_server import FaultServer
+from registry.transports import factory as transports
 
 
 class Rehearsal:

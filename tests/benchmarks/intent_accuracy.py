@@ -7,11 +7,11 @@ import json
 from collections import Counter
 from pathlib import Path
 
-from registry.catalog.intent import RuleBasedClassifier
+from registry.routing.intent import RuleBasedClassifier
 
 
 def main():
-    lines = (Path(__file__).parent.parent / "catalog/intent_prompts.jsonl").read_text("utf-8").splitlines()
+    lines = (Path(__file__).parent.parent / "routing/intent_prompts.jsonl").read_text("utf-8").splitlines()
     classifier, tally = RuleBasedClassifier({}), Counter()
     for case in map(json.loads, lines):
         tally[case["language"], case["tier"], classifier.classify(case["prompt"]).tier] += 1

@@ -11,10 +11,10 @@ from datetime import UTC
 from pathlib import Path
 from types import SimpleNamespace
 
-from registry.adapters.stores import open_store
 from registry.core.reply import Usage
-from registry.core.store import RateLimit
-from registry.policy.usage import UsageLedger, UsageTerms
+from registry.stores.contract import RateLimit
+from registry.stores.factory import open_store
+from registry.usage.ledger import UsageLedger, UsageTerms
 from tests.redis_server import RedisServer
 from tests.stores.samples import DAY, MONTH, NOW, attempt, call, claim, moment
 

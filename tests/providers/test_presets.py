@@ -50,7 +50,7 @@ def test_a_provider_is_found_in_any_spelling(typed, name):
 def test_a_built_in_is_found_without_a_codec_or_a_scan_of_packages():
     code = (
         "import sys; from registry.providers import presets; presets.find_provider('openai');"
-        "print(presets._entry_points.cache_info().misses, 'registry.providers.openai' in sys.modules)"
+        "print(presets._entry_points.cache_info().misses, 'registry.providers.openai.codec' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["0", "False"]
 

@@ -11,7 +11,7 @@ from registry.core.errors import (
 )
 from registry.core.reply import Completion, Usage
 from registry.providers.codec import MAX_BODY_BYTES
-from registry.providers.wire import MAX_EVENT_BYTES
+from registry.providers.common.wire import MAX_EVENT_BYTES
 from tests.providers.support import (
     PROTOCOLS,
     Reading,

@@ -1,6 +1,6 @@
 import pytest
 
-from registry.adapters.stores import open_store
+from registry.stores.factory import open_store
 
 
 def _state(request):

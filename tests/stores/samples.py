@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from registry.core.ledger import CallRecord
 from registry.core.reply import Attempt, Usage
-from registry.core.store import Claim, Spend
+from registry.stores.contract import Reservation, Spend
 
 
 def moment(text):
@@ -20,20 +20,20 @@ DAY = 86_400
 USAGE = Usage(100, 20)
 
 
-def claim(nanos=0, cap=None, *limits, at=NOW, lasts=30, tokens=0, **changes):
+def reservation(nanos=0, cap=None, *limits, at=NOW, lasts=30, tokens=0, **changes):
     return replace(
-        Claim(uuid4().hex, at, at + lasts, MONTH, nanos, {"total": cap}, tokens, limits), **changes
+        Reservation(uuid4().hex, at, at + lasts, MONTH, nanos, {"total": cap}, tokens, limits), **changes
     )
 
 
 def admitted(store, *args, **kwargs):
-    taken = claim(*args, **kwargs)
+    taken = reservation(*args, **kwargs)
     assert store.admit(taken)[0] is None
     return taken
 
 
 def denial(store, *args, **kwargs):
-    return store.admit(claim(*args, **kwargs))[0]
+    return store.admit(reservation(*args, **kwargs))[0]
 
 
 def total(store, now=NOW):

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from registry.adapters.stores import open_store
-from registry.core.store import RateLimit, Spend
-from tests.stores.samples import DAY, MONTH, NOW, admitted, call, claim, total
+from registry.stores.contract import RateLimit, Spend
+from registry.stores.factory import open_store
+from tests.stores.samples import DAY, MONTH, NOW, admitted, call, reservation, total
 
 spawning = multiprocessing.get_context("spawn")
 
@@ -38,7 +38,7 @@ def race(work, state, barrier, results):
 def take_all_there_is(store):
     billed, alerts = 0, []
     while True:
-        each = claim(10, 2100)
+        each = reservation(10, 2100)
         denied, heard = store.admit(each)
         alerts += heard
         if denied is None:
@@ -46,7 +46,7 @@ def take_all_there_is(store):
             alerts += store.settle(each, 7, 0)
         elif denied.retry_after is None:
             break
-    requests = sum(store.admit(claim(0, None, RateLimit("gpu", 50)))[0] is None for _ in range(5))
+    requests = sum(store.admit(reservation(0, None, RateLimit("gpu", 50)))[0] is None for _ in range(5))
     store.append_calls([call()])
     return billed, [alert.percent for alert in alerts], requests, store.write_document("lease", b"", 0)
 

@@ -2,11 +2,11 @@
 
 from msgspec.structs import asdict, replace
 
-from registry.adapters.stores.ledger import PRUNE_SIZE
-from registry.adapters.stores.sqlite_store import MEMORY_CALLS
 from registry.core.ledger import Tally
 from registry.core.reply import Attempt, Usage
-from registry.core.store import Document
+from registry.stores.contract import StoredDocument
+from registry.stores.ledger import PRUNE_SIZE
+from registry.stores.sqlite.store import MEMORY_CALLS
 from tests.stores.samples import DAY, NOW, attempt, call
 
 
@@ -15,20 +15,20 @@ def calls_around(store, at):
 
 
 def test_the_later_rest_wins_and_past_ones_are_dropped(store):
-    store.share_rests({"a": NOW + 20.123456, "b": NOW + 5}, NOW)
-    assert store.share_rests({"a": NOW + 10, "b": NOW + 6}, NOW) == {"a": NOW + 20.123456, "b": NOW + 6}
-    assert store.share_rests({}, NOW + 6) == {"a": NOW + 20.123456}
+    store.share_cooldowns({"a": NOW + 20.123456, "b": NOW + 5}, NOW)
+    assert store.share_cooldowns({"a": NOW + 10, "b": NOW + 6}, NOW) == {"a": NOW + 20.123456, "b": NOW + 6}
+    assert store.share_cooldowns({}, NOW + 6) == {"a": NOW + 20.123456}
 
 
 def test_a_document_is_written_only_over_the_revision_that_was_read(store):
     assert store.read_document("run") is None
     assert not store.write_document("run", b"", 1)
     assert store.write_document("run", b"", 0)
-    assert store.read_document("run") == Document(1, b"")
+    assert store.read_document("run") == StoredDocument(1, b"")
     assert not store.write_document("run", b"late", 0)
     assert store.write_document("run", bytes(range(256)), 1)
     store.close()
-    assert store.read_document("run") == Document(2, bytes(range(256)))
+    assert store.read_document("run") == StoredDocument(2, bytes(range(256)))
 
 
 def test_a_prefix_of_document_keys_is_plain_text(store):

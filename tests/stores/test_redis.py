@@ -10,8 +10,8 @@ from threading import Semaphore
 import pytest
 
 from registry.core.errors import StoreError
-from registry.core.store import Spend
-from tests.stores.samples import MONTH, admitted, claim, denial, total
+from registry.stores.contract import Spend
+from tests.stores.samples import MONTH, admitted, denial, reservation, total
 
 
 def spend(store, nanos):
@@ -74,7 +74,7 @@ def test_restarts_under_load_never_let_spend_pass_the_cap(opened, redis_server):
     def keep_calling():
         while True:
             with suppress(StoreError):
-                each = claim(10, 6000, lasts=0)
+                each = reservation(10, 6000, lasts=0)
                 if store.admit(each)[0]:
                     return
                 billed.append(10)

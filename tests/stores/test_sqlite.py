@@ -9,8 +9,8 @@ import pytest
 
 from registry.core.errors import StoreError
 from registry.core.ledger import Tally
-from registry.core.store import Denial, Document, RateLimit, Spend
-from tests.stores.samples import MONTH, NOW, admitted, attempt, call, claim, denial, moment, total
+from registry.stores.contract import Denial, RateLimit, Spend, StoredDocument
+from tests.stores.samples import MONTH, NOW, admitted, attempt, call, denial, moment, reservation, total
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX file semantics")
 
@@ -31,11 +31,11 @@ def test_a_file_of_the_first_format_opens_whole(opened, path):
     assert total(store) == Spend(85, 10)
     assert denial(store, 0, None, limit) == Denial("rate_limit", "gpu", 60)
     assert denial(store, 0, None, RateLimit("gpu", concurrent_calls=1)) == Denial("rate_limit", "gpu", 0)
-    assert store.settle(claim(10, 100, limit, id="open", tokens=40), 3, 0) == []
-    store.settle(claim(5, 100, id="expired", at=NOW - 100), 1, 0)
+    assert store.settle(reservation(10, 100, limit, id="open", tokens=40), 3, 0) == []
+    store.settle(reservation(5, 100, id="expired", at=NOW - 100), 1, 0)
     assert total(store) == Spend(84, 0)
-    assert store.share_rests({}, NOW) == {"http://gpu": NOW + 9}
-    assert store.read_document("run") == Document(1, b"{}")
+    assert store.share_cooldowns({}, NOW) == {"http://gpu": NOW + 9}
+    assert store.read_document("run") == StoredDocument(1, b"{}")
     record = call(attempt("large", 7, error_kind="server"), attempt(), user_id="ann", fallback_cause="server")
     assert store.find_calls("request", 5) == [record]
     month = store.month_totals(int(moment("2026-06-01T00:00Z")), int(moment("2026-07-01T00:00Z")))

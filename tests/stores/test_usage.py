@@ -14,8 +14,8 @@ import pytest
 
 from registry.core.errors import InvalidRequestError
 from registry.core.reply import Usage
-from registry.policy.usage import UsageLedger, UsageTerms
-from registry.policy.usage_report import BudgetStatus, FallbackRate, Saving, UsageRow
+from registry.usage.ledger import UsageLedger, UsageTerms
+from registry.usage.report import BudgetStatus, FallbackRate, Saving, UsageRow
 from tests.stores.samples import DAY, MONTH, NOW, admitted, attempt, call, moment
 
 DOLLAR = 10**9

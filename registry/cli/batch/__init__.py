@@ -10,17 +10,17 @@ from typing import Any
 import click
 
 from registry.cli import terminal
-from registry.cli.batch.claim import claim
-from registry.cli.batch.job import Job
+from registry.cli.batch.job import BatchRun
 from registry.cli.batch.output import JobId, Output
+from registry.cli.batch.output_lock import lock_output
 from registry.cli.batch.progress import Progress
 from registry.cli.batch.spool import Spool
 from registry.cli.invocation import Invocation
 from registry.cli.options import max_tokens_option, selection_options, system_option
+from registry.client.batch import DEFAULT_CONCURRENCY, MAX_CONCURRENCY
 from registry.container import RegistryContainer
 from registry.core.context import ExecutionContext
 from registry.core.errors import InvalidRequestError
-from registry.engine.batch import DEFAULT_CONCURRENCY, MAX_CONCURRENCY
 
 
 @click.command("batch")
@@ -64,12 +64,12 @@ def command(
     terminal.show_warnings()
     container = invocation.container()
     terms = _terms(container, context)
-    with claim(target, source) as path, Spool(source, column, path.parent) as spool:
+    with lock_output(target, source) as path, Spool(source, column, path.parent) as spool:
         output = Output(path, JobId.of(spool.digest, {**terms, **options}), spool.count)
         if spool.ignored:
             terminal.note(f"Not sent to the model: {', '.join(spool.ignored)}")
         with output, Progress(output) as progress:
-            job = Job(container.async_client(), spool, output, progress, context, concurrency, **options)
+            job = BatchRun(container.async_client(), spool, output, progress, context, concurrency, **options)
             asyncio.run(job.run())
             output.tidy()
         if job.stopped_by:
@@ -81,6 +81,6 @@ def command(
 def _terms(container: RegistryContainer, context: ExecutionContext) -> dict[str, Any]:
     """What a resumed run must repeat. A mistake in it ends the command before any row is paid for."""
     plan = container.planner().plan(context)
-    if plan.wish.model and (refusal := plan.candidates[0].refusal) and refusal.cause == "unknown":
-        raise InvalidRequestError(f"{plan.wish.model}: {refusal.reason}")
+    if plan.selection.model and (refusal := plan.candidates[0].refusal) and refusal.cause == "unknown":
+        raise InvalidRequestError(f"{plan.selection.model}: {refusal.reason}")
     return {**asdict(context), "profiles": plan.snapshot.configuration.profiles}

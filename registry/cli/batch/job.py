@@ -14,12 +14,12 @@ from registry.cli.batch.output import FAILED, NEW, Output
 from registry.cli.batch.progress import Progress
 from registry.cli.batch.rows import Row
 from registry.cli.batch.spool import Spool
+from registry.client.batch import BatchPrompt
+from registry.client.clients import AsyncClient
 from registry.core.context import ExecutionContext
 from registry.core.errors import ConfigError, InvalidRequestError, ModelSelectionError, RegistryError
 from registry.core.money import to_usd
 from registry.core.reply import Reply
-from registry.engine.batch import BatchPrompt
-from registry.engine.clients import AsyncClient
 
 FAILURES_IN_A_ROW = 10
 _KINDS_OF_THE_ROW = ("invalid_request", "bad_request", "context_length", "content_filter", "invalid_output")
@@ -27,7 +27,7 @@ _KINDS_OF_THE_ROW = ("invalid_request", "bad_request", "context_length", "conten
 Numbered = tuple[int, Row]
 
 
-class Job:
+class BatchRun:
     def __init__(
         self,
         client: AsyncClient,

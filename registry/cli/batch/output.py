@@ -13,8 +13,8 @@ from typing import Any, BinaryIO, Literal, NamedTuple, Self
 
 import msgspec
 
-from registry.cli.batch.claim import ELSEWHERE, beside
 from registry.cli.batch.formats import MAX_ROW_CHARACTERS
+from registry.cli.batch.output_lock import ELSEWHERE, beside
 from registry.core.errors import InvalidRequestError
 
 FORMAT_VERSION = "1"

@@ -10,10 +10,10 @@ from typing import Any
 
 import msgspec
 
+from registry.client.prompts import read_messages
 from registry.core.context import ExecutionContext
 from registry.core.errors import InvalidRequestError
 from registry.core.messages import Message
-from registry.engine.prompts import read_messages
 from registry.settings.problems import near_miss
 
 FIELDS = ("prompt", "messages", "id", "system", "tier", "model", "localonly")

@@ -11,7 +11,7 @@ from statistics import fmean
 import aiohttp
 
 from registry import create_container
-from registry.policy.bookkeeper import FLUSH_SECONDS
+from registry.usage.writer import FLUSH_SECONDS
 from tests.benchmarks import processes, replies
 from tests.benchmarks.environments import gateway_command, portkey, program
 from tests.benchmarks.processes import ROOT, SCRIPTS, CouldNotRun, check, cpu_seconds

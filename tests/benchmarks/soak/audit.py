@@ -4,7 +4,7 @@ import json
 from collections import Counter, defaultdict
 
 from registry.core.money import to_nanos
-from registry.core.store import TOTAL_SCOPE
+from registry.stores.contract import TOTAL_SCOPE
 from tests.benchmarks.soak.load import PRICE
 
 

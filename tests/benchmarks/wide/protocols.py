@@ -4,7 +4,7 @@ from functools import partial
 
 from msgspec import json
 
-from registry.engine.requests import read_request
+from registry.client.arguments import read_request
 from tests.benchmarks.processes import check
 from tests.benchmarks.wide import inputs
 from tests.benchmarks.wide.calls import expect

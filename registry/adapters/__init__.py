@@ -1,1 +1,0 @@
-"""The outside world behind the ports: HTTP, credentials and stores."""

@@ -1,1 +1,0 @@
-"""Which models exist, where they run, and which of them a request should try."""

@@ -1,0 +1,1 @@
+"""What applications call: the sync and async clients, streams and batches."""

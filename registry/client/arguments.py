@@ -1,0 +1,98 @@
+"""Checks a call's arguments, and makes a `ChatRequest` of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from math import isfinite
+from typing import Any, TypedDict
+
+import msgspec
+
+from registry.client.prompts import Prompt, read_messages
+from registry.core.context import ExecutionContext
+from registry.core.descriptors import NO_OPTIONS, ModelOptions
+from registry.core.errors import InvalidRequestError, did_you_mean
+from registry.core.request import ChatRequest, ToolSpec
+
+ToolLike = Callable[..., Any] | Mapping[str, Any] | ToolSpec
+
+_RANGES = {"temperature": (0, 2), "top_p": (0, 1), "max_tokens": (1, 10**7), "top_k": (0, 10**7)}
+
+
+class ChatOptions(TypedDict, total=False):
+    system: str | None
+    tools: Sequence[ToolLike] | None
+    tool_choice: str | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    repetition_penalty: float | None
+    max_tokens: int | None
+    stop: str | Sequence[str] | None
+    seed: int | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    reasoning_effort: str | None
+
+
+def read_request(prompt: Prompt, output: Any, arguments: Mapping[str, Any]) -> ChatRequest:
+    messages = read_messages(prompt)
+    if not arguments and output is None:
+        return ChatRequest(messages)
+    options = dict(arguments)
+    if system := options.pop("system", None):
+        messages = (*read_messages([{"role": "system", "content": system}]), *messages)
+    tools, choice = options.pop("tools", None), options.pop("tool_choice", None)
+    specs: tuple[ToolSpec, ...] = ()
+    if tools:
+        from registry.tools.definitions import tool_specs
+
+        specs = tool_specs(tools)
+    if choice not in (None, "auto", "none") and choice not in [
+        *(s.name for s in specs),
+        specs and "required",
+    ]:
+        raise InvalidRequestError(
+            "tool_choice must be 'auto', 'none', 'required', or the name of a given tool."
+        )
+    spec = None
+    if output is not None:
+        from registry.output.extraction import output_spec
+
+        spec = output_spec(output)
+    return ChatRequest(messages, _options(options), specs, choice if specs else None, spec)
+
+
+def read_context(context: ExecutionContext | None) -> ExecutionContext:
+    if context is None:
+        return ExecutionContext()
+    if not isinstance(context, ExecutionContext):
+        raise InvalidRequestError(
+            "The second argument is an ExecutionContext, such as ExecutionContext(tier=1)."
+        )
+    if (limit := context.timeout_ms) is not None and not (isinstance(limit, int | float) and limit > 0):
+        raise InvalidRequestError("timeout_ms must be a number above 0.")
+    return context
+
+
+def _options(given: dict[str, Any]) -> ModelOptions:
+    if not given:
+        return NO_OPTIONS
+    if unknown := given.keys() - ModelOptions.__struct_fields__:
+        name = min(unknown)
+        hint = " Use ExecutionContext(preferred_model=…)." if name == "model" else ""
+        raise InvalidRequestError(
+            f"Unknown option '{name}'.{hint or did_you_mean(name, ChatOptions.__annotations__)}"
+        )
+    if isinstance(given.get("stop"), str):
+        given["stop"] = (given["stop"],)
+    try:
+        options = msgspec.convert(given, ModelOptions)
+    except msgspec.ValidationError as error:
+        raise InvalidRequestError(f"An option has the wrong type: {error}") from None
+    for name, value in given.items():
+        if isinstance(value, float) and not isfinite(value):
+            raise InvalidRequestError(f"{name} must be a finite number.")
+        if value is not None and name in _RANGES and not _RANGES[name][0] <= value <= _RANGES[name][1]:
+            raise InvalidRequestError(f"{name} must be from {_RANGES[name][0]} to {_RANGES[name][1]}.")
+    return options

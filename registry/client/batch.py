@@ -1,0 +1,128 @@
+"""Many prompts, a few at a time, in memory that does not grow with their number."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Generator, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from msgspec import Struct
+
+from registry.client.arguments import read_context, read_request
+from registry.client.prompts import Prompt
+from registry.client.router import Router
+from registry.core.blocking import run_blocking
+from registry.core.context import ExecutionContext
+from registry.core.errors import InvalidRequestError, RegistryError
+from registry.core.reply import Reply
+
+BatchPrompt = Prompt | tuple[Prompt, ExecutionContext]
+
+DEFAULT_CONCURRENCY = 8
+MAX_CONCURRENCY = 1024
+LOOK_AHEAD = 16
+"""Results that may wait behind a slow one, for each call at once."""
+_END: Any = object()
+
+
+class BatchResult(Struct, frozen=True):
+    """Either `reply` or `error` is set."""
+
+    index: int
+    """The prompt's position, from 0."""
+    reply: Reply[Any] | None = None
+    error: RegistryError | None = None
+
+
+class Batch:
+    def __init__(
+        self,
+        router: Router,
+        prompts: Iterable[BatchPrompt] | AsyncIterable[BatchPrompt],
+        context: ExecutionContext | None,
+        concurrency: int,
+        in_order: bool,
+        output: Any,
+        options: Mapping[str, Any],
+    ) -> None:
+        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable | AsyncIterable):
+            raise InvalidRequestError("A batch takes a list or other iterable of prompts.")
+        if not isinstance(concurrency, int) or not 1 <= concurrency <= MAX_CONCURRENCY:
+            raise InvalidRequestError(f"concurrency must be a whole number from 1 to {MAX_CONCURRENCY}.")
+        read_request("A mistake in the options fails once, here, and not in every row.", output, options)
+        self._router = router
+        self._prompts = iter(prompts) if isinstance(prompts, Iterable) else aiter(prompts)
+        self._context = read_context(context)
+        self._concurrency = concurrency
+        self._in_order = in_order
+        self._output = output
+        self._options = options
+        self._workers = router.driver.workers(concurrency, run_blocking)
+        self._started = self._given = 0
+        self._waiting: dict[int, BatchResult] = {}
+        self._exhausted = False
+        self._source_error: Exception | None = None
+
+    def results(self) -> Generator[BatchResult, None, None]:
+        try:
+            while result := run_blocking(self._next()):
+                yield result
+        finally:
+            run_blocking(self._workers.close())
+
+    async def async_results(self) -> AsyncGenerator[BatchResult, None]:
+        try:
+            while result := await self._next():
+                yield result
+        finally:
+            await self._workers.close()
+
+    async def _next(self) -> BatchResult | None:
+        while self._given not in self._waiting:
+            await self._fill()
+            if self._given == self._started:
+                if self._source_error:
+                    raise self._source_error
+                return None
+            result = await self._workers.next_result()
+            self._waiting[result.index if self._in_order else self._given] = result
+        self._given += 1
+        return self._waiting.pop(self._given - 1)
+
+    async def _fill(self) -> None:
+        while not self._exhausted and self._has_room():
+            source = self._prompts
+            try:
+                item = await anext(source, _END) if isinstance(source, AsyncIterator) else next(source, _END)
+            except Exception as error:
+                # Raised after the results of the calls under way, which are paid for.
+                item, self._source_error = _END, error
+            if item is _END:
+                self._exhausted = True
+            else:
+                self._workers.start(self._ask, self._started, *self._with_context(item))
+                self._started += 1
+
+    def _has_room(self) -> bool:
+        ahead = self._started - self._given
+        return ahead - len(self._waiting) < self._concurrency and ahead < self._concurrency * LOOK_AHEAD
+
+    def _with_context(self, item: Any) -> tuple[Prompt, ExecutionContext]:
+        """Copied now, since a source may change and reuse one list or context."""
+        shared = self._context
+        has_own = isinstance(item, tuple) and len(item) == 2 and isinstance(item[1], ExecutionContext)
+        prompt, context = item if has_own else (item, shared)
+        return prompt.copy() if isinstance(prompt, list) else prompt, replace(
+            context,
+            metadata=dict(context.metadata),
+            local_only=context.local_only or shared.local_only,
+            allow_fallback=context.allow_fallback and shared.allow_fallback,
+            allowance=shared.allowance or context.allowance,
+        )
+
+    async def _ask(self, index: int, prompt: Prompt, context: ExecutionContext) -> BatchResult:
+        try:
+            request = read_request(prompt, self._output, self._options)
+            return BatchResult(index, await self._router.chat(request, read_context(context), self._output))
+        except RegistryError as error:
+            return BatchResult(index, error=error)

@@ -1,1 +1,0 @@
-"""The attempt loop, and the clients that drive it."""

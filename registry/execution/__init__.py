@@ -1,0 +1,1 @@
+"""The one attempt loop, and the work that it tries on each candidate."""

@@ -1,0 +1,156 @@
+"""Whose turn is next: down the candidates, then whoever is worth waiting for."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterator
+from math import inf
+
+from msgspec import Struct
+
+from registry.core.errors import ProviderError
+from registry.core.ports import Clock
+from registry.core.refusal import Refusal
+from registry.selection.plan import Candidate, Plan
+
+SPARE_RETRIES = 2
+LONGEST_RETRY_AFTER = 30.0
+"""The longest that a server may keep a call waiting, unless the call has a deadline of its own."""
+_BACKOFF_SECONDS = 0.25
+_TRANSIENT = ("connection", "server", "rate_limit")
+_OF_ONE_SERVER = (*_TRANSIENT, "timeout", "model_not_found")
+_OUTAGES = {"connection", "server", "timeout", "model_not_found", "quota"}
+
+
+class NextAttempt(Struct, frozen=True):
+    candidate: Candidate
+    tried: frozenset[int] = frozenset()
+    """The servers that this round has already used."""
+    wait: float = 0.0
+    last_resort: bool = False
+
+
+class Setback(Struct):
+    """How a candidate's latest turn ended."""
+
+    first_cause: str
+    reason: str = ""
+    error: ProviderError | None = None
+    refusal: Refusal | None = None
+    server: int = 0
+    pool_size: int = 1
+    mendable: bool = False
+    count: int = 0
+    ready_at: float = inf
+    """When another turn could work; never, if waiting cannot help."""
+
+
+class RetrySchedule:
+    def __init__(self, plan: Plan, clock: Clock, call_ends_at: float) -> None:
+        self._plan = plan
+        self._clock = clock
+        self._call_ends_at = call_ends_at
+        self._failures = 0
+        self.setbacks: dict[Candidate, Setback] = {}
+
+    def turns(self) -> Iterator[NextAttempt]:
+        """Each turn that does not end the call is reported by `refused` or `failed` before the next."""
+        for candidate in self._plan.candidates:
+            yield NextAttempt(candidate)
+            if self.setbacks[candidate].error:
+                yield from self._further_turns(candidate)
+        if not self._failures:
+            yield from self._probe()
+            yield from self._waited_turns()
+            return
+        yield from self._waited_turns()
+        # Only now, since a server that hangs would keep the call from a retry that is likelier to work.
+        if all(setback.error.error_kind in _OUTAGES for setback in self.setbacks.values() if setback.error):
+            yield from self._probe()
+
+    def refused(self, candidate: Candidate, refusal: Refusal) -> None:
+        setback = self.setbacks.setdefault(candidate, Setback(refusal.cause, refusal.reason))
+        setback.error, setback.refusal, setback.ready_at = None, refusal, inf
+        wait = refusal.retry_after
+        if wait == 0:
+            # Nobody signals when calls in other processes end, so look again at growing intervals.
+            setback.count += 1
+            wait = min(0.01 * 1.5 ** min(setback.count, 12), 1.0) * random.uniform(0.5, 1)
+        elif (
+            wait is None or refusal.cause != "rate_limit" or (refusal.by_server and not self._will_wait(wait))
+        ):
+            return
+        setback.ready_at = self._clock.monotonic() + wait
+
+    def failed(
+        self, candidate: Candidate, error: ProviderError, server: int, pool_size: int, mendable: bool
+    ) -> None:
+        setback = self.setbacks.setdefault(candidate, Setback(error.error_kind))
+        setback.reason, setback.error, setback.refusal = f"{error.error_kind}: {error}", error, None
+        setback.server, setback.pool_size, setback.mendable, setback.ready_at = (
+            server,
+            pool_size,
+            mendable,
+            inf,
+        )
+        setback.count += 1
+        self._failures += 1
+        if error.error_kind in _TRANSIENT and error.retryable and self._will_wait(error.retry_after or 0):
+            backoff = _BACKOFF_SECONDS * 2 ** min(setback.count - 1, 4) * random.uniform(0.75, 1.25)
+            setback.ready_at = self._clock.monotonic() + max(error.retry_after or 0, backoff)
+
+    def _further_turns(self, candidate: Candidate) -> Iterator[NextAttempt]:
+        """A mended request, then the model's other servers, then its `retries`."""
+        setback, retries = self.setbacks[candidate], self._plan.policy.retries
+        tried: frozenset[int] = frozenset()
+        while setback.error:
+            if setback.mendable:
+                yield NextAttempt(candidate, tried)
+                continue
+            tried |= {setback.server}
+            if setback.error.error_kind in _OF_ONE_SERVER and len(tried) < setback.pool_size:
+                error, ready_at = setback.error, setback.ready_at
+                yield NextAttempt(candidate, tried)
+                if setback.refusal and setback.refusal.cause == "breaker":
+                    # The other servers are sick, which is no reason to give up on this one.
+                    setback.error, setback.refusal, setback.ready_at, setback.pool_size = (
+                        error,
+                        None,
+                        ready_at,
+                        0,
+                    )
+            elif retries and setback.ready_at < self._call_ends_at:
+                retries, tried = retries - 1, frozenset()
+                yield NextAttempt(candidate, wait=setback.ready_at - self._clock.monotonic())
+            else:
+                return
+
+    def _probe(self) -> Iterator[NextAttempt]:
+        """Trying a model that its breaker kept from being asked is better than certain failure."""
+        for candidate, setback in self.setbacks.items():
+            if setback.first_cause == "breaker" and setback.refusal and setback.refusal.cause == "breaker":
+                yield NextAttempt(candidate, last_resort=True)
+                if setback.refusal and setback.refusal.cause == "breaker":
+                    return
+
+    def _waited_turns(self) -> Iterator[NextAttempt]:
+        """Spare retries of transient errors, and waits for a limit to make room."""
+        spare, ends_at = SPARE_RETRIES, self._call_ends_at
+        queue_until = ends_at if ends_at < inf else self._clock.monotonic() + self._plan.policy.timeout
+        while spare and (
+            waiting := [
+                (setback.ready_at, candidate.position)
+                for candidate, setback in self.setbacks.items()
+                if setback.ready_at < (queue_until if setback.refusal else ends_at)
+            ]
+        ):
+            ready_at, position = min(waiting)
+            candidate = self._plan.candidates[position]
+            setback = self.setbacks[candidate]
+            yield NextAttempt(candidate, wait=ready_at - self._clock.monotonic())
+            while setback.error and setback.mendable:
+                yield NextAttempt(candidate)
+            spare -= setback.error is not None
+
+    def _will_wait(self, seconds: float) -> bool:
+        return self._call_ends_at < inf or seconds <= LONGEST_RETRY_AFTER

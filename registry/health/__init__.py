@@ -1,0 +1,1 @@
+"""What is known of each server: breakers, cooldowns, pools and health checks."""

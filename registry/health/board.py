@@ -1,0 +1,211 @@
+"""What calls have shown about each server. It lives outside the snapshot, so it survives a reload."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Collection, Mapping
+from hashlib import sha256
+from math import inf
+from threading import RLock
+from weakref import WeakValueDictionary
+
+from msgspec import Struct
+
+from registry.core.errors import ConnectionFailedError, ProviderError
+from registry.core.forking import reset_after_fork
+from registry.core.observers import BreakerChanged, Observers
+from registry.core.ports import Clock
+from registry.core.refusal import Refusal
+from registry.health.breaker import State
+from registry.health.pool import Cooldown, Endpoint, Pool, ServerState
+from registry.models.entry import ModelEntry
+from registry.settings.schema import BreakerSettings
+
+log = logging.getLogger("modelreg")
+
+QUOTA_COOLDOWN_SECONDS = 300.0
+MAX_RETRY_AFTER_SECONDS = 3600.0
+_COUNTED_KINDS = ("connection", "server", "timeout")
+
+
+class ServerLease(Struct, frozen=True):
+    """One call's place on a server. Every lease is given back to `release`."""
+
+    pool: Pool
+    position: int
+    endpoint: Endpoint
+    epoch: int
+    probe: bool
+    taken_at: float
+
+
+class HealthBoard:
+    def __init__(self, clock: Clock, observers: Observers) -> None:
+        self._clock = clock
+        self._observers = observers
+        self._lock = RLock()
+        # Weak, so that state is kept for just as long as a cached route or a call refers to it.
+        self._servers: WeakValueDictionary[tuple[str, str], ServerState] = WeakValueDictionary()
+        self._endpoints: WeakValueDictionary[str, Endpoint] = WeakValueDictionary()
+        self._cooldowns: WeakValueDictionary[str, Cooldown] = WeakValueDictionary()
+        self._unshared: dict[str, float] = {}
+        self._heeded: dict[str, float] = {}
+        self._exchanged_at = -inf
+        reset_after_fork(self)
+
+    def pool_for(self, entry: ModelEntry, is_in: Callable[[frozenset[str]], bool] | None) -> Pool:
+        runtime = entry.runtime
+        urls = [server.url for server in runtime.servers] if runtime else ["the application"]
+        credential = (runtime.api_key or "") if runtime else entry.id
+        with self._lock:
+            endpoints = tuple(self._endpoint(entry, url, pooled=len(urls) > 1) for url in urls)
+            for endpoint in endpoints:
+                endpoint.is_in = is_in if len(urls) > 1 else None
+            return Pool(endpoints, self._cooldown(_key("quota", entry.runtime_id, credential)))
+
+    def _server(self, runtime_id: str, url: str, pooled: bool = False) -> ServerState:
+        # A pool is checked at its first use; a lone server's first call says all that a check would.
+        with self._lock:
+            fresh = ServerState(url, checked_at=-inf if pooled else self._clock.monotonic())
+            return self._servers.setdefault((runtime_id, url), fresh)
+
+    def refusal(self, pool: Pool, settings: BreakerSettings) -> Refusal | None:
+        with self._lock:
+            choice = pool.choose(self._clock.monotonic(), settings)
+        return choice if isinstance(choice, Refusal) else None
+
+    def acquire(
+        self, pool: Pool, settings: BreakerSettings, tried: Collection[int], last_resort: bool
+    ) -> ServerLease | Refusal:
+        now = self._clock.monotonic()
+        with self._lock:
+            choice = pool.choose(now, settings, tried)
+            forced = isinstance(choice, Refusal)
+            if isinstance(choice, Refusal):
+                if not last_resort or (position := pool.choose_probe(now)) is None:
+                    return choice
+                choice = position
+            endpoint = pool.endpoints[choice]
+            endpoint.server.in_flight += 1
+            breaker, before = endpoint.breaker, endpoint.breaker.state
+            probe = forced or before != "closed"
+            lease = ServerLease(pool, choice, endpoint, breaker.epoch, probe, now)
+            if not probe:
+                return lease
+            breaker.probes += 1
+            breaker.enter(now)
+            after = breaker.state
+        self._announce(endpoint, before, after)
+        return lease
+
+    def release(self, lease: ServerLease, settings: BreakerSettings, outcome: ProviderError | bool) -> None:
+        """`outcome` is True for an answer, and False for an end that says nothing about the server."""
+        endpoint = lease.endpoint
+        server, breaker = endpoint.server, endpoint.breaker
+        with self._lock:
+            server.in_flight -= 1
+            breaker.probes -= lease.probe
+            before = breaker.state
+            if outcome is True:
+                server.answered_at = endpoint.answered_at = self._clock.monotonic()
+                server.kept_alive, server.unreachable_until = True, -inf
+                if lease.epoch == breaker.epoch:
+                    breaker.succeeded(settings)
+            elif outcome:
+                self._blame(lease, settings, outcome)
+            after = breaker.state
+        self._announce(endpoint, before, after)
+
+    def record_check(
+        self,
+        server: ServerState,
+        settings: BreakerSettings,
+        outcome: frozenset[str] | ProviderError,
+    ) -> None:
+        with self._lock:
+            if isinstance(outcome, frozenset):
+                server.listed, server.check_error, server.unreachable_until = outcome, None, -inf
+                return
+            server.check_error = str(outcome)
+            # Some servers have no list of models, so only a failure to connect tells against one.
+            unreached = isinstance(outcome, ConnectionFailedError) and not outcome.sent
+            if unreached and server.answered_at < server.checked_at:
+                server.unreachable_until = self._clock.monotonic() + settings.recovery_timeout_ms / 1000
+
+    def exchange_cooldowns(self, share: Callable[[Mapping[str, float], float], Mapping[str, float]]) -> None:
+        """Tells other processes which breakers opened here and which servers rest, and heeds theirs."""
+        now = self._clock.now()
+        offset = now - self._clock.monotonic()
+        with self._lock:
+            ours, self._unshared = {key: until + offset for key, until in self._unshared.items()}, {}
+        known = share(ours, now)
+        self._heeded = {key: until for key, until in (self._heeded | ours).items() if until > now}
+        for key, until in known.items():
+            # Heeded once, or a breaker that a probe has since closed would open again.
+            if until > self._heeded.get(key, 0) + 0.01 and self._heed(key, until - offset):
+                self._heeded[key] = until
+        self._exchanged_at = now - offset
+
+    def after_fork(self) -> None:
+        self._lock = RLock()
+        for endpoint in list(self._endpoints.values()):
+            endpoint.breaker.probes = endpoint.server.in_flight = 0
+
+    def _heed(self, key: str, until: float) -> bool:
+        with self._lock:
+            if cooldown := self._cooldowns.get(key):
+                cooldown.until = max(cooldown.until, until)
+            if (endpoint := self._endpoints.get(key)) is None:
+                return cooldown is not None
+            before = endpoint.breaker.state
+            if (
+                before == "closed"
+                and not endpoint.breaker.failures
+                and endpoint.answered_at > self._exchanged_at
+            ):
+                return True  # Our own news is as fresh, and good.
+            endpoint.breaker.open(until, "failures in another process")
+        self._announce(endpoint, before, "open")
+        return True
+
+    def _blame(self, lease: ServerLease, settings: BreakerSettings, error: ProviderError) -> None:
+        endpoint, kind, now = lease.endpoint, error.error_kind, self._clock.monotonic()
+        server, breaker = endpoint.server, endpoint.breaker
+        until = now + settings.recovery_timeout_ms / 1000
+        if kind == "rate_limit" and error.retryable and error.retry_after:
+            self._extend(endpoint.cooldown, now + min(error.retry_after, MAX_RETRY_AFTER_SECONDS))
+        elif kind == "quota":
+            self._extend(lease.pool.credential, now + QUOTA_COOLDOWN_SECONDS)
+        elif lease.epoch == breaker.epoch:
+            # A server that answered others meanwhile is busy, not gone.
+            gone = isinstance(error, ConnectionFailedError) and error.unreachable
+            if gone := gone and server.answered_at < lease.taken_at:
+                server.unreachable_until = until
+            if gone or kind == "model_not_found" or (kind in _COUNTED_KINDS and breaker.failed(settings)):
+                breaker.open(until, f"{kind} errors" if kind in _COUNTED_KINDS else kind)
+                self._unshared[endpoint.key] = breaker.open_until
+        server.kept_alive = False
+
+    def _extend(self, cooldown: Cooldown, until: float) -> None:
+        self._unshared[cooldown.key] = cooldown.until = max(cooldown.until, until)
+
+    def _announce(self, endpoint: Endpoint, before: State, after: State) -> None:
+        if after != before:
+            level = logging.WARNING if after == "open" else logging.INFO
+            log.log(level, "The breaker of %s at %s is now %s", endpoint.model_id, endpoint.server.url, after)
+            self._observers.notify(BreakerChanged(endpoint.model_id, endpoint.server.url, after))
+
+    def _endpoint(self, entry: ModelEntry, url: str, pooled: bool) -> Endpoint:
+        key = _key("breaker", entry.runtime_id, url, entry.name)
+        server = self._server(entry.runtime_id, url, pooled)
+        return self._endpoints.setdefault(
+            key, Endpoint(key, entry.id, server, self._cooldown(_key("rest", key)))
+        )
+
+    def _cooldown(self, key: str) -> Cooldown:
+        return self._cooldowns.setdefault(key, Cooldown(key))
+
+
+def _key(kind: str, *parts: str) -> str:
+    """Safe to put in the store, although one of its parts may be an API key."""
+    return f"{kind}:{sha256(repr(parts).encode()).hexdigest()[:24]}"

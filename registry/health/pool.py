@@ -1,0 +1,100 @@
+"""The servers that hold one model, and the choice among them. The health board holds the lock."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from math import ceil, inf
+from random import SystemRandom
+
+from registry.core.refusal import Refusal
+from registry.health.breaker import Breaker
+from registry.settings.schema import BreakerSettings
+
+
+@dataclass(eq=False)
+class ServerState:
+    """One address of one runtime, whatever the model. Times are monotonic."""
+
+    url: str
+    checked_at: float
+    in_flight: int = 0
+    answered_at: float = -inf
+    unreachable_until: float = -inf
+    kept_alive: bool = False
+    """Its last call succeeded, so the next may go over a connection that the server has since closed."""
+    checked: bool = False
+    check_error: str | None = None
+    listed: frozenset[str] | None = None
+
+
+@dataclass(eq=False)
+class Cooldown:
+    key: str
+    until: float = -inf
+
+
+@dataclass(eq=False)
+class Endpoint:
+    """One model on one server."""
+
+    key: str
+    model_id: str
+    server: ServerState
+    cooldown: Cooldown
+    """For as long as the server's Retry-After asked."""
+    breaker: Breaker = field(default_factory=Breaker)
+    is_in: Callable[[frozenset[str]], bool] | None = None
+    """Finds the model in a server's list. Unset where the list does not tell, or there is no other server."""
+    answered_at: float = -inf
+
+    def refusal(self, now: float, settings: BreakerSettings) -> Refusal | None:
+        if now < self.cooldown.until:
+            wait = self.cooldown.until - now
+            return Refusal("rate_limit", f"rate limited by its server for {ceil(wait)} s more", wait, True)
+        if (pause := self.breaker.wait(now, settings)) is not None:
+            state = f"open for {ceil(pause)} s more" if pause else "half-open, with its probes in flight"
+            return Refusal(
+                "breaker", f"breaker {state}, after {self.breaker.reason} at {self.server.url}", pause
+            )
+        if now < self.server.unreachable_until:
+            return Refusal(
+                "breaker", f"{self.server.url} is unreachable", self.server.unreachable_until - now
+            )
+        listed = self.server.listed if self.answered_at < self.server.checked_at else None
+        if listed is not None and self.is_in and not self.is_in(listed):
+            return Refusal("breaker", f"{self.server.url} does not list this model")
+        return None
+
+
+class Pool:
+    def __init__(self, endpoints: tuple[Endpoint, ...], credential: Cooldown) -> None:
+        self.endpoints = endpoints
+        self.credential = credential
+        self._turn = SystemRandom().randrange(len(endpoints))
+
+    def choose(self, now: float, settings: BreakerSettings, tried: Collection[int] = ()) -> int | Refusal:
+        """The least busy server that may be called, by its place in the runtime's list."""
+        if now < self.credential.until:
+            wait = self.credential.until - now
+            return Refusal("quota", f"its credit is spent; trying again in {ceil(wait)} s", wait)
+        endpoints = self.endpoints
+        if len(endpoints) == 1:
+            return endpoints[0].refusal(now, settings) or 0
+        refusals = {n: each.refusal(now, settings) for n, each in enumerate(endpoints) if n not in tried}
+        if ready := [n for n, refusal in refusals.items() if refusal is None]:
+            fewest = min(endpoints[n].server.in_flight for n in ready)
+            least_busy = [n for n in ready if endpoints[n].server.in_flight == fewest]
+            # The process ID keeps workers that were forked from one parent out of step.
+            self._turn += 1
+            return least_busy[(self._turn + os.getpid()) % len(least_busy)]
+        waits = filter(None, refusals.values())
+        return min(waits, key=lambda refusal: inf if refusal.retry_after is None else refusal.retry_after)
+
+    def choose_probe(self, now: float) -> int | None:
+        """With every breaker open: the server that failed longest ago, unless one is being probed."""
+        if now < self.credential.until or any(each.breaker.probes for each in self.endpoints):
+            return None
+        awake = [n for n, each in enumerate(self.endpoints) if now >= each.cooldown.until]
+        return min(awake, key=lambda n: self.endpoints[n].breaker.open_until, default=None)

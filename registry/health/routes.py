@@ -1,0 +1,113 @@
+"""All that is worked out once for a model and then reused by each call to it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from typing import TypeVar
+
+from registry.advisors.safe_mode import SafeMode
+from registry.core.ports import Signer
+from registry.core.refusal import Refusal
+from registry.core.runtime import Runtime, Target
+from registry.health.board import HealthBoard
+from registry.health.pool import Pool
+from registry.models.entry import ModelEntry
+from registry.providers.codec import Codec
+from registry.settings.schema import BreakerSettings
+from registry.stores.contract import RateLimit
+
+_CACHED_ROUTES = 4096
+_CACHED_RUNTIMES = 256
+
+Source = TypeVar("Source", ModelEntry, Runtime)
+Built = TypeVar("Built")
+
+
+@dataclass(frozen=True, slots=True)
+class RuntimeLink:
+    """The way to one runtime."""
+
+    runtime: Runtime
+    codec: Codec
+    headers: tuple[Mapping[str, str], ...]
+    """For each of its servers."""
+    signer: Signer | None
+    safe_mode: SafeMode | None
+
+
+@dataclass(slots=True, eq=False)
+class Route:
+    entry: ModelEntry
+    link: RuntimeLink | None
+    """`None` for an application's own model."""
+    target: Target
+    pool: Pool
+    limits: tuple[RateLimit, ...]
+
+    def learn_rejected(self, option: str) -> bool:
+        """Remembers an option that the server refuses, and says whether that is news."""
+        known = self.target.rejected_options
+        self.target = replace(self.target, rejected_options=known | {option})
+        return option not in known
+
+
+def _cached_by_id(build: Callable[[Source], Built], size: int) -> Callable[[Source], Built]:
+    """After a reload each ID is built anew, so that no old configuration or key stays in memory.
+
+    The old value lives until the new one stands, and so hands on the health that both refer to.
+    """
+    slot_of: Callable[[str], list[tuple[Source, Built]]] = lru_cache(size)(lambda _: [])
+
+    def cached(source: Source) -> Built:
+        slot = slot_of(source.id)
+        if slot and (kept := slot[0])[0] is source:
+            return kept[1]
+        built = build(source)
+        slot[:] = [(source, built)]
+        return built
+
+    return cached
+
+
+class Routes:
+    def __init__(
+        self,
+        health: HealthBoard,
+        load_codec: Callable[[Runtime], Codec],
+        signer_for: Callable[[Runtime], Signer | None],
+    ) -> None:
+        self._health = health
+        self._load_codec = load_codec
+        self._signer_for = signer_for
+        self.link = _cached_by_id(self._link, _CACHED_RUNTIMES)
+        self.of = _cached_by_id(self._route, _CACHED_ROUTES)
+
+    def health_refusal(self, entry: ModelEntry, settings: BreakerSettings) -> Refusal | None:
+        return self._health.refusal(self.of(entry).pool, settings)
+
+    def _link(self, runtime: Runtime) -> RuntimeLink:
+        codec = self._load_codec(runtime)
+        common = {"user-agent": "modelreg", "accept-encoding": "identity", **codec.headers()}
+        return RuntimeLink(
+            runtime,
+            codec,
+            tuple({**common, **server.headers, **runtime.headers} for server in runtime.servers),
+            self._signer_for(runtime) if runtime.identity else None,
+            SafeMode(runtime.replacements) if runtime.replacements else None,
+        )
+
+    def _route(self, entry: ModelEntry) -> Route:
+        runtime = entry.runtime
+        link = self.link(runtime) if runtime else None
+        listed = link and link.codec.lists_every_model
+        return Route(
+            entry,
+            link,
+            Target(entry.name, entry.descriptor.capabilities),
+            self._health.pool_for(
+                entry, partial(link.codec.is_listed, entry.name) if link and listed else None
+            ),
+            tuple(filter(None, (entry.rate_limit, runtime.rate_limit if runtime else None))),
+        )

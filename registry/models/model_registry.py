@@ -1,0 +1,177 @@
+"""The stable object that services hold, around a snapshot that edits replace."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Callable
+from functools import lru_cache
+from threading import RLock
+
+from msgspec import structs
+
+from registry.core.descriptors import ModelDescriptor, ModelStatus
+from registry.core.errors import ConfigError, ModelSelectionError
+from registry.core.forking import reset_after_fork
+from registry.core.ports import ChatModel, Clock
+from registry.models.entry import ModelEntry
+from registry.models.runtime_catalog import BindingCatalog, LlmRuntimeCatalog
+from registry.models.runtimes import Providers
+from registry.models.snapshot import Snapshot
+from registry.models.watcher import Watcher
+from registry.settings.configuration import Configuration
+from registry.settings.source import ConfigSource
+
+log = logging.getLogger("modelreg")
+
+_CACHED_LIVE_MODELS = 4096
+_FILE_AND_LINE = re.compile(r"(.+):\d+")
+
+
+class DynamicModelRegistry:
+    def __init__(
+        self,
+        source: ConfigSource,
+        providers: Providers,
+        application_catalog: Callable[[], LlmRuntimeCatalog],
+        served_model: Callable[[str], ChatModel],
+        validate: Callable[[Snapshot], None],
+        release: Callable[[], None],
+        clock: Clock,
+    ) -> None:
+        self._source = source
+        self._providers = providers
+        self._application_catalog = application_catalog
+        self._served_model = lru_cache(_CACHED_LIVE_MODELS)(served_model)
+        self._validate = validate
+        self._release = release
+        self._clock = clock
+        self._lock = RLock()
+        self._registered: dict[str, ModelDescriptor] = {}
+        self._unavailable: set[str] = set()
+        self._watcher = Watcher(source, clock)
+        self._snapshot = self._load()
+        self.reload_error: str | None = None
+        """Why the files on disk are not the configuration in use, while that is so."""
+        self.catalog = BindingCatalog(
+            lambda: self.snapshot().bindings, lambda binding: self.get_model(binding.canonical_id())
+        )
+        reset_after_fork(self)
+
+    def snapshot(self) -> Snapshot:
+        if self._clock.monotonic() >= self._watcher.next_look and self._lock.acquire(blocking=False):
+            try:
+                self._follow_edits()
+            finally:
+                self._lock.release()
+        return self._snapshot
+
+    def get_model(self, model_id: str) -> ChatModel:
+        entry = self.snapshot().resolve(model_id)
+        if refusal := entry.refusal:
+            raise ModelSelectionError(f"{model_id}: {refusal.reason}")
+        if entry.embedding:
+            raise ModelSelectionError(f"{model_id}: an embedding model cannot chat")
+        return self.live_model(entry)
+
+    def live_model(self, entry: ModelEntry) -> ChatModel:
+        return self._served_model(entry.id) if entry.bean is None else entry.bean
+
+    def get_descriptor(self, model_id: str) -> ModelDescriptor | None:
+        entry = self.snapshot().find(model_id)
+        return entry.descriptor if entry else None
+
+    def get_all_models(self) -> list[ModelDescriptor]:
+        return [entry.descriptor for entry in list(self.snapshot().entries.values())]
+
+    def get_models_by_provider(self, provider: str) -> list[ModelDescriptor]:
+        return [
+            model
+            for model in self.get_all_models()
+            if model.status is ModelStatus.AVAILABLE and (model.provider or "").lower() == provider.lower()
+        ]
+
+    def resolve_canonical_model_id(self, model_id: str) -> str:
+        """A name that is not registered stands for itself."""
+        return self.snapshot().resolve(model_id).id
+
+    def register_model(self, descriptor: ModelDescriptor) -> None:
+        """Merges into what is known of the model. Registrations outlive reloads."""
+        with self._lock:
+            model_id = self.snapshot().register(descriptor).id
+            merged = self._registered.get(model_id, ModelDescriptor(model_id)).merged(descriptor)
+            self._registered[model_id] = structs.replace(merged, status=ModelStatus.AVAILABLE)
+            if descriptor.status is ModelStatus.UNAVAILABLE:
+                self._unavailable.add(model_id)
+
+    def update_model_status(self, model_id: str, status: ModelStatus) -> None:
+        with self._lock:
+            snapshot = self.snapshot()
+            entry = snapshot.find(model_id)
+            if entry is None:
+                raise ModelSelectionError(f"'{model_id}' is not a registered model.")
+            snapshot.register(ModelDescriptor(entry.id, status=ModelStatus(status)), replace_status=True)
+            if status == ModelStatus.UNAVAILABLE:
+                self._unavailable.add(entry.id)
+            else:
+                self._unavailable.discard(entry.id)
+
+    def refresh_models(self) -> None:
+        """Rereads configuration and catalog now. On a `ConfigError`, the last good ones stay."""
+        with self._lock:
+            self._watcher.mark_loaded()
+            self._replace(self._load())
+
+    def shutdown(self) -> None:
+        """Writes the ledger and closes connections. A later call opens them again."""
+        self._served_model.cache_clear()
+        self._release()
+
+    def after_fork(self) -> None:
+        self._lock = RLock()
+
+    def _follow_edits(self) -> None:
+        if not self._watcher.has_settled_edit():
+            return
+        self._watcher.mark_loaded()
+        try:
+            snapshot = self._load()
+            if not self._watcher.changed_since_loaded():
+                self._replace(snapshot)
+                log.info("Reloaded the configuration")
+        except ConfigError as error:
+            self.reload_error = str(error)
+            log.error("Keeping the last good configuration: %s", error)
+
+    def _load(self) -> Snapshot:
+        snapshot = Snapshot(self._source.load(), self._providers, self._application_catalog())
+        self._validate(snapshot)
+        for descriptor in self._registered.values():
+            snapshot.register(descriptor)
+        for model_id in self._unavailable & snapshot.entries.keys():
+            snapshot.register(ModelDescriptor(model_id, status=ModelStatus.UNAVAILABLE))
+        return snapshot
+
+    def _replace(self, new: Snapshot) -> None:
+        before, after = self._snapshot.configuration, new.configuration
+        lost = _yaml_files(before) - _yaml_files(after) if before.profiles == after.profiles else set()
+        if not _yaml_files(after, models_only=True):
+            lost |= _yaml_files(before, models_only=True)
+        if lost:
+            raise ConfigError(
+                f"{min(lost)}: the file is gone, empty or cut short. If that is meant, restart."
+            )
+        for key in ("state", "application_name"):
+            if getattr(before.settings, key) != getattr(after.settings, key):
+                raise after.error((key,), f"changing `{key.replace('_', '-')}` needs a restart.")
+        self._snapshot, self.reload_error = new, None
+
+
+def _yaml_files(configuration: Configuration, models_only: bool = False) -> set[str]:
+    """The files that give any setting, or that name a model."""
+    return {
+        place[1]
+        for path, origin in configuration.origins.items()
+        if not models_only or path[0] in ("models", "default_model") or path[-1] == "model"
+        if (place := _FILE_AND_LINE.fullmatch(origin))
+    }

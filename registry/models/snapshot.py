@@ -1,0 +1,164 @@
+"""The models of one configuration. A call pins one snapshot, so it never sees half of an edit."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from datetime import UTC, tzinfo
+from functools import lru_cache
+from zoneinfo import ZoneInfo
+
+from msgspec import structs
+
+from registry.core.bindings import LlmRuntimeBinding
+from registry.core.context import SecurityTaskType
+from registry.core.descriptors import ModelDescriptor
+from registry.core.errors import did_you_mean
+from registry.core.money import to_nanos
+from registry.models.entries import EntryFactory
+from registry.models.entry import ModelEntry
+from registry.models.runtime_catalog import LlmRuntimeCatalog, primary_of
+from registry.models.runtimes import Providers, Runtimes
+from registry.settings.configuration import Configuration
+
+REMEMBERED_NAMES = 1024
+"""How many names that requests brought, and that the configuration lacks, are kept ready."""
+_MAX_NAMES_TO_SUGGEST_FROM = 200
+
+
+class Snapshot:
+    def __init__(
+        self, configuration: Configuration, providers: Providers, catalog: LlmRuntimeCatalog
+    ) -> None:
+        self.configuration = configuration
+        self.settings = settings = configuration.settings
+        self.runtimes = Runtimes(configuration, providers)
+        self.zone = _zone(configuration)
+        self.monthly_nanos = None if settings.monthly_usd is None else to_nanos(settings.monthly_usd)
+        self.task_tiers = {task.name: task.tier for task in SecurityTaskType}
+        self.task_tiers |= {constant_name(name): tier for name, tier in settings.task_types.items()}
+        self.entries: dict[str, ModelEntry] = {}
+        self.revision = 0
+        """Counts the changes that code has made since loading, for whoever caches from here."""
+        self._factory = EntryFactory(configuration, self.runtimes)
+        self._ids: dict[str, str] = {}
+        self._ids_by_runtime: dict[str, str] = {}
+        self._ids_by_place: dict[tuple[str, str], str] = {}
+        self._unlisted = lru_cache(REMEMBERED_NAMES)(self._guess)
+
+        self._add_bindings(catalog)
+        self.ids_by_bean = {id(entry.bean): entry.id for entry in self.entries.values() if entry.bean}
+        self.chains = {
+            number: tuple(dict.fromkeys(self._list(name, number) for name in layer.chain))
+            for number, layer in settings.layers.items()
+        }
+        self.default_model = self._list(settings.default_model) if settings.default_model else self._primary()
+        embedding = primary_of([binding for binding in self.bindings if binding.type == "embedding"])
+        self.default_embedding_model = embedding.canonical_id() if embedding else None
+
+    @property
+    def bindings(self) -> list[LlmRuntimeBinding]:
+        return [entry.binding for entry in list(self.entries.values()) if entry.binding]
+
+    def find(self, selector: str) -> ModelEntry | None:
+        """A registered model, by its ID, runtime ID, bean name or alias."""
+        model_id = self._ids.get(selector) or self._ids_by_runtime.get(selector)
+        return self.entries[model_id] if model_id else None
+
+    def resolve(self, selector: str) -> ModelEntry:
+        """As `find`, but any other name gets an entry by the provider rules."""
+        return self.find(selector) or self._registered_twin(self._unlisted(selector))
+
+    def register(self, descriptor: ModelDescriptor, *, replace_status: bool = False) -> ModelEntry:
+        entry = self.resolve(descriptor.model_id)
+        if entry.id not in self.entries and descriptor.provider not in (None, entry.descriptor.provider):
+            runtime = self.runtimes.named(descriptor.provider or "")
+            entry = self._factory.on_runtime(entry.id, entry.id, runtime, "rule 1: registered in code")
+        merged = entry.descriptor.merged(descriptor)
+        if replace_status:
+            merged = structs.replace(merged, status=descriptor.status)
+        self._add(entry := replace(entry, descriptor=merged))
+        self.revision += 1
+        return entry
+
+    def adopt_default(self, name: str, runtime_id: str) -> None:
+        runtime = self.runtimes.named(runtime_id)
+        self._add(
+            self._factory.on_runtime(name, name, runtime, f"the first chat model found on {runtime_id}")
+        )
+        self.default_model = name
+        self.revision += 1
+
+    def _add_bindings(self, catalog: LlmRuntimeCatalog) -> None:
+        entries = {
+            key: self._factory.from_settings(key, model) for key, model in self.settings.models.items()
+        }
+        for binding in (*catalog.get_chat_bindings(), *catalog.get_embedding_bindings()):
+            model_id = binding.canonical_id()
+            is_bean = binding.bean_name and binding.type == "chat"
+            bean = catalog.resolve_chat_model(model_id) if is_bean else None
+            entries[model_id] = self._factory.from_binding(binding, bean, entries.get(model_id))
+        for entry in entries.values():
+            self._add(entry)
+        for binding in self.bindings:
+            self._add_selectors(binding)
+
+    def _add_selectors(self, binding: LlmRuntimeBinding) -> None:
+        model_id = binding.canonical_id()
+        for alias in filter(None, (binding.bean_name, *binding.aliases)):
+            if (owner := self._ids.setdefault(alias, model_id)) != model_id:
+                problem = f"the alias '{alias}' names both '{owner}' and '{model_id}'. Keep it on one."
+                raise self.configuration.error(("models", model_id, "aliases"), problem)
+        # Many models may share a runtime, whose ID then stands for its primary or first one.
+        if binding.runtime_id and (binding.primary or binding.runtime_id not in self._ids_by_runtime):
+            self._ids_by_runtime[binding.runtime_id] = model_id
+
+    def _add(self, entry: ModelEntry) -> None:
+        self.entries[entry.id] = entry
+        self._ids[entry.id] = entry.id
+        if entry.runtime:
+            self._ids_by_place.setdefault((entry.runtime.id, entry.name), entry.id)
+
+    def _list(self, name: str, layer: int | None = None) -> str:
+        entry = self.resolve(name)
+        if entry.embedding:
+            path = (f"layer{layer}",) if layer else ("default_model",)
+            raise self.configuration.error(path, f"'{name}' is an embedding model, so it cannot chat.")
+        if entry.descriptor.tier is None:
+            entry = replace(entry, descriptor=entry.descriptor.merged(ModelDescriptor(entry.id, tier=layer)))
+        self._add(entry)
+        self._ids[name] = entry.id
+        return entry.id
+
+    def _primary(self) -> str | None:
+        bindings = [binding for binding in self.bindings if binding.type == "chat"]
+        marked = [binding.canonical_id() for binding in bindings if binding.primary]
+        if len(marked) > 1:
+            problem = f"'{marked[0]}' and '{marked[1]}' are both primary. Keep one, or set `default-model`."
+            raise self.configuration.error(("models", marked[1], "primary"), problem)
+        # Beside layers, an entry that only describes a model must not become everyone's last resort.
+        primary = primary_of(bindings) if marked or not any(self.chains.values()) else None
+        return primary.canonical_id() if primary else None
+
+    def _guess(self, name: str) -> ModelEntry:
+        entry = self._factory.from_name(name)
+        if entry.runtime is None and len(self._ids) <= _MAX_NAMES_TO_SUGGEST_FROM:
+            return replace(entry, hint=did_you_mean(name, list(self._ids)))
+        return entry
+
+    def _registered_twin(self, entry: ModelEntry) -> ModelEntry:
+        """`openai/gpt-4o` is the registered `gpt-4o`, with its budget, limits and status."""
+        twin = self._ids_by_place.get((entry.runtime.id, entry.name)) if entry.runtime else None
+        return self.entries[twin] if twin else entry
+
+
+def constant_name(name: str) -> str:
+    return name.strip().upper().replace("-", "_")
+
+
+def _zone(configuration: Configuration) -> tzinfo:
+    name = configuration.settings.budget_timezone
+    try:
+        return UTC if name.upper() == "UTC" else ZoneInfo(name)
+    except (KeyError, ValueError, OSError):
+        problem = f"'{name}' is not a time zone. Use a name such as Asia/Seoul."
+        raise configuration.error(("budget_timezone",), problem) from None

@@ -1,0 +1,190 @@
+"""Recovers the JSON that a model meant as its answer. Where that is in doubt it raises, and never guesses."""
+
+from __future__ import annotations
+
+import json
+import re
+from contextlib import suppress
+from typing import Any, Generic, Literal, NamedTuple, TypeVar, overload
+
+from msgspec import Struct
+
+from registry.core.errors import InvalidOutputError
+from registry.core.request import OutputSpec
+from registry.output.final_answer import bold_phrases, marked_answers
+from registry.output.json_scan import MAX_SPANS, Span, find_spans, parse, repair
+from registry.output.output_types import MismatchError, OutputType, output_type
+from registry.providers.common.thinking import ThinkTags
+
+T = TypeVar("T")
+Source = Literal["strict", "fence", "scan", "repair", "final_answer", "reasoning"]
+
+_FENCE_BEFORE = re.compile(r"(?:```|~~~)\w*\s*\Z")
+_OPEN_THINKING = re.compile(r"""(?<![`'"])<think>""")
+_SCALAR = re.compile(r'"|[-\d]|true|false|null')
+_MEANT_AS_JSON = re.compile(r"^[ \t]*+(?:\{|```json)", re.MULTILINE | re.IGNORECASE)
+_MALFORMED = "The JSON is malformed: it is not one whole value."
+_UNFINISHED = "The answer stops inside its thinking."
+
+
+class Extracted(Struct, Generic[T], frozen=True):
+    value: T
+    source: Source
+    """The stage that found it."""
+
+
+class _Candidate(NamedTuple):
+    text: str
+    source: Source
+    parsed: Any = None
+    value: Any = None
+    fault: str = ""
+
+
+def output_spec(output: Any) -> OutputSpec:
+    """The name and schema that a provider is given. Raises `InvalidRequestError` for an unusable `output`."""
+    return output_type(output).spec
+
+
+@overload
+def extract_json(text: str, output: type[T], *, reasoning: str = "") -> Extracted[T]: ...
+@overload
+def extract_json(text: str, output: Any = dict, *, reasoning: str = "") -> Extracted[Any]: ...
+def extract_json(text: str, output: Any = dict, *, reasoning: str = "") -> Extracted[Any]:
+    """Finds and validates the JSON in `text`, or else in its thinking.
+
+    `output` is a pydantic model or other type, `dict` for any object, or a JSON Schema.
+    Pass `reasoning` where the thinking is already apart from the text.
+    `InvalidOutputError` says what is wrong without quoting the answer.
+    """
+    wanted = output_type(output)
+    body = text.removeprefix("\ufeff").strip()
+    if not reasoning and "think>" in body:
+        body, reasoning = _split_thinking(body)
+    found = _from_body(body, wanted)
+    if found is None and _MEANT_AS_JSON.search(body):
+        raise InvalidOutputError(_MALFORMED)
+    found = found or _from_thinking(reasoning, wanted)
+    if found.fault:
+        raise InvalidOutputError(found.fault)
+    return Extracted(found.value, found.source)
+
+
+def _split_thinking(text: str) -> tuple[str, str]:
+    tags = ThinkTags(expected=False)
+    tags.add_text(text, [])
+    tags.close([], cut=False)
+    body = "".join(tags.text).strip()
+    if not body and not text.endswith("</think>"):
+        raise InvalidOutputError(_UNFINISHED)
+    return body, "".join(tags.reasoning)
+
+
+def _from_body(body: str, wanted: OutputType) -> _Candidate | None:
+    if _is_scalar(body):
+        return _judge(body, "strict", wanted)
+    spans = find_spans(body)
+    if spans == [Span(0, len(body))]:
+        return _read(body, spans[0], wanted)
+    starts, ends = [0, *(span.end for span in spans)], [*(span.start for span in spans), len(body)]
+    prose = "{}".join(body[start:end] for start, end in zip(starts, ends, strict=True))
+    if _OPEN_THINKING.search(prose, prose.rfind("</think>") + 1):
+        raise InvalidOutputError(_UNFINISHED)
+    found = _agreed([_read(body, span, wanted) for span in spans])
+    if wanted.only_field is None or (found and found.fault):
+        return found
+    marked = _marked(prose, wanted)
+    if found and marked and (marked.fault or marked.value != found.value):
+        raise InvalidOutputError("The JSON and the final answer differ. Give one answer.")
+    return found or marked or _emphasised(prose, wanted)
+
+
+def _from_thinking(reasoning: str, wanted: OutputType) -> _Candidate:
+    for span in reversed(find_spans(reasoning)):
+        if not (candidate := _read(reasoning, span, wanted)).fault:
+            return candidate._replace(source="reasoning")
+    raise InvalidOutputError("The answer holds no JSON. Reply with the JSON alone.")
+
+
+def _agreed(candidates: list[_Candidate]) -> _Candidate | None:
+    valid = [index for index, candidate in enumerate(candidates) if not candidate.fault]
+    if not valid:
+        return candidates[-1] if candidates else None
+    last = candidates[valid[-1]]
+    # As text, since in Python `true` equals `1`.
+    if len(valid) > 1 and len({json.dumps(candidates[index].parsed, sort_keys=True) for index in valid}) > 1:
+        raise InvalidOutputError("The answer holds different JSON values that all fit. Give one.")
+    # A faulty second try at the same fields is a correction, which makes the valid one a draft.
+    later = candidates[valid[-1] + 1 :]
+    fields = set(last.parsed) if later and isinstance(last.parsed, dict) else set()
+    for candidate in later:
+        if candidate.text[0] == last.text[0] and (not fields or fields & _keys_in(candidate.text)):
+            return candidate
+    return last
+
+
+def _keys_in(text: str) -> set[str]:
+    return {
+        quoted or bare for quoted, bare in re.findall(r"""["']([^"'\n]*+)["']\s*+:|\b(\w++)\s*+:""", text)
+    }
+
+
+def _read(text: str, span: Span, wanted: OutputType) -> _Candidate:
+    piece = text[span.start : span.end]
+    if not span.whole:
+        return _Candidate(piece, "scan", fault=_MALFORMED)
+    is_fenced = _FENCE_BEFORE.search(text[max(0, span.start - 40) : span.start])
+    return _judge(piece, "strict" if len(piece) == len(text) else "fence" if is_fenced else "scan", wanted)
+
+
+def _judge(text: str, source: Source, wanted: OutputType) -> _Candidate:
+    try:
+        parsed = parse(text)
+    except ValueError as error:
+        try:
+            parsed = parse(mended := repair(text))
+        except ValueError:
+            return _Candidate(text, source, fault=f"The JSON is malformed: {error}.")
+        text, source = mended, "repair"
+    try:
+        return _Candidate(text, source, parsed, wanted.validate(parsed, text))
+    except MismatchError as error:
+        return _Candidate(text, source, parsed, fault=f"The JSON does not fit the schema: {error}.")
+
+
+def _marked(prose: str, wanted: OutputType) -> _Candidate | None:
+    answers = marked_answers(prose)
+    if len(answers) > 1:
+        raise InvalidOutputError("The answer gives different final answers. Give one.")
+    return _as_field(answers.pop(), wanted) if answers else None
+
+
+def _emphasised(prose: str, wanted: OutputType) -> _Candidate | None:
+    phrases: dict[str, bool] = {}
+    for phrase, concludes in bold_phrases(prose, any_text_fits=wanted.takes_any_text):
+        phrases[phrase] = concludes
+        if len(phrases) > MAX_SPANS:
+            raise InvalidOutputError("The answer holds no JSON, and too many bold phrases to choose from.")
+    fitting = [
+        (found, phrases[phrase]) for phrase in phrases if not (found := _as_field(phrase, wanted)).fault
+    ]
+    if len(fitting) > 1 or (fitting and not fitting[0][1]):
+        raise InvalidOutputError("The answer holds no JSON, and does not settle on one value. Give one.")
+    return fitting[0][0] if fitting else None
+
+
+def _as_field(answer: str, wanted: OutputType) -> _Candidate:
+    """The answer as the one field's text or, failing that, as its number or boolean."""
+    field = json.dumps(wanted.only_field)
+    found = _judge(f"{{{field}: {json.dumps(answer)}}}", "final_answer", wanted)
+    if found.fault and _is_scalar(literal := answer.lower()):
+        return _judge(f"{{{field}: {literal}}}", "final_answer", wanted)
+    return found
+
+
+def _is_scalar(text: str) -> bool:
+    if _SCALAR.match(text):
+        with suppress(ValueError):
+            parse(text)
+            return True
+    return False

@@ -1,0 +1,112 @@
+"""Hears the calls of one step, notes where they changed model, and keeps a tier on its new one."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from itertools import pairwise
+from threading import Lock
+
+from registry.core.errors import RegistryError
+from registry.core.ledger import CallRecord
+from registry.selection.plan import Candidate, Plan
+
+_OF_ONE_REQUEST = ("bad_request", "capability", "content_filter", "context_length", "invalid_output")
+"""These say nothing against the model, so the next call tries it again."""
+
+Losses = dict[str, str]
+"""The cause by which each model lost a call, in order."""
+
+
+class StickyFallback:
+    """A `CallScope`. It only ever leaves candidates out, so every guard of the client still holds."""
+
+    model: str | None = None
+    attempts = 0
+
+    def __init__(self, models: Mapping[str, str]) -> None:
+        self._models = dict(models)
+        self._doubted: dict[str, Losses] = {}
+        """The tiers whose new model has failed too. They choose freely until some model answers."""
+        self._benched: defaultdict[str, Losses] = defaultdict(dict)
+        self._failures: dict[str | None, tuple[Plan, Losses]] = {}
+        self._lock = Lock()
+        self.switches: dict[tuple[str, str], str] = {}
+
+    def models(self, step_finished: bool) -> dict[str, str]:
+        """A step that has handled the failure of a tier's new model sends the next back to the first."""
+        dropped = self._doubted if step_finished else ()
+        return {tier: model for tier, model in self._models.items() if tier not in dropped}
+
+    def passes_over(self, plan: Plan, candidate: Candidate) -> str | None:
+        if not (self._models or self._benched):
+            return None
+        with self._lock:
+            kept = self._kept(plan)
+        return None if candidate.entry.id in kept else f"this run has moved on to {kept[0]}"
+
+    def finished(self, plan: Plan, record: CallRecord) -> None:
+        with self._lock:
+            self.attempts += len(record.attempts)
+            self._failures.pop(record.request_id, None)  # Calls may share a request ID.
+            tier, losses = _tier(plan), _losses(plan, record)
+            if record.model_id:
+                self.model = record.model_id
+                self._answered(plan, tier, losses, record.model_id)
+            elif losses and record.error_kind != "cancelled":
+                if (model := self._models.get(tier)) in losses and record.error_kind != "content_filter":
+                    self._doubted[tier] = {model: losses[model]}
+                if set(_usable(plan)) - losses.keys() - self._benched[tier].keys():
+                    self._failures[record.request_id] = plan, losses
+
+    def switch_after(self, error: BaseException) -> bool:
+        """Benches the models behind an error that escaped the step, if its call left another untried."""
+        if isinstance(error, BaseExceptionGroup):
+            switched = [self.switch_after(each) for each in error.exceptions]
+            return all(switched)
+        with self._lock:
+            if not isinstance(error, RegistryError) or error.request_id not in self._failures:
+                return False
+            plan, losses = self._failures.pop(error.request_id)
+            if may_switch := plan.policy.fails_over_on(error):
+                self._benched[_tier(plan)].update(losses)
+            return may_switch
+
+    def _kept(self, plan: Plan) -> list[str]:
+        tier, usable = _tier(plan), _usable(plan)
+        kept = [model for model in usable if model not in self._benched[tier]] or usable
+        model = None if tier in self._doubted else self._models.get(tier)
+        return kept[kept.index(model) :] if model in kept else kept
+
+    def _answered(self, plan: Plan, tier: str, losses: Losses, model: str) -> None:
+        usable = _usable(plan)
+        if len(usable) < 2:
+            return
+        before = {**self._doubted.pop(tier, {}), **self._benched[tier], **losses}
+        left = {other: cause for other, cause in before.items() if other != model and other in usable}
+        for from_model, to_model in pairwise([*left, model]):
+            self.switches.setdefault((from_model, to_model), left[from_model])
+        if left and next(iter(left.values())) not in _OF_ONE_REQUEST:
+            self._models[tier] = model
+
+
+def _tier(plan: Plan) -> str:
+    """A call that names its model is steered apart from those that only name a tier."""
+    selection = plan.selection
+    if selection.model or selection.embedding:
+        return f"model:{selection.model or ''}"
+    return (
+        "default"
+        if selection.layer is None and plan.snapshot.default_model
+        else f"layer{selection.layer or 1}"
+    )
+
+
+def _usable(plan: Plan) -> list[str]:
+    return [candidate.entry.id for candidate in plan.candidates if not candidate.refusal]
+
+
+def _losses(plan: Plan, record: CallRecord) -> Losses:
+    causes = {model: cause for model, cause in record.passed_over if cause != "switched"}
+    causes |= {each.model_id: each.error_kind for each in reversed(record.attempts) if each.error_kind}
+    return {model: causes[model] for model in _usable(plan) if model in causes}

@@ -1,1 +1,0 @@
-"""What may be called now: breakers, health, pools, budgets and rate limits."""

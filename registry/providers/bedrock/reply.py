@@ -1,0 +1,134 @@
+"""Reads the replies of Bedrock's Converse, whose stream sends the usage after the finish reason."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from msgspec import Struct
+
+from registry.core.errors import ContentFilterError, InvalidOutputError
+from registry.providers.bedrock.eventstream import EventStream
+from registry.providers.common.assembly import Ending
+from registry.providers.common.failures import error_in_success
+from registry.providers.common.reader import Reader
+from registry.providers.common.wire import decoder
+
+
+class _Shape(Struct, rename="camel", gc=False):
+    pass
+
+
+class _Reasoning(_Shape):
+    text: str = ""
+    signature: str | None = None
+    redacted_content: str = ""
+    reasoning_text: _Reasoning | None = None
+
+
+class _ToolUse(_Shape):
+    tool_use_id: str = ""
+    name: str = ""
+    input: Any = None
+
+
+class _Cited(_Shape):
+    content: list[_Block] | None = None
+
+
+class _Block(_Shape):
+    text: str | None = None
+    tool_use: _ToolUse | None = None
+    reasoning_content: _Reasoning | None = None
+    citations_content: _Cited | None = None
+
+
+class _BlockEvent(_Shape):
+    content_block_index: int = 0
+    start: _Block | None = None
+    delta: _Block | None = None
+
+
+class _Usage(_Shape):
+    input_tokens: int
+    output_tokens: int
+    cache_read_input_tokens: int | None = None
+    cache_write_input_tokens: int | None = None
+
+
+class _Message(_Shape):
+    content: list[_Block]
+
+
+class _Output(_Shape):
+    message: _Message | None = None
+
+
+class _Reply(_Shape):
+    output: _Output | None = None
+    stop_reason: str | None = None
+    usage: _Usage | None = None
+
+
+class _Event(_Shape):
+    content_block_start: _BlockEvent | None = None
+    content_block_delta: _BlockEvent | None = None
+    message_stop: _Reply | None = None
+    metadata: _Reply | None = None
+    error: Any = None
+
+
+_EVENT = decoder(_Event)
+_REPLY = decoder(_Reply)
+
+
+class BedrockReader(Reader):
+    framing = EventStream
+    endings: ClassVar[Mapping[str, Ending]] = {
+        "tool_use": "tool_calls",
+        **dict.fromkeys(("guardrail_intervened", "content_filtered", "refusal"), ContentFilterError),
+        **dict.fromkeys(("malformed_model_output", "malformed_tool_use"), InvalidOutputError),
+        **dict.fromkeys(("end_turn", "stop_sequence"), "stop"),
+        **dict.fromkeys(("max_tokens", "model_context_window_exceeded"), "length"),
+    }
+
+    def read_event(self, data: bytes) -> None:
+        event = self.decode(_EVENT, data)
+        if change := event.content_block_delta or event.content_block_start:
+            if block := change.delta or change.start:
+                self._read_block(change.content_block_index, block, whole=False)
+        elif event.message_stop:
+            self.end(event.message_stop.stop_reason or "end_turn")
+        elif event.metadata:
+            self._read_usage(event.metadata.usage)
+            self.done = self.finished
+        elif event.error:
+            raise error_in_success(data)
+
+    def read_whole(self, data: bytes) -> bool:
+        reply = self.decode(_REPLY, data)
+        if reply.stop_reason:
+            self.end(reply.stop_reason)
+        message = reply.output.message if reply.output else None
+        for index, block in enumerate(message.content if message else ()):
+            self._read_block(index, block, whole=True)
+        self._read_usage(reply.usage)
+        return message is not None or self._rejection is not None
+
+    def _read_block(self, index: int, block: _Block, whole: bool) -> None:
+        if block.text:
+            self.add_text(block.text)
+        elif reasoning := block.reasoning_content:
+            said = reasoning.reasoning_text or reasoning
+            self.add_thought(index, said.text, said.signature or "", reasoning.redacted_content)
+        elif (call := block.tool_use) and whole:
+            self.add_call(call.tool_use_id, call.name, call.input)
+        elif call:
+            self.add_call_fragment(index, call.tool_use_id, call.name, call.input)
+        elif block.citations_content:
+            self.add_text("".join(cited.text or "" for cited in block.citations_content.content or ()))
+
+    def _read_usage(self, usage: _Usage | None) -> None:
+        if usage:
+            read, written = usage.cache_read_input_tokens or 0, usage.cache_write_input_tokens or 0
+            self.set_usage(usage.input_tokens + read + written, usage.output_tokens, read, written)

@@ -1,0 +1,169 @@
+"""Builds one `Completion` from the pieces of a reply, for every protocol, streamed or whole."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from msgspec import structs
+
+from registry.core.errors import ContentFilterError, InvalidOutputError, ProviderError, ServerError
+from registry.core.messages import Thought, ToolCall
+from registry.core.reply import Completion, FinishReason, Usage
+from registry.providers.common.thinking import Deltas, ThinkTags
+from registry.providers.common.tool_calls import ToolCalls
+from registry.providers.common.wire import mend
+
+Ending = FinishReason | type[ProviderError]
+
+_CHARACTERS_PER_TOKEN = 3
+
+
+class Assembly:
+    endings: ClassVar[Mapping[str, Ending]]
+    """What each of the vendor's finish reasons means. Any other is a `ServerError`."""
+    keeps_reasoning = False
+    """The model wants the reasoning that led to a tool call back in the next turn."""
+
+    progress = 0
+    finished = False
+    _reason: FinishReason = "stop"
+    _rejection: ProviderError | None = None
+    """Unlike a failure, it lets the reading go on, since the usage to be charged comes later."""
+    _surrogates = False
+    _half_pair = ""
+    _usage: Usage | None = None
+    _progress_at_usage = 0
+    _calls: ToolCalls | None = None
+    _refusal: list[str] | None = None
+    _blocks: dict[int, dict[str, list[str]]] | None = None
+
+    def __init__(self, maker: str, turn: int, thinking_expected: bool) -> None:
+        self._maker = maker
+        self._turn = turn
+        self._tags = ThinkTags(thinking_expected)
+        self._out: Deltas = []
+
+    def add_text(self, text: str) -> None:
+        self.progress += len(text)
+        if self._surrogates:
+            text = self._mended(text)
+        if text:
+            self._tags.add_text(text, self._out)
+
+    def add_reasoning(self, text: str) -> None:
+        self.progress += len(text)
+        if self._surrogates:
+            text = self._mended(text)
+        if text:
+            self._tags.add_reasoning(text, self._out)
+
+    def add_thought(self, block: int, text: str = "", signature: str = "", redacted: str = "") -> None:
+        """A piece of a reasoning block, which goes back to its maker if it turns out to be signed."""
+        self.add_reasoning(text)
+        self.progress += len(signature) + len(redacted)
+        self._blocks = self._blocks or {}
+        for field, piece in (("text", text), ("signature", signature), ("redacted", redacted)):
+            if piece:
+                self._blocks.setdefault(block, {}).setdefault(field, []).append(piece)
+
+    def add_refusal(self, text: str) -> None:
+        self.progress += len(text)
+        self._refusal = self._refusal or []
+        self._refusal.append(text)
+
+    def add_call(self, call_id: str, name: str, arguments: Any, signature: str = "") -> None:
+        self._calls = self._calls or ToolCalls()
+        draft = self._calls.open(call_id, name)
+        draft.fragments.append(text := _as_text(arguments))
+        draft.signature = signature
+        self.progress += 1 + len(call_id) + len(name) + len(text) + len(signature)
+
+    def add_call_fragment(self, index: int | None, call_id: str, name: str, arguments: Any) -> None:
+        self._calls = self._calls or ToolCalls()
+        self._calls.add_fragment(index, call_id, name, text := _as_text(arguments))
+        self.progress += len(text) + len(name)
+
+    def set_usage(self, sent: int, made: int, cached: int = 0, written: int = 0, reasoning: int = 0) -> None:
+        """The totals so far, after the content of the same event. Impossible figures count as none."""
+        if 0 <= sent | made | cached | written | reasoning < 2**40:
+            cached = cached if cached < sent else sent
+            self._usage = Usage(sent, made, cached, written and min(written, sent - cached), reasoning)
+            self._progress_at_usage = self.progress
+
+    def end(self, reason: str, detail: str = "") -> None:
+        """Called before the content of the same event, so that none of a filtered piece is passed on."""
+        self.finished = True
+        ending = self.endings.get(reason, ServerError)
+        if not isinstance(ending, str):
+            self.reject(ending, f"{reason}: {detail}" if detail else reason)
+        elif self._reason != "length":
+            self._reason = ending
+
+    def reject(self, kind: type[ProviderError], reason: str) -> None:
+        action = "refused or filtered" if kind is ContentFilterError else "broke off"
+        self._rejection = self._rejection or kind(f"The provider {action} the answer ({mend(reason)}).")
+        self._out = []
+
+    def partial(self) -> Completion:
+        """Text that was held back counts as reasoning: it is charged, but no caller has seen it."""
+        tags = self._tags
+        unseen = [*tags.reasoning, tags.undecided, *(self._refusal or ())]
+        for draft in self._calls.drafts if self._calls else ():
+            unseen += draft.fragments
+        return Completion("".join(tags.text), mend("".join(unseen)), (), "length", self._usage_so_far())
+
+    def _release_text(self) -> None:
+        if self._half_pair:
+            self._half_pair = ""
+            self._tags.add_text("\ufffd", self._out)
+        self._tags.close(self._out, self._reason == "length")
+
+    def _completion(self) -> Completion:
+        if self._refusal:
+            raise ContentFilterError(f"The model refused: {mend(''.join(self._refusal))}")
+        if self._rejection:
+            raise self._rejection
+        text, reasoning = "".join(self._tags.text), "".join(self._tags.reasoning)
+        reason: FinishReason = "length" if self._reason == "length" else "stop"
+        calls: tuple[ToolCall, ...] = ()
+        thoughts = self._signed_thoughts() if self._blocks else ()
+        if self._calls:
+            if reason == "length":
+                raise InvalidOutputError("The token limit cut the model's tool calls. Raise max-tokens.")
+            calls, signatures = self._calls.finish(self._turn, self._maker)
+            reason, thoughts = "tool_calls", (*thoughts, *signatures)
+            if self.keeps_reasoning and reasoning:
+                thoughts += (Thought(self._maker, reasoning),)
+        elif self._reason == "tool_calls" and not text:
+            raise InvalidOutputError("The model stopped to call a tool, but the reply holds no call.")
+        return Completion(text, reasoning, calls, reason, self._usage_so_far(), thoughts)
+
+    def _signed_thoughts(self) -> tuple[Thought, ...]:
+        return tuple(
+            Thought(self._maker, **{field: mend("".join(pieces)) for field, pieces in block.items()})
+            for block in (self._blocks or {}).values()
+            if block.keys() != {"text"}
+        )
+
+    def _usage_so_far(self) -> Usage | None:
+        uncounted = self.progress - self._progress_at_usage
+        if self._usage is None or not uncounted:
+            return self._usage
+        output = self._usage.output_tokens + uncounted // _CHARACTERS_PER_TOKEN + 1
+        return structs.replace(self._usage, output_tokens=output, estimated=True)
+
+    def _mended(self, text: str) -> str:
+        if not text:
+            return text
+        text, self._half_pair = self._half_pair + text, ""
+        if "\ud800" <= text[-1] <= "\udbff":
+            text, self._half_pair = text[:-1], text[-1]
+        return mend(text)
+
+
+def _as_text(arguments: Any) -> str:
+    if arguments is None:
+        return ""
+    return arguments if isinstance(arguments, str) else json.dumps(arguments)

@@ -1,0 +1,79 @@
+"""What the built-in codecs share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, TypeVar
+
+import msgspec
+
+from registry.core.errors import ProviderError, ServerError
+from registry.core.reply import Usage
+from registry.core.request import ChatRequest
+from registry.core.runtime import Runtime, Target
+from registry.providers.codec import Codec, ListedModel, ModelPage, WireRequest
+from registry.providers.common.extra_body import ExtraBody
+from registry.providers.common.failures import classify, error_in_success
+from registry.providers.common.reader import Reader
+from registry.providers.common.thinking import thinks_from_the_start
+from registry.providers.common.wire import UNREADABLE, encode_json, segment
+
+T = TypeVar("T")
+
+Vectors = tuple[list[list[float]], Usage | None]
+
+
+class JsonCodec(Codec):
+    reader_class: ClassVar[type[Reader]]
+    key_header = "authorization"
+    raw_models = False
+    """The server may pass on a model's text as it is, with the reasoning still in it."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        super().__init__(runtime)
+        self._extra_body = ExtraBody(runtime.extra_body) if runtime.extra_body else None
+        self._self_hosted = runtime.provider.self_hosted or runtime.local
+
+    def headers(self) -> dict[str, str]:
+        headers = {"content-type": "application/json"}
+        if key := self.runtime.api_key:
+            headers[self.key_header] = f"Bearer {key}" if self.key_header == "authorization" else key
+        return headers
+
+    def reader(self, target: Target, request: ChatRequest, stream: bool) -> Reader:
+        thinking_expected = False
+        if self.raw_models and request.options.reasoning_effort != "none":
+            stated = target.capabilities.reasoning
+            thinking_expected = stated is not False and (
+                thinks_from_the_start(target.name) or (stated is True and self._self_hosted)
+            )
+        reader = self.reader_class(self.runtime.id, len(request.messages), thinking_expected)
+        reader.stream = stream
+        return reader
+
+    def error(self, status: int, headers: Mapping[str, str], body: bytes, now: float) -> ProviderError:
+        return classify(status, headers, body, now)
+
+    def chat_request(self, path: str, body: dict[str, Any], capped: bool, notes: list[str]) -> WireRequest:
+        if self._extra_body:
+            body = self._extra_body.merge_into(body, capped, notes)
+        return WireRequest(path, encode_json(body), "POST", tuple(notes))
+
+
+def decode_body(body: bytes, shape: type[T]) -> T:
+    """A 2xx body that is not a chat reply."""
+    try:
+        return msgspec.json.decode(body, type=shape, strict=False)
+    except UNREADABLE:
+        pass
+    raise error_in_success(body)
+
+
+def page_of(models: list[ListedModel], next_path: str, token: str | None) -> ModelPage:
+    return ModelPage(models, WireRequest(next_path + segment(token), method="GET") if token else None)
+
+
+def checked_vectors(vectors: list[list[float]], tokens: int | None) -> Vectors:
+    if not vectors or not vectors[0] or any(len(vector) != len(vectors[0]) for vector in vectors):
+        raise ServerError("The reply's embeddings are missing, empty or of different lengths.")
+    return vectors, None if tokens is None or tokens < 0 else Usage(tokens)

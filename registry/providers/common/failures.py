@@ -1,0 +1,179 @@
+"""Sorts every provider's errors into kinds: by code and status first, and by wording only within a status."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import TYPE_CHECKING, TypeVar
+
+from registry.core.errors import (
+    AuthenticationError,
+    BadRequestError,
+    ContentFilterError,
+    ContextLengthError,
+    ModelNotFoundError,
+    ProviderError,
+    QuotaError,
+    RateLimitError,
+    ServerError,
+)
+
+if TYPE_CHECKING:
+    from registry.providers.common.error_body import ErrorBody
+
+T = TypeVar("T")
+Kind = type[ProviderError]
+
+# Patterns stay uncompiled until an error needs them, which keeps the import quick.
+_KIND_BY_CODE: tuple[tuple[Kind, str], ...] = (
+    (QuotaError, r"insufficient_quota|credit_balance_exhausted|\w*spend_limit\w*|billing_\w+|daily_quota"),
+    (ContextLengthError, r"context_length_exceeded|exceed_context_size_error|too_many_prompt_tokens"),
+    (ContentFilterError, r"content_filter|content_policy_violation|responsibleaipolicyviolation"),
+    (ModelNotFoundError, r"model_not_found|deploymentnotfound|invalid_model|model_decommissioned"),
+    (AuthenticationError, r"invalid_api_key|api_key_invalid|expiredtokenexception"),
+    (RateLimitError, r"rate_limit_exceeded|throttlingexception"),
+)
+_STATUS_BY_CODE = (
+    (429, r"rate_limit\w*|resource_exhausted|too_many_requests"),
+    (401, r"authentication_error|unauthenticated"),
+    (403, r"permission_error|permission_denied|accessdeniedexception"),
+    (404, r"not_found(_error)?|resourcenotfoundexception"),
+    (413, r"request_too_large"),
+    (400, r"invalid_request(_error)?|invalid_argument|validationexception|badrequesterror"),
+)
+"""For an error inside a 200, which has no status of its own."""
+
+_OVERFLOW = (
+    ContextLengthError,
+    r"maximum context length|exceed\w* (the |this |model's |available |max |maximum )*context"
+    r"|context (size|length|window|limit) (has been |is |was )?exceeded|(prompt|input) (is )?too long"
+    r"|input token count|input tokens exceed|too many (total text bytes|input tokens)"
+    r"|maximum (model|prompt) length|too large for model|greater than the context length"
+    r"|context (length of only|overflows)|`inputs` tokens \+ `max_new_tokens`",
+)
+_NO_CREDIT = (
+    QuotaError,
+    r"credit balance|insufficient (balance|credit|funds)|(any|no|available) credits|spend(ing)? limit"
+    r"|api usage limits",
+)
+_FILTERED = (
+    ContentFilterError,
+    r"datainspectionfailed|content (management|filtering) policy|content exists risk|was flagged",
+)
+_NO_MODEL = (
+    ModelNotFoundError,
+    r"model not (exist|found)|not a valid model|model identifier is invalid|(invalid|unknown) model\b"
+    r"|on-demand throughput|\bmodel \S+ (does not exist|not found)",
+)
+_BAD_KEY = (AuthenticationError, r"(incorrect|invalid) api key|api key (not valid|expired)")
+
+_Rule = tuple[Kind, tuple[tuple[Kind, str], ...]]
+_CLIENT_FAULT: _Rule = (BadRequestError, (_BAD_KEY, _NO_CREDIT, _OVERFLOW, _NO_MODEL, _FILTERED))
+_SERVER_FAULT: _Rule = (ServerError, (_OVERFLOW, _FILTERED, (BadRequestError, r"image: unknown format")))
+_BY_STATUS: dict[int, _Rule] = {
+    401: (AuthenticationError, ()),
+    402: (QuotaError, ()),
+    403: (AuthenticationError, (_NO_CREDIT, _FILTERED, (BadRequestError, r"not allowed to request"))),
+    404: (ModelNotFoundError, ()),
+    413: (ContextLengthError, ()),
+    429: (RateLimitError, (_NO_CREDIT,)),
+    **dict.fromkeys((407, 408, 409, 424, 425, 498, 499), _SERVER_FAULT),
+}
+
+_UNSUPPORTED = (
+    r"unsupported|(not|n't) support|unrecognized|unknown (parameter|field|name)"
+    r"|not (permitted|allowed|enabled)|deprecated|extraneous|cannot both"
+)
+_OPTION_SPELLINGS = {
+    "top_p": r"top_?p",
+    "temperature": r"temperature",
+    "top_k": r"top_?k",
+    "repetition_penalty": r"repe(tition|at)_penalty",
+    "presence_penalty": r"presence_?penalty",
+    "frequency_penalty": r"frequency_?penalty",
+    "seed": r"(random_)?seed",
+    "stop": r"stop(_?sequences)?",
+    "reasoning_effort": r"reasoning_?effort|effort|thinking(_?(level|budget|config))?",
+    "max_tokens": r"max_(completion_)?tokens",
+}
+
+
+def classify(status: int, headers: Mapping[str, str], body: bytes, now: float) -> ProviderError:
+    if 300 <= status < 400:
+        redirect = ServerError(
+            f"HTTP {status}: redirects are not followed. Set base-url to the final address.", status=status
+        )
+        redirect.retryable = False
+        return redirect
+    said = _read(body)
+    if amazon_type := headers.get("x-amzn-errortype"):
+        said.codes.add(amazon_type.partition(":")[0].lower())
+    return _sorted(status, f"HTTP {status}", said, headers, now)
+
+
+def error_in_success(body: bytes) -> ProviderError:
+    """For a 2xx body or event that holds an error, or anything else but an answer."""
+    said = _read(body)
+    if not said.is_json:
+        # It may be a broken answer, so it is neither quoted nor searched for telling words.
+        what = said.message if body.lstrip().startswith(b"<") else "not whole JSON"
+        return ServerError(f"The reply is {what if body else 'empty'}. Check base-url and any proxy.")
+    if not (said.message or said.status):
+        said.message = "the reply holds no answer"
+    status = said.status or _by_code(_STATUS_BY_CODE, said) or 500
+    error = _sorted(status, "Error inside HTTP 200", said, {}, 0)
+    error.status = said.status
+    return error
+
+
+def _read(body: bytes) -> ErrorBody:
+    from registry.providers.common.error_body import ErrorBody
+
+    return ErrorBody.read(body)
+
+
+def _by_code(table: tuple[tuple[T, str], ...], said: ErrorBody) -> T | None:
+    """The first row that any of its codes fits."""
+    rows = [row for code in said.codes if (row := _row_of(table, code[:100])) is not None]
+    return table[min(rows)][0] if rows else None
+
+
+@lru_cache(256)
+def _row_of(table: tuple[tuple[object, str], ...], code: str) -> int | None:
+    return next((row for row, (_, pattern) in enumerate(table) if re.fullmatch(pattern, code)), None)
+
+
+def _sorted(
+    status: int, heading: str, said: ErrorBody, headers: Mapping[str, str], now: float
+) -> ProviderError:
+    words = said.message.lower()
+    kind = _by_code(_KIND_BY_CODE, said)
+    if kind is None:
+        usual, refinements = _BY_STATUS.get(status, _CLIENT_FAULT if 400 <= status < 500 else _SERVER_FAULT)
+        kind = next((kind for kind, pattern in refinements if re.search(pattern, words)), usual)
+    message = f"{heading}: {said.message}" if said.message else heading
+    if status == 404 and not re.search("model|deployment", words):
+        message += " (check base-url, as the path may be wrong)"
+    error = kind(message, status=status)
+    if kind in (RateLimitError, ServerError):
+        error.retry_after = said.wait(headers, now)
+    if kind is QuotaError or headers.get("x-should-retry") == "false" or "request too large" in words:
+        error.retryable = False
+    if isinstance(error, BadRequestError):
+        error.rejected_option = _rejected_option(said.parameter, words)
+    return error
+
+
+def _rejected_option(parameter: str, words: str) -> str | None:
+    if not re.search(_UNSUPPORTED, words):
+        return None
+    named = parameter.lower() or words
+    places = {
+        option: found.start()
+        for option, spelling in _OPTION_SPELLINGS.items()
+        if (found := re.search(rf"\b(?:{spelling})\b", named))
+    }
+    if "cannot both" in words and "top_p" in places:
+        return "top_p"
+    return min(places, key=places.__getitem__, default=None)

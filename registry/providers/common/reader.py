@@ -1,0 +1,146 @@
+"""The `ReplyReader` of every built-in protocol. A protocol adds only what its events mean."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from codecs import BOM_UTF8
+from collections.abc import Callable, Iterable, Sequence
+from typing import ClassVar, TypeVar
+
+from msgspec.json import Decoder
+
+from registry.core.errors import ProviderError, ServerError
+from registry.core.reply import Completion, ReasoningDelta, TextDelta
+from registry.providers.codec import MAX_BODY_BYTES
+from registry.providers.common.assembly import Assembly
+from registry.providers.common.failures import error_in_success
+from registry.providers.common.framing import Framing, ServerSentEvents, check_event_size
+from registry.providers.common.thinking import Deltas
+from registry.providers.common.wire import MAX_EVENT_BYTES, UNREADABLE, decode_with_surrogates
+
+T = TypeVar("T")
+
+_TOO_LONG = f"The reply is over the limit of {MAX_BODY_BYTES >> 20} MiB."
+
+
+class Reader(Assembly, ABC):
+    """The body's first bytes, and not the request, tell a stream from a whole reply."""
+
+    framing: ClassVar[Callable[[], Framing]] = ServerSentEvents
+
+    stream = False
+    done = False
+    _events: Framing | None = None
+    _body: bytes | bytearray = b""
+    _is_whole = False
+    _closed = False
+    _failure: ProviderError | None = None
+
+    @abstractmethod
+    def read_event(self, data: bytes) -> None:
+        """Passes one event's content to the `add_` methods. May raise a `ProviderError`."""
+
+    @abstractmethod
+    def read_whole(self, data: bytes) -> bool:
+        """The same for a whole body. False where it is no answer, as with an error inside a 200."""
+
+    def decode(self, decoder: Decoder[T], data: bytes) -> T:
+        try:
+            return decoder.decode(data)
+        except UNREADABLE:
+            value = decode_with_surrogates(decoder, data)
+            self._surrogates = True
+            return value
+
+    def feed(self, data: bytes) -> Sequence[TextDelta | ReasoningDelta]:
+        if self.done or not data:
+            return ()
+        if self._events is not None:
+            return self._read(self._events.feed, data)
+        if not self._body:
+            self._body = data
+        else:
+            if isinstance(self._body, bytes):
+                self._body = bytearray(self._body)
+            self._body += data
+            if len(self._body) > MAX_BODY_BYTES:
+                self._fail(ServerError(_TOO_LONG))
+        return self._sniff() if self.stream and not self._is_whole else ()
+
+    def flush(self) -> Sequence[TextDelta | ReasoningDelta]:
+        if self._closed:
+            return ()
+        self._closed = True
+        out: Deltas = []
+        if self._events is None and not self.done:
+            if self._body[:1] != b"{":
+                out = self._sniff()
+            if self._events is None:
+                self._read_body()
+        if (events := self._events) is not None and not self.done:
+            out += self._read(lambda _: events.close(), b"")
+        if not self.finished or self._rejection or self._refusal:
+            return out
+        if self._events is not None:
+            self._out = out
+        self._release_text()
+        # In a whole reply a lone end tag may have moved text to the reasoning, and nobody has seen either.
+        return self._tags.as_deltas() if self._events is None and self._tags.reasoning else self._out
+
+    def finish(self) -> Completion:
+        self.flush()
+        if self._failure:
+            raise self._failure
+        if not (self.finished or self._refusal):
+            raise ServerError("The stream ended before the answer did, with no finish reason.")
+        return self._completion()
+
+    def _sniff(self) -> Deltas:
+        self._body = head = bytes(self._body).removeprefix(BOM_UTF8).lstrip()
+        if BOM_UTF8.startswith(head):
+            return []
+        events = type(self).framing()
+        framed = events.frames(head)
+        self._is_whole = framed is False
+        if not framed:
+            return []
+        self._events, self._body = events, b""
+        return self._read(events.feed, head)
+
+    def _read(self, split: Callable[[bytes], Iterable[bytes]], data: bytes) -> Deltas:
+        out: Deltas = []
+        self._out = [] if self._rejection else out
+        try:
+            for event in split(data):
+                if len(event) > MAX_EVENT_BYTES:
+                    check_event_size(len(event))
+                self.read_event(event)
+                if self.done:
+                    break
+            if self.progress > MAX_BODY_BYTES:
+                raise ServerError(_TOO_LONG)
+        except ProviderError as error:
+            self._fail(error)
+        except UNREADABLE:
+            # A break in the usage that trails a finished answer costs nothing but the usage.
+            if not (self.finished and self._closed):
+                self._fail(ServerError("The stream was cut, or holds an event that cannot be read."))
+        return out
+
+    def _read_body(self) -> None:
+        body = bytes(self._body)
+        try:
+            try:
+                answered = self.read_whole(body)
+            except UNREADABLE:
+                answered = False
+            if not answered:
+                raise error_in_success(body)
+            self.finished = self.done = True
+        except ProviderError as error:
+            self._fail(error)
+
+    def _fail(self, error: ProviderError) -> None:
+        self._failure = error
+        self.done = True
+        self.finished = False

@@ -1,0 +1,91 @@
+"""Puts tool calls together from fragments, however a server numbers them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from registry.core.errors import InvalidOutputError, ServerError
+from registry.core.messages import Thought, ToolCall
+from registry.providers.common.wire import MAX_JSON_DEPTH, MAX_TOOL_CALLS, mend, parse_arguments
+
+
+@dataclass(slots=True)
+class Draft:
+    id: str
+    name: str
+    fragments: list[str] = field(default_factory=list)
+    signature: str = ""
+    named_again: bool = False
+    checks_left: int = 8
+    """Each check for wholeness reads all fragments, so their number is bounded."""
+
+    def is_whole(self) -> bool:
+        if not (self.checks_left and self.fragments and self.fragments[-1].rstrip().endswith("}")):
+            return False
+        self.checks_left -= 1
+        return parse_arguments("".join(self.fragments)) is not None
+
+
+class ToolCalls:
+    def __init__(self) -> None:
+        self.drafts: list[Draft] = []
+        self._by_id: dict[str, Draft] = {}
+        self._by_index: dict[int | None, Draft] = {}
+
+    def open(self, call_id: str, name: str) -> Draft:
+        if len(self.drafts) == MAX_TOOL_CALLS:
+            raise ServerError(f"The reply is over the limit of {MAX_TOOL_CALLS} tool calls.")
+        self.drafts.append(draft := Draft(call_id, name))
+        if call_id:
+            self._by_id[call_id] = draft
+        return draft
+
+    def add_fragment(self, index: int | None, call_id: str, name: str, arguments: str) -> None:
+        draft = self._continued(index, call_id, name)
+        if draft is None:
+            draft = self.open(call_id, name)
+        elif name == draft.name:
+            draft.named_again = True
+        elif name and draft.name and (draft.fragments or not draft.id):
+            draft = self.open("", name)
+        else:
+            draft.name += name
+        # Without IDs, a second call of the same tool shows only in that a second object starts.
+        if draft.named_again and not draft.id and arguments.startswith("{") and draft.is_whole():
+            draft = self.open("", draft.name)
+        if arguments:
+            draft.fragments.append(arguments)
+        self._by_index[None] = draft
+        if len(self._by_index) <= 2 * MAX_TOOL_CALLS:
+            self._by_index[index] = draft
+
+    def _continued(self, index: int | None, call_id: str, name: str) -> Draft | None:
+        here = self._by_index.get(index)
+        if here is None and name and index is not None:
+            return None
+        if not call_id:
+            return here or self._by_index.get(None)
+        return here if here and here.id == call_id else self._by_id.get(call_id)
+
+    def finish(self, turn: int, maker: str) -> tuple[tuple[ToolCall, ...], list[Thought]]:
+        """An ID that is missing or repeated is made from the call's place in the conversation."""
+        calls: dict[str, ToolCall] = {}
+        thoughts = []
+        for place, draft in enumerate(self.drafts):
+            name, call_id = mend(draft.name), mend(draft.id)
+            if not name:
+                raise InvalidOutputError("The model made a tool call that names no tool.")
+            arguments = parse_arguments("".join(draft.fragments).strip() or "{}")
+            if arguments is None:
+                raise InvalidOutputError(
+                    f"The arguments for the tool '{name[:64]}' are not one whole JSON object "
+                    f"of at most {MAX_JSON_DEPTH} levels."
+                )
+            if not call_id or call_id in calls:
+                call_id = f"call_{turn}_{place}"
+                while call_id in self._by_id:
+                    call_id += "x"
+            calls[call_id] = ToolCall(call_id, name, arguments)
+            if draft.signature:
+                thoughts.append(Thought(maker, signature=draft.signature, tool_call_id=call_id))
+        return tuple(calls.values()), thoughts

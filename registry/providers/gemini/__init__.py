@@ -1,0 +1,1 @@
+"""Google's protocol, on Gemini and Vertex."""

@@ -1,0 +1,197 @@
+"""Ollama's own protocol. Unlike its OpenAI endpoint, it can be told to refuse a prompt and not cut it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from msgspec import Struct
+
+from registry.core.messages import Message
+from registry.core.request import ChatRequest, ToolSpec
+from registry.core.runtime import Target
+from registry.providers.codec import ListedModel, ModelPage, WireRequest
+from registry.providers.common.assembly import Ending
+from registry.providers.common.base import JsonCodec, Vectors, checked_vectors, decode_body
+from registry.providers.common.failures import error_in_success
+from registry.providers.common.framing import JsonLines
+from registry.providers.common.history import inline_data, own_reasoning, with_tool_ids
+from registry.providers.common.options import PENALTIES, OptionProfile, same_names
+from registry.providers.common.reader import Reader
+from registry.providers.common.schemas import ask_for_json, declared, may_call_tools
+from registry.providers.common.wire import decoder, encode_json
+
+_THINKING = OptionProfile(
+    same_names("temperature", "top_p", "top_k", "stop", "seed", "reasoning_effort", *PENALTIES)
+    | {"max_tokens": "num_predict", "repetition_penalty": "repeat_penalty"},
+    efforts={"minimal": "low"},
+)
+_NOT_THINKING = _THINKING.without(["reasoning_effort"])
+_CLOUD_TAGS = ("-cloud", ":cloud")
+
+
+class _Function(Struct, gc=False):
+    name: str = ""
+    arguments: Any = None
+
+
+class _Call(Struct, gc=False):
+    function: _Function
+    id: str | None = None
+
+
+class _Message(Struct, gc=False):
+    content: str | None = None
+    thinking: str | None = None
+    tool_calls: list[_Call] | None = None
+
+
+class _Line(Struct, gc=False):
+    message: _Message | None = None
+    done: bool = False
+    done_reason: str | None = None
+    prompt_eval_count: int | None = None
+    eval_count: int | None = None
+    error: Any = None
+
+
+class _Details(Struct):
+    family: str | None = None
+
+
+class _Model(Struct):
+    name: str = ""
+    model: str = ""
+    remote_host: str | None = None
+    remote_model: str | None = None
+    capabilities: list[str] | None = None
+    details: _Details | None = None
+
+    def listed(self) -> ListedModel:
+        name = self.name or self.model
+        family = (self.details and self.details.family) or ""
+        guessed = "embed" not in name.lower() and "bert" not in family
+        remote = bool(self.remote_host or self.remote_model) or name.lower().endswith(_CLOUD_TAGS)
+        return ListedModel(name, "completion" in self.capabilities if self.capabilities else guessed, remote)
+
+
+class _Tags(Struct):
+    models: list[_Model] | None
+
+
+class _Embeddings(Struct):
+    embeddings: list[list[float]]
+    prompt_eval_count: int | None = None
+
+
+_LINE = decoder(_Line)
+
+
+class OllamaReader(Reader):
+    framing = JsonLines
+    endings: ClassVar[Mapping[str, Ending]] = {"stop": "stop", "length": "length"}
+    keeps_reasoning = True
+
+    def read_event(self, data: bytes) -> None:
+        line = self.decode(_LINE, data)
+        if line.error or not (line.message or line.done):
+            raise error_in_success(data)
+        if line.done:
+            self.done = True
+            self.end(line.done_reason or "stop")
+        if message := line.message:
+            if message.thinking:
+                self.add_reasoning(message.thinking)
+            self.add_text(message.content or "")
+            for call in message.tool_calls or ():
+                self.add_call(call.id or "", call.function.name, call.function.arguments)
+        # Ollama leaves out a count of zero.
+        if line.eval_count is not None or line.prompt_eval_count is not None:
+            self.set_usage(line.prompt_eval_count or 0, line.eval_count or 0)
+
+    def read_whole(self, data: bytes) -> bool:
+        self.read_event(data)
+        return self.done
+
+
+class OllamaCodec(JsonCodec):
+    reader_class = OllamaReader
+    raw_models = True
+
+    def encode(self, target: Target, request: ChatRequest, stream: bool) -> WireRequest:
+        notes: list[str] = []
+        profile = _NOT_THINKING if target.capabilities.reasoning is False else _THINKING
+        options = profile.fit(request.options, target, notes)
+        effort = options.pop("reasoning_effort", None)
+        body = _body(target, options) | {"stream": stream}
+        if effort:
+            # Only gpt-oss has levels; other models think or don't.
+            body["think"] = effort != "none" and (effort if "gpt-oss" in target.name else True)
+        messages = with_tool_ids(request.messages, r".+")
+        if may_call_tools(request):
+            body["tools"] = _tools(request, notes)
+        if output := request.output:
+            # A format is a grammar for the whole reply, under which no tool can be called.
+            if "tools" not in body and not target.name.lower().endswith(_CLOUD_TAGS):
+                body["format"] = output.schema or "json"
+            # The model never reads a grammar, and so would miss the fields' descriptions.
+            messages = ask_for_json(messages, output, notes)
+        body["messages"] = [self._message(message) for message in messages]
+        return self.chat_request("/api/chat", body, "num_predict" in options, notes)
+
+    def _message(self, message: Message) -> dict[str, Any]:
+        wire: dict[str, Any] = {"role": message.role, "content": message.text}
+        if images := message.images:
+            wire["images"] = [inline_data(image, "Ollama") for image in images]
+        if message.tool_calls:
+            wire["tool_calls"] = [
+                {"id": call.id, "function": {"name": call.name, "arguments": call.arguments}}
+                for call in message.tool_calls
+            ]
+            if thinking := own_reasoning(message, self.runtime.id):
+                wire["thinking"] = thinking
+        if message.role == "tool":
+            wire |= {"tool_name": message.name, "tool_call_id": message.tool_call_id}
+        return wire
+
+    def warm_up_request(self, target: Target, embedding: bool) -> WireRequest:
+        if embedding:
+            return self.encode_embedding(target, (), None)
+        # With the options of a real chat, or that chat would load the model again.
+        return self.encode(target, ChatRequest(()), stream=False)
+
+    def list_request(self) -> WireRequest:
+        return WireRequest("/api/tags", method="GET")
+
+    def decode_list(self, request: WireRequest, body: bytes) -> ModelPage:
+        return ModelPage([model.listed() for model in decode_body(body, _Tags).models or ()])
+
+    def is_listed(self, name: str, listed: frozenset[str]) -> bool:
+        return name in listed or not {name.lower(), f"{name.lower()}:latest"}.isdisjoint(
+            map(str.lower, listed)
+        )
+
+    def encode_embedding(self, target: Target, texts: Sequence[str], dimensions: int | None) -> WireRequest:
+        body = _body(target, {}) | {"input": list(texts)}
+        if dimensions:
+            body["dimensions"] = dimensions
+        return WireRequest("/api/embed", encode_json(body))
+
+    def decode_embedding(self, target: Target, body: bytes) -> Vectors:
+        reply = decode_body(body, _Embeddings)
+        return checked_vectors(reply.embeddings, reply.prompt_eval_count)
+
+
+def _body(target: Target, options: dict[str, Any]) -> dict[str, Any]:
+    if window := target.capabilities.context_window:
+        options["num_ctx"] = window
+    body = {"model": target.name, "truncate": False}
+    return body | {"options": options} if options else body
+
+
+def _tools(request: ChatRequest, notes: list[str]) -> list[dict[str, Any]]:
+    tools: Sequence[ToolSpec] = request.tools
+    if request.tool_choice not in (None, "auto"):
+        notes.append("dropped tool_choice")
+        tools = [tool for tool in tools if tool.name == request.tool_choice] or tools
+    return [{"type": "function", "function": declared(tool, "parameters", None, notes)} for tool in tools]

@@ -1,0 +1,1 @@
+"""OpenAI's protocol, and the servers that speak it."""

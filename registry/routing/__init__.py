@@ -1,0 +1,1 @@
+"""Gives a tier to a request that names none."""

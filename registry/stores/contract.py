@@ -1,0 +1,112 @@
+"""The contract of the state store. Amounts are nanos, and times are seconds since the epoch.
+
+Each operation is atomic across threads and processes, may block, and raises only `StoreError`.
+An `add_spend` or `append_calls` that failed counts once if it is the next of those two to be tried.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+from registry.core.ledger import Ledger
+
+TOTAL_SCOPE = "total"
+ALERT_PERCENTS = (80, 100)
+
+
+def model_scope(model_id: str) -> str:
+    return f"model:{model_id}"
+
+
+def allowance_scope(name: str) -> str:
+    return f"key:{name}"
+
+
+class RateLimit(Struct, frozen=True):
+    """Limits over any 60 seconds, for the runtime or model that `scope` names."""
+
+    scope: str
+    requests_per_minute: int | None = None
+    tokens_per_minute: int | None = None
+    concurrent_calls: int | None = None
+
+
+class Reservation(Struct, frozen=True):
+    """The worst case of one attempt."""
+
+    id: str
+    at: float
+    expires_at: float
+    """If still unsettled by then, it counts as spent in full and frees its place among concurrent calls."""
+    month: str
+    nanos: int
+    caps: Mapping[str, int | None]
+    """Each scope that the cost counts toward, with its monthly cap if it has one."""
+    tokens: int
+    limits: tuple[RateLimit, ...]
+
+
+class Denial(Struct, frozen=True):
+    cause: Literal["budget", "rate_limit"]
+    scope: str
+    retry_after: float | None
+    """`None` where waiting cannot help; 0 where it depends on calls in flight, whose end is unknown."""
+
+
+class BudgetAlert(Struct, frozen=True):
+    """Given once for each scope, month, cap and percent, to one process."""
+
+    scope: str
+    month: str
+    percent: int
+    spent_nanos: int
+    cap_nanos: int
+
+
+class Spend(Struct, frozen=True):
+    spent_nanos: int = 0
+    reserved_nanos: int = 0
+
+
+class StoredDocument(Struct, frozen=True):
+    revision: int
+    content: bytes
+
+
+class Store(Ledger, Protocol):
+    def admit(self, reservation: Reservation) -> tuple[Denial | None, Sequence[BudgetAlert]]:
+        """Takes the claim whole, or nothing of it.
+
+        A cap that settled spend alone leaves too small for the claim alerts at 100%, provided
+        that 80% of it is spent: worst cases are reserved, so spend seldom meets a cap exactly.
+        """
+
+    def settle(self, reservation: Reservation, nanos: int, tokens: int) -> Sequence[BudgetAlert]:
+        """Replaces the claim's worst case with what was used, also after it has expired.
+
+        Does nothing for a claim that was never admitted or is settled already.
+        """
+
+    def add_spend(self, month: str, nanos_by_scope: Mapping[str, int]) -> None:
+        """Counts what was spent under no cap, so that a cap set later in the month starts right."""
+
+    def spend(self, month: str, now: float) -> Mapping[str, Spend]: ...
+
+    def share_cooldowns(self, cooldowns: Mapping[str, float], now: float) -> Mapping[str, float]:
+        """Publishes until when servers rest (the later time wins), and returns all rests not yet over."""
+
+    def read_document(self, key: str) -> StoredDocument | None: ...
+
+    def write_document(self, key: str, content: bytes, revision: int) -> bool:
+        """Writes revision + 1 durably, if the stored one is still `revision` (0: there is none)."""
+
+    def document_keys(self, prefix: str) -> Sequence[str]:
+        """Sorted."""
+
+    def delete_documents(self, keys: Sequence[str]) -> None: ...
+
+    def close(self) -> None:
+        """Frees connections. A later operation opens them again."""

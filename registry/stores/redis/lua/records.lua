@@ -1,0 +1,83 @@
+-- Cooldowns, documents and the usage ledger.
+
+function operations.share_cooldowns(args)
+  for server, till in pairs(args.cooldowns) do call('ZADD', key('rests'), 'GT', till, server) end
+  call('ZREMRANGEBYSCORE', key('rests'), '-inf', args.now)
+  return call('ZRANGE', key('rests'), 0, -1, 'WITHSCORES')
+end
+
+function operations.read_document(args)
+  return call('HMGET', key('document:' .. args.key), 'revision', 'content')
+end
+
+function operations.write_document(args)
+  local document = key('document:' .. args.key)
+  if (tonumber(call('HGET', document, 'revision')) or 0) ~= args.revision then return 0 end
+  call('HSET', document, 'revision', args.revision + 1, 'content', ARGV[3])
+  call('ZADD', key('documents'), 0, args.key)
+  return 1
+end
+
+-- No UTF-8 text holds the byte 255, so it sorts after every key with this prefix.
+function operations.document_keys(args)
+  return call('ZRANGEBYLEX', key('documents'), '[' .. args.prefix, '(' .. args.prefix .. '\255')
+end
+
+function operations.delete_documents(args)
+  for _, name in ipairs(args.keys) do
+    call('DEL', key('document:' .. name))
+    call('ZREM', key('documents'), name)
+  end
+end
+
+-- A member of `chunks` is a chunk's ID and then its fingerprints; its score is its latest call's time.
+local ID_LENGTH = 16
+-- Whole dollars are carried out of a total's nanos into one more counter, to stay exact past 2^53.
+local NANOS, DOLLARS = 8, 11
+
+function operations.append(args)
+  if is_repeat(args) then return end
+  local id = string.format('%0' .. ID_LENGTH .. 'd', call('INCR', key('last-chunk')))
+  call('HSET', key('calls'), id, ARGV[4])
+  call('ZADD', key('chunks'), args.latest, id .. ARGV[3])
+  for _, row in ipairs(args.totals) do
+    local totals = key('totals:' .. row[1] .. ':' .. row[2])
+    local stored = call('HGET', totals, row[3])
+    local counters = stored and unpack_from(stored) or {}
+    for i = 1, DOLLARS do counters[i] = (counters[i] or 0) + (row[i + 3] or 0) end
+    local nanos = counters[NANOS] % 1e9
+    counters[DOLLARS], counters[NANOS] = counters[DOLLARS] + (counters[NANOS] - nanos) / 1e9, nanos
+    call('HSET', totals, row[3], pack(counters))
+  end
+  local before = string.format('(%.17g', args.prune_before)
+  for _, member in ipairs(call('ZRANGEBYSCORE', key('chunks'), '-inf', before, 'LIMIT', 0, args.prune_size)) do
+    call('HDEL', key('calls'), string.sub(member, 1, ID_LENGTH))
+    call('ZREM', key('chunks'), member)
+  end
+end
+
+-- The IDs, among one page of chunks, of those that hold the fingerprint; nil past the last page.
+function operations.match_chunks(args)
+  local members, ids = call('ZREVRANGE', key('chunks'), args.first, args.last), {}
+  for _, member in ipairs(members) do
+    if string.find(member, ARGV[3], ID_LENGTH + 1, true) then table.insert(ids, string.sub(member, 1, ID_LENGTH)) end
+  end
+  return #members > 0 and ids
+end
+
+function operations.read_chunk(args)
+  return call('HGET', key('calls'), args.id)
+end
+
+-- Reads on from a cursor in the first hash until about a page is full.
+function operations.read_totals(args)
+  local finished, cursor, rows = 0, args.cursor, {}
+  while finished < #args.hashes and #rows < args.page_size do
+    local dimension, period = unpack(args.hashes[finished + 1])
+    local page = call('HSCAN', key('totals:' .. dimension .. ':' .. period), cursor, 'COUNT', args.page_size)
+    cursor = page[1]
+    for i = 1, #page[2], 2 do table.insert(rows, {dimension, period, page[2][i], unpack_from(page[2][i + 1])}) end
+    if cursor == '0' then finished = finished + 1 end
+  end
+  return pack({finished, cursor, rows})
+end

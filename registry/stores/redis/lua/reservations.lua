@@ -1,0 +1,262 @@
+-- Budgets and rate limits; sqlite/reservations.py is its twin.
+-- Lua's numbers are exact only to 2^53, so nanos stay decimal text and only Redis adds them.
+-- All of a month's money is in one hash, so that it is kept or lost as a whole.
+
+-- The sum of the other amounts less `limit`. Only its sign is exact.
+local function excess(limit, ...)
+  local function split(amount)
+    return tonumber(string.sub(amount, 1, -10)) or 0, tonumber(string.sub(amount, -9))
+  end
+  local dollars, nanos = split(limit)
+  for _, amount in ipairs({...}) do
+    local whole, part = split(amount)
+    dollars, nanos = dollars - whole, nanos - part
+  end
+  return -(dollars * 1e9 + nanos)
+end
+
+local function amount(book, field)
+  return call('HGET', book, field) or '0'
+end
+
+local function add(book, field, sign, nanos)
+  if nanos ~= '0' then call('HINCRBY', book, field, sign .. nanos) end
+end
+
+local function scopes_in(book)
+  local scopes, found = {}, {}
+  for _, field in ipairs(call('HKEYS', book)) do
+    local scope = string.match(field, '^spent:(.*)') or string.match(field, '^reserved:(.*)')
+    if scope and not found[scope] then
+      found[scope] = true
+      table.insert(scopes, scope)
+    end
+  end
+  return scopes
+end
+
+local function position(book)
+  local fields = call('HMGET', book, 'generation', 'writes')
+  return tonumber(fields[1]) or 0, tonumber(fields[2]) or 0
+end
+
+local function begin_generation(book, after)
+  local time = call('TIME')
+  call('HSET', book, 'generation', math.max(time[1] * 1e6 + time[2], after + 1), 'writes', 0)
+end
+
+local function count_write(book)
+  if position(book) == 0 then begin_generation(book, 0) end
+  call('HINCRBY', book, 'writes', 1)
+end
+
+local function reply(book, scopes, result)
+  local totals = {}
+  for i, scope in ipairs(scopes) do
+    totals[i] = {scope, amount(book, 'spent:' .. scope), amount(book, 'reserved:' .. scope)}
+  end
+  local generation, writes = position(book)
+  return pack({generation, writes, totals, result})
+end
+
+-- Does nothing, and answers nil, if the month's hash is not the one that the caller last saw.
+local function guarded(operation)
+  return function(args)
+    local book = key('spend:' .. args.month)
+    local generation, writes = position(book)
+    if args.generation ~= 0 and (generation ~= args.generation or writes < args.writes) then return false end
+    return reply(book, operation(book, args))
+  end
+end
+
+-- `level` is how much of what came before the loss a scope has got back, so that what several
+-- processes remember is not added up, and what was spent since is kept.
+function operations.restore(args)
+  local book = key('spend:' .. args.month)
+  local generation, writes = position(book)
+  if generation < args.generation or (generation == args.generation and writes < args.writes) then
+    begin_generation(book, args.generation)
+    for _, scope in ipairs(scopes_in(book)) do
+      call('HSET', book, 'level:' .. scope, amount(book, 'spent:' .. scope))
+      add(book, 'level:' .. scope, '', amount(book, 'reserved:' .. scope))
+    end
+  end
+  for scope, remembered in pairs(args.totals) do
+    local level = amount(book, 'level:' .. scope)
+    if excess(level, remembered) > 0 then
+      add(book, 'spent:' .. scope, '', remembered)
+      add(book, 'spent:' .. scope, '-', level)
+      call('HSET', book, 'level:' .. scope, remembered)
+    end
+  end
+  count_write(book)
+  return reply(book, scopes_in(book), {})
+end
+
+local function overdue_holds(now, limit)
+  local holds = {}
+  for i, member in ipairs(call('ZRANGEBYSCORE', key('due'), '-inf', now, 'LIMIT', 0, limit)) do
+    local month, id = string.match(member, '^(.-) (.*)')
+    local book, field = key('spend:' .. month), 'claim:' .. id
+    local stored = call('HGET', book, field)
+    holds[i] = {member = member, book = book, field = field, hold = stored and unpack_from(stored)}
+  end
+  return holds
+end
+
+-- A claim falls due twice: to become spent, and then to be forgotten.
+local function sweep(args)
+  for _, due in ipairs(overdue_holds(args.at, args.sweep_size)) do
+    local hold = due.hold
+    if hold and not hold.expired then
+      for _, scope in ipairs(hold.scopes) do
+        add(due.book, 'reserved:' .. scope, '-', hold.nanos)
+        add(due.book, 'spent:' .. scope, '', hold.nanos)
+      end
+      hold.expired = true
+      call('HSET', due.book, due.field, pack(hold))
+      call('ZINCRBY', key('due'), args.late_seconds, due.member)
+    else
+      call('HDEL', due.book, due.field)
+      call('ZREM', key('due'), due.member)
+    end
+  end
+end
+
+local function alert(alerts, book, budget, percent, spent)
+  if call('HSETNX', book, 'alert:' .. percent .. ':' .. budget.cap .. ':' .. budget.scope, 1) == 1 then
+    table.insert(alerts, {budget.scope, percent, spent})
+  end
+end
+
+-- A window has one row a second, which leaves it 60 seconds after that row's latest request.
+local SECOND, LATEST, REQUESTS, TOKENS = 1, 2, 3, 4
+
+local function read_window(limit)
+  local stored = call('GET', key('window:' .. limit.scope))
+  return stored and unpack_from(stored) or {}
+end
+
+local function write_window(limit, window, args)
+  call('SET', key('window:' .. limit.scope), pack(window), 'EX', 3 * args.window_seconds)
+end
+
+local function window_wait(limit, window, args)
+  local request_room = (limit.requests or math.huge) - 1
+  local token_room = (limit.tokens or math.huge) - args.tokens
+  if request_room < 0 or token_room < 0 then return math.huge end
+  local since = args.at - args.window_seconds
+  for i = #window, 1, -1 do
+    local row = window[i]
+    if row[LATEST] <= since then break end
+    request_room, token_room = request_room - row[REQUESTS], token_room - row[TOKENS]
+    if request_room < 0 or token_room < 0 then return row[LATEST] - since end
+  end
+  return 0
+end
+
+local function add_request(limit, window, args)
+  local second, i = math.floor(args.at), #window
+  while i > 0 and window[i][SECOND] > second do i = i - 1 end
+  if i == 0 or window[i][SECOND] ~= second then
+    i = i + 1
+    table.insert(window, i, {second, args.at, 0, 0})
+  end
+  local row = window[i]
+  row[LATEST], row[REQUESTS] = math.max(row[LATEST], args.at), row[REQUESTS] + 1
+  if limit.tokens then row[TOKENS] = row[TOKENS] + args.tokens end
+  -- One window more is kept, for a claim that was slow to arrive and so carries an earlier time.
+  while window[1][SECOND] < second - 2 * args.window_seconds do table.remove(window, 1) end
+  write_window(limit, window, args)
+end
+
+local function is_full(limit, now)
+  if not limit.calls then return false end
+  call('ZREMRANGEBYSCORE', key('in-flight:' .. limit.scope), '-inf', now)
+  return call('ZCARD', key('in-flight:' .. limit.scope)) >= limit.calls
+end
+
+operations.admit = guarded(function(book, args)
+  sweep(args)
+  local denial, alerts, windows = false, {}, {}
+  local function deny(cause, scope, wait)
+    if not denial or wait > denial[3] then denial = {cause, scope, wait} end
+  end
+  for _, budget in ipairs(args.nanos ~= '0' and args.budgets or {}) do
+    local spent = amount(book, 'spent:' .. budget.scope)
+    if excess(budget.cap, spent, args.nanos) > 0 then
+      deny('budget', budget.scope, math.huge)
+      if excess(budget.marks[1][2], spent) >= 0 then
+        for _, mark in ipairs(budget.marks) do alert(alerts, book, budget, mark[1], spent) end
+      end
+    elseif excess(budget.cap, spent, amount(book, 'reserved:' .. budget.scope), args.nanos) > 0 then
+      deny('budget', budget.scope, 0)
+    end
+  end
+  for i, limit in ipairs(args.limits) do
+    windows[i] = (limit.requests or limit.tokens) and read_window(limit)
+    local wait = windows[i] and window_wait(limit, windows[i], args) or 0
+    if wait > 0 or is_full(limit, args.at) then deny('rate_limit', limit.scope, wait) end
+  end
+  if not denial and call('HSETNX', book, 'claim:' .. args.id, pack({nanos = args.held, scopes = args.scopes})) == 1 then
+    count_write(book)
+    call('ZADD', key('due'), args.expires_at, args.month .. ' ' .. args.id)
+    for _, scope in ipairs(args.scopes) do add(book, 'reserved:' .. scope, '', args.held) end
+    for i, limit in ipairs(args.limits) do
+      if windows[i] then add_request(limit, windows[i], args) end
+      if limit.calls then call('ZADD', key('in-flight:' .. limit.scope), args.expires_at, args.id) end
+    end
+  end
+  return args.scopes, {denial, alerts}
+end)
+
+operations.settle = guarded(function(book, args)
+  local stored, alerts = call('HGET', book, 'claim:' .. args.id), {}
+  if not stored then return args.scopes, alerts end
+  local hold = unpack_from(stored)
+  count_write(book)
+  call('HDEL', book, 'claim:' .. args.id)
+  call('ZREM', key('due'), args.month .. ' ' .. args.id)
+  for _, scope in ipairs(hold.scopes) do
+    add(book, (hold.expired and 'spent:' or 'reserved:') .. scope, '-', hold.nanos)
+    add(book, 'spent:' .. scope, '', args.used_nanos)
+  end
+  for _, limit in ipairs(args.limits) do
+    if limit.calls then call('ZREM', key('in-flight:' .. limit.scope), args.id) end
+    local window = limit.tokens and read_window(limit) or {}
+    for i = #window, 1, -1 do
+      if window[i][SECOND] == math.floor(args.at) then
+        window[i][TOKENS] = window[i][TOKENS] + args.used_tokens - args.tokens
+        write_window(limit, window, args)
+        break
+      end
+    end
+  end
+  for _, budget in ipairs(args.budgets) do
+    local spent = amount(book, 'spent:' .. budget.scope)
+    for _, mark in ipairs(budget.marks) do
+      if spent ~= '0' and excess(mark[2], spent) >= 0 then alert(alerts, book, budget, mark[1], spent) end
+    end
+  end
+  return args.scopes, alerts
+end)
+
+operations.add_spend = guarded(function(book, args)
+  local scopes = {}
+  if is_repeat(args) then return scopes, {} end
+  count_write(book)
+  for scope, nanos in pairs(args.amounts) do
+    add(book, 'spent:' .. scope, '', nanos)
+    table.insert(scopes, scope)
+  end
+  return scopes, {}
+end)
+
+-- Also lists the claims that have expired but are not swept yet.
+operations.spend = guarded(function(book, args)
+  local expired = {}
+  for _, due in ipairs(overdue_holds(args.now, -1)) do
+    if due.book == book and due.hold and not due.hold.expired then table.insert(expired, due.hold) end
+  end
+  return scopes_in(book), expired
+end)

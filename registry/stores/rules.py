@@ -1,0 +1,28 @@
+"""The rules that every backend applies to claims."""
+
+from collections.abc import Iterable
+
+from registry.stores.contract import Spend
+
+WINDOW_SECONDS = 60
+LATE_SETTLEMENT_SECONDS = 7 * 86_400
+"""For this long after its expiry, a claim can still be corrected."""
+SWEEP_SIZE = 100
+"""How many overdue claims one admission clears."""
+MAX_AMOUNT = 10**15
+"""One attempt counts as no more nanos or tokens than this, so an absurd figure can't overflow a total."""
+
+
+def alert_threshold(cap: int, percent: int) -> int:
+    return -(-cap * percent // 100)
+
+
+def with_expired_as_spent(
+    found: dict[str, Spend], holds: Iterable[tuple[int, list[str]]]
+) -> dict[str, Spend]:
+    """`holds` gives the nanos and the scopes of each claim that has expired but is not swept yet."""
+    for nanos, scopes in holds:
+        for scope in scopes:
+            was = found.get(scope, Spend())
+            found[scope] = Spend(was.spent_nanos + nanos, was.reserved_nanos - nanos)
+    return {scope: amounts for scope, amounts in found.items() if amounts != Spend()}

@@ -1,0 +1,174 @@
+"""One SQLite connection that threads share and that is never carried across a fork."""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from threading import Lock
+from typing import Any, TypeVar
+from weakref import WeakSet
+
+from registry.core.errors import StoreError
+from registry.stores.sqlite.migrations import migrate
+
+T = TypeVar("T")
+
+_BUSY_SECONDS = 5.0
+
+
+class Database:
+    """`path` is `None` for a database in memory."""
+
+    def __init__(self, path: Path | None, application_name: str | None) -> None:
+        self._path = str(path) if path else None
+        self._application_name = application_name
+        self._lock = Lock()
+        self._connection: sqlite3.Connection | None = None
+        self._inode: int | None = None
+        with _registry_lock:
+            _databases.add(self)
+
+    def __str__(self) -> str:
+        return self._path or "memory"
+
+    def __del__(self) -> None:
+        if self._connection:
+            self._connection.close()
+
+    def read(self, work: Callable[..., T], *args: Any) -> T:
+        """Runs `work(connection, *args)` on one snapshot."""
+        return self._run("BEGIN", work, args)
+
+    def write(self, work: Callable[..., T], *args: Any) -> T:
+        """What it commits outlives this process, though not a power cut."""
+        return self._run("BEGIN IMMEDIATE", work, args)
+
+    def write_durably(self, work: Callable[..., T], *args: Any) -> T:
+        return self._run("BEGIN IMMEDIATE", work, args, durably=True)
+
+    def empty_log(self) -> None:
+        """Deleted text lingers in the write-ahead log. A reader that holds it up only delays this."""
+        with self._lock, suppress(sqlite3.Error):
+            self._connected().execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def close(self) -> None:
+        with self._lock:
+            self._disconnect()
+
+    def _run(self, begin: str, work: Callable[..., T], args: tuple[Any, ...], durably: bool = False) -> T:
+        transact = _transact_durably if durably else _transact
+        with self._lock:
+            try:
+                return transact(self._connected(), begin, work, args)
+            except (sqlite3.Error, OSError, ValueError, OverflowError, StoreError) as error:
+                raise StoreError(f"The state in {self} can't be used: {error}") from error
+
+    def _connected(self) -> sqlite3.Connection:
+        # SQLite would go on writing to a file that was deleted or replaced, unseen by other processes.
+        if self._path and self._inode is not None and (inode := _inode_of(self._path)) != self._inode:
+            self._disconnect()
+            if inode is None:
+                raise StoreError("the file was deleted. Restore it, or restart to count from zero.")
+        if self._connection is None:
+            self._connection = self._connect()
+        return self._connection
+
+    def _connect(self) -> sqlite3.Connection:
+        if self._path:
+            _create_privately(Path(self._path).resolve())
+        connection = sqlite3.connect(
+            self._path or ":memory:", timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
+        )
+        try:
+            _transact(connection, "BEGIN IMMEDIATE", migrate, (self._application_name,))
+            _use_write_ahead_log(connection)
+        except BaseException:
+            connection.close()
+            raise
+        if self._path:
+            self._inode = _inode_of(self._path)
+        return connection
+
+    def _disconnect(self) -> None:
+        if self._connection and self._path:  # In memory, the connection is the data.
+            connection, self._connection = self._connection, None
+            connection.close()
+
+
+def _transact(db: sqlite3.Connection, begin: str, work: Callable[..., T], args: tuple[Any, ...]) -> T:
+    try:
+        db.execute(begin)
+        result = work(db, *args)
+        db.execute("COMMIT")
+    except BaseException:
+        db.rollback()
+        raise
+    return result
+
+
+def _transact_durably(db: sqlite3.Connection, begin: str, work: Callable[..., T], args: tuple[Any, ...]) -> T:
+    db.execute("PRAGMA synchronous = FULL")
+    try:
+        return _transact(db, begin, work, args)
+    finally:
+        db.execute("PRAGMA synchronous = NORMAL")
+
+
+def _use_write_ahead_log(db: sqlite3.Connection) -> None:
+    # While another process holds a lock, this pragma fails at once instead of waiting.
+    deadline = time.monotonic() + _BUSY_SECONDS
+    while True:
+        try:
+            db.execute("PRAGMA journal_mode = WAL")
+            break
+        except sqlite3.OperationalError as error:
+            if not error.sqlite_errorname.startswith("SQLITE_BUSY") or time.monotonic() > deadline:
+                raise
+            time.sleep(0.005)
+    db.execute("PRAGMA synchronous = NORMAL")
+    db.execute("PRAGMA secure_delete = ON")
+
+
+def _inode_of(path: str) -> int | None:
+    try:
+        return os.stat(path).st_ino  # noqa: PTH116 - half the time of Path.stat(), on every operation.
+    except FileNotFoundError:
+        return None
+
+
+def _create_privately(path: Path) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # Closing any descriptor of a file drops all of this process's locks on it. So an existing file is
+    # not opened here, and no other thread connects until a new one is closed.
+    with _creation_lock, suppress(FileExistsError):
+        path.touch(mode=0o600, exist_ok=False)
+
+
+# SQLite keeps its record of file locks per process, and a child would inherit the record without the
+# locks. So a fork waits for running transactions and closes every file; both sides then open their own.
+_databases: WeakSet[Database] = WeakSet()
+_paused: list[Database] = []
+_registry_lock = Lock()
+_creation_lock = Lock()
+
+
+def _before_fork() -> None:
+    _registry_lock.acquire()
+    for database in list(_databases):
+        database._lock.acquire()
+        _paused.append(database)
+        database._disconnect()
+
+
+def _after_fork() -> None:
+    while _paused:
+        _paused.pop()._lock.release()
+    _registry_lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

@@ -1,0 +1,131 @@
+"""The store in a SQLite file, or in SQLite's memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from sqlite3 import Connection
+from typing import Any
+
+from registry.core.ledger import Tally
+from registry.stores.chunks import Chunk
+from registry.stores.contract import BudgetAlert, Denial, Reservation, Spend, StoredDocument
+from registry.stores.ledger import PRUNE_SIZE, ChunkedLedger
+from registry.stores.sqlite import reservations
+from registry.stores.sqlite.database import Database
+from registry.stores.totals import TotalRow
+
+MEMORY_CALLS = 10_000
+"""How many call records the store in memory keeps."""
+
+_ADD_TOTAL = f"""INSERT INTO totals VALUES (?, ?, ?{", ?" * len(Tally._fields)})
+    ON CONFLICT (dimension, period, name)
+    DO UPDATE SET {", ".join(f"{column} = {column} + excluded.{column}" for column in Tally._fields)}"""
+_SUM_TOTALS = f"""SELECT dimension, name, {", ".join(f"sum({column})" for column in Tally._fields)}
+    FROM totals WHERE dimension = ? AND period BETWEEN ? AND ? GROUP BY name"""
+
+
+class SqliteStore(ChunkedLedger):
+    def __init__(self, path: Path | None, application_name: str | None, retention_days: int) -> None:
+        super().__init__(retention_days)
+        self.path = path
+        self._database = Database(path, application_name)
+        self._reports = Database(path, application_name) if path else self._database
+
+    def __str__(self) -> str:
+        return str(self._database)
+
+    def admit(self, reservation: Reservation) -> tuple[Denial | None, Sequence[BudgetAlert]]:
+        return self._database.write(reservations.admit, reservation)
+
+    def settle(self, reservation: Reservation, nanos: int, tokens: int) -> Sequence[BudgetAlert]:
+        return self._database.write(reservations.settle, reservation, nanos, tokens)
+
+    def add_spend(self, month: str, nanos_by_scope: Mapping[str, int]) -> None:
+        self._database.write(reservations.add_spend, month, nanos_by_scope)
+
+    def spend(self, month: str, now: float) -> Mapping[str, Spend]:
+        return self._database.read(reservations.spend, month, now)
+
+    def share_cooldowns(self, cooldowns: Mapping[str, float], now: float) -> Mapping[str, float]:
+        run = self._database.write if cooldowns else self._database.read
+        return run(_share_cooldowns, cooldowns, now)
+
+    def read_document(self, key: str) -> StoredDocument | None:
+        rows = self._database.read(_rows, "SELECT revision, content FROM documents WHERE key = ?", key)
+        return StoredDocument(*rows[0]) if rows else None
+
+    def write_document(self, key: str, content: bytes, revision: int) -> bool:
+        return self._database.write_durably(_write_document, key, content, revision)
+
+    def document_keys(self, prefix: str) -> Sequence[str]:
+        # No UTF-8 text holds the byte FF, so it sorts after every key with this prefix.
+        query = "SELECT key FROM documents WHERE key >= ? AND key < ? || x'FF' ORDER BY key"
+        return [key for (key,) in self._database.read(_rows, query, prefix, prefix)]
+
+    def delete_documents(self, keys: Sequence[str]) -> None:
+        rows = [(key,) for key in keys]
+        self._database.write_durably(Connection.executemany, "DELETE FROM documents WHERE key = ?", rows)
+        self._database.empty_log()
+
+    def close(self) -> None:
+        self._reports.close()
+        self._database.close()
+
+    def _read_report(self, work: Callable[..., list[Any]], *args: Any) -> list[Any]:
+        """On a connection of its own, a long read keeps no call waiting."""
+        self._database.read(lambda _: None)  # The first connection knows whether the file was deleted.
+        return self._reports.read(work, *args)
+
+    def _append(self, chunk: Chunk, totals: Sequence[TotalRow], prune_before: float) -> None:
+        def append(db: Connection) -> None:
+            # A chunk's ID counts the records up to its end.
+            (last,) = db.execute("SELECT coalesce(max(id), 0) + ? FROM chunks", (chunk.size,)).fetchone()
+            row = (last, chunk.latest, chunk.fingerprints, chunk.calls)
+            db.execute("INSERT INTO chunks VALUES (?, ?, ?, ?)", row)
+            db.executemany(_ADD_TOTAL, totals)
+            db.execute(
+                "DELETE FROM chunks WHERE id IN (SELECT id FROM chunks WHERE latest < ? LIMIT ?)",
+                (prune_before, PRUNE_SIZE),
+            )
+            if self.path is None:
+                db.execute("DELETE FROM chunks WHERE id <= ?", (last - MEMORY_CALLS,))
+
+        self._database.write(append)
+
+    def _chunks_with(self, fingerprint: bytes) -> Iterator[bytes]:
+        query = """SELECT id, calls FROM chunks WHERE id < ? AND (? = x'' OR instr(fingerprints, ?))
+            ORDER BY id DESC LIMIT 16"""
+        before = 2**63 - 1
+        while rows := self._read_report(_rows, query, before, fingerprint, fingerprint):
+            before = rows[-1][0]
+            yield from (calls for _, calls in rows)
+
+    def _read_totals(self, dimensions: Sequence[str], periods: Sequence[int]) -> Sequence[Sequence[Any]]:
+        span = periods[0], periods[-1]
+        return self._read_report(
+            lambda db: [row for dimension in dimensions for row in _rows(db, _SUM_TOTALS, dimension, *span)]
+        )
+
+
+def _rows(db: Connection, query: str, *parameters: object) -> list[Any]:
+    return db.execute(query, parameters).fetchall()
+
+
+def _share_cooldowns(db: Connection, cooldowns: Mapping[str, float], now: float) -> dict[str, float]:
+    if cooldowns:
+        db.executemany(
+            """INSERT INTO rests VALUES (?, ?) ON CONFLICT (server)
+            DO UPDATE SET until = max(until, excluded.until)""",
+            cooldowns.items(),
+        )
+        db.execute("DELETE FROM rests WHERE until <= ?", (now,))
+    return dict(_rows(db, "SELECT server, until FROM rests WHERE until > ?", now))
+
+
+def _write_document(db: Connection, key: str, content: bytes, revision: int) -> bool:
+    stored = db.execute("SELECT revision FROM documents WHERE key = ?", (key,)).fetchone()
+    if (stored[0] if stored else 0) != revision:
+        return False
+    db.execute("INSERT OR REPLACE INTO documents VALUES (?, ?, ?)", (key, revision + 1, content))
+    return True

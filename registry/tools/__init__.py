@@ -1,0 +1,1 @@
+"""Describes functions as tools, and runs them for a model."""

@@ -1,0 +1,116 @@
+"""The two ways to run the engine: on the calling thread, or on an asyncio loop."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import inspect
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future, wait
+from threading import Thread
+from typing import Any, TypeVar
+
+from registry.core.errors import RequestTimeoutError
+from registry.core.ports import Clock, Runner, Transport, Workers
+from registry.transports.store_thread import StoreThread
+from registry.transports.workers import TaskWorkers, ThreadWorkers
+
+T = TypeVar("T")
+
+
+class _Driver:
+    def __init__(self, transport: Callable[[], Transport], clock: Clock) -> None:
+        self._open_transport = transport
+        self._transport: Transport | None = None
+        self._clock = clock
+
+    @property
+    def transport(self) -> Transport:
+        if self._transport is None:
+            self._transport = self._open_transport()
+        return self._transport
+
+    async def close(self) -> None:
+        if self._transport:
+            await self._transport.close()
+
+
+class BlockingDriver(_Driver):
+    async def sleep(self, seconds: float) -> None:
+        time.sleep(self._clock.skip(seconds))  # noqa: ASYNC251
+
+    async def call(self, function: Callable[..., Any], *args: Any, timeout: float | None = None) -> Any:
+        result = (
+            function(*args) if timeout is None else _on_thread(lambda: _awaited(function(*args)), timeout)
+        )
+        # The caller's thread may be running a loop already, so async code gets a thread of its own.
+        return _on_thread(lambda: _awaited(result), None) if inspect.isawaitable(result) else result
+
+    async def query(self, function: Callable[..., T], *args: Any) -> T:
+        return function(*args)
+
+    def defer(self, function: Callable[..., object], *args: Any) -> None:
+        function(*args)
+
+    def workers(self, limit: int, run: Runner) -> Workers:
+        return ThreadWorkers(limit, run)
+
+
+class AsyncioDriver(_Driver):
+    def __init__(self, transport: Callable[[], Transport], clock: Clock, store_thread: StoreThread) -> None:
+        super().__init__(transport, clock)
+        self._store_thread = store_thread
+
+    async def sleep(self, seconds: float) -> None:
+        await asyncio.sleep(self._clock.skip(seconds))
+
+    async def call(self, function: Callable[..., Any], *args: Any, timeout: float | None = None) -> Any:
+        try:
+            async with asyncio.timeout(timeout) as limit:
+                is_async = inspect.iscoroutinefunction(function)
+                result = function(*args) if is_async else await asyncio.to_thread(_in_thread, function, args)
+                return await result if inspect.isawaitable(result) else result
+        except TimeoutError:
+            if limit.expired():
+                raise RequestTimeoutError("timed out") from None
+            raise
+
+    async def query(self, function: Callable[..., T], *args: Any) -> T:
+        return await self._store_thread.query(function, args)
+
+    def defer(self, function: Callable[..., object], *args: Any) -> None:
+        self._store_thread.defer(function, args)
+
+    def workers(self, limit: int, run: Runner) -> Workers:
+        return TaskWorkers()
+
+
+def _in_thread(function: Callable[..., T], args: tuple[Any, ...]) -> T:
+    try:
+        return function(*args)
+    except StopIteration as stop:  # A future cannot hold this one, and would never finish.
+        raise RuntimeError("the function raised StopIteration") from stop
+
+
+def _awaited(result: Any) -> Any:
+    async def wait_for(awaitable: Awaitable[Any]) -> Any:
+        return await awaitable
+
+    return asyncio.run(wait_for(result)) if inspect.isawaitable(result) else result
+
+
+def _on_thread(function: Callable[[], T], timeout: float | None) -> T:
+    """A daemon thread, because code that outlives its limit can only be left behind."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(function())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    Thread(target=contextvars.copy_context().run, args=(run,), daemon=True).start()
+    if not wait([outcome], timeout).done:
+        raise RequestTimeoutError("timed out")
+    return outcome.result()

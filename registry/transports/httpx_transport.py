@@ -1,0 +1,194 @@
+"""Sends blocking calls with httpx: by default, or through an application's own client."""
+
+from __future__ import annotations
+
+import logging
+import socket
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+import httpx
+
+from registry.core.errors import ConnectionFailedError
+from registry.core.forking import reset_after_fork
+from registry.core.ports import Deadline, HttpRequest, HttpResponse, Transport
+from registry.transports import http_support as http
+from registry.transports.httpx_support import as_client, may_use_environment_proxy, our_error, timeouts
+from registry.transports.watchdog import Wait, is_waiting
+
+_MAX_IDLE_CONNECTIONS = 256
+_ONE_CONNECTION = httpx.Limits(max_connections=1, keepalive_expiry=http.KEEP_ALIVE_SECONDS)
+_CONNECTED = frozenset(
+    f"{layer}.{step}.complete"
+    for layer in ("connection", "proxy", "socks")
+    for step in ("connect_tcp", "start_tls")
+)
+
+# httpcore's debug lines quote a proxy's login and a server's raw headers, which may echo a key.
+# They are left out for our requests, and kept for the application's own.
+for _name in ("http11", "http2", "proxy", "socks"):
+    for _library in ("httpcore", "httpcore2"):
+        logging.getLogger(f"{_library}.{_name}").addFilter(lambda _: not is_waiting())
+
+
+class _Exchange:
+    """One request and its reply, held to the deadline."""
+
+    status: int
+    headers: Mapping[str, str]
+
+    def __init__(
+        self, library: Any, request: HttpRequest, deadline: Deadline, connection: socket.socket | None = None
+    ) -> None:
+        self._library, self._request = library, request
+        self._wait = Wait(deadline, connection)
+
+    def open(self, send: Callable[[HttpRequest, dict[str, Any]], httpx.Response]) -> None:
+        wait = self._wait
+        limits = timeouts(self._request, wait.deadline)
+        try:
+            with wait:
+                self._response = response = send(self._request, {"timeout": limits, "trace": self._trace})
+        except (self._library.RequestError, self._library.InvalidURL) as failure:
+            raise our_error(self._library, failure, self._request, wait.deadline) from None
+        self.status, self.headers, self._pieces = (
+            response.status_code,
+            response.headers,
+            response.iter_bytes(),
+        )
+        stream = response.extensions.get("network_stream")
+        # HTTP/2 calls share a socket, so there httpx's own limit for each read must do.
+        wait.socket = (
+            stream.get_extra_info("socket") if stream and response.http_version != "HTTP/2" else None
+        )
+        if wait.socket:
+            limits["read"] = None  # A stream moves its deadline on, which this limit cannot follow.
+
+    async def read(self) -> bytes:
+        wait = self._wait
+        try:
+            with wait:
+                piece = next(self._pieces, b"")
+        except self._library.RequestError as failure:
+            raise our_error(self._library, failure, self._request, wait.deadline) from None
+        if wait.expired:  # A body that ends with its connection would look whole.
+            raise http.timed_out()
+        return piece
+
+    def close(self) -> None:
+        self._response.close()
+
+    def _trace(self, event: str, details: dict[str, Any]) -> None:
+        if event in _CONNECTED:
+            self._wait.socket = details["return_value"].get_extra_info("socket")
+        elif event == "http2.send_request_headers.started":
+            self._wait.socket = None
+
+
+class _Connection:
+    """An httpx transport that one call holds at a time. A shared pool costs more with every thread."""
+
+    socket: socket.socket | None = None
+
+    def __init__(self, request: HttpRequest) -> None:
+        proxy, context = request.server.proxy, http.tls_context_for(request)
+        try:
+            route = proxy and httpx.Proxy(proxy, ssl_context=context if proxy.startswith("https:") else None)
+            self.transport = httpx.HTTPTransport(context, limits=_ONE_CONNECTION, proxy=route or None)
+        except (ImportError, ValueError, httpx.InvalidURL):
+            raise ConnectionFailedError(
+                "the proxy cannot be used: it needs an http(s):// address, or httpx[socks] for SOCKS"
+            ) from None
+
+    def send(self, request: HttpRequest, extensions: dict[str, Any]) -> httpx.Response:
+        url, host = _parse(request.url)
+        # Given a stream, httpx adds no headers of its own and skips the work of finding them.
+        headers = {"host": host, **request.headers, "content-length": str(len(request.body))}
+        body = httpx.ByteStream(request.body)
+        return self.transport.handle_request(
+            httpx.Request(request.method, url, headers=headers, stream=body, extensions=extensions)
+        )
+
+
+class _PooledExchange(_Exchange):
+    def __init__(self, request: HttpRequest, deadline: Deadline, idle: deque[_Connection]) -> None:
+        try:
+            self._connection: _Connection | None = idle.pop()
+        except IndexError:
+            self._connection = _Connection(request)
+        super().__init__(httpx, request, deadline, self._connection.socket)
+        self._idle = idle
+        try:
+            self.open(self._connection.send)
+        except BaseException:
+            self._connection.transport.close()
+            raise
+
+    def close(self) -> None:
+        super().close()
+        if connection := self._connection:
+            self._connection, connection.socket = None, self._wait.socket
+            if len(self._idle) < _MAX_IDLE_CONNECTIONS:
+                self._idle.append(connection)
+            else:
+                connection.transport.close()
+
+
+class HttpxTransport:
+    """The default transport of blocking calls."""
+
+    def __init__(self) -> None:
+        self._idle: defaultdict[tuple[str | None, ...], deque[_Connection]] = defaultdict(deque)
+        reset_after_fork(self)
+
+    async def send(self, request: HttpRequest, deadline: Deadline) -> HttpResponse:
+        server = request.server
+        return _PooledExchange(
+            request, deadline, self._idle[server.url, server.proxy, request.runtime.ca_file]
+        )
+
+    async def close(self) -> None:
+        self._close_idle()
+
+    def after_fork(self) -> None:
+        self._close_idle()
+
+    def _close_idle(self) -> None:
+        for idle in list(self._idle.values()):
+            with suppress(IndexError):
+                while True:
+                    idle.pop().transport.close()
+
+
+class OwnClientTransport:
+    """Sends through the application's `http_client`, which the application also closes."""
+
+    def __init__(self, given: object, direct: Transport) -> None:
+        self._library, self._client = as_client(given, "http_client", "Client", "BaseTransport")
+        self._direct = direct
+        self._proxied = may_use_environment_proxy(self._client)
+
+    async def send(self, request: HttpRequest, deadline: Deadline) -> HttpResponse:
+        if self._proxied and request.runtime.local:
+            return await self._direct.send(request, deadline)
+        exchange = _Exchange(self._library, request, deadline)
+        exchange.open(self._send)
+        return exchange
+
+    async def close(self) -> None:
+        await self._direct.close()
+
+    def _send(self, request: HttpRequest, extensions: dict[str, Any]) -> Any:
+        built = self._client.build_request(
+            request.method, request.url, headers=request.headers, content=request.body, extensions=extensions
+        )
+        return self._client.send(built, stream=True, follow_redirects=False)
+
+
+@lru_cache(256)
+def _parse(address: str) -> tuple[httpx.URL, str]:
+    url = httpx.URL(address)
+    return url, url.netloc.decode()

@@ -1,0 +1,68 @@
+"""One HTTP request to one server: signed, sent, and sorted into an error unless it is a 2xx."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from registry.core.errors import ProviderError, ServerError
+from registry.core.ports import Deadline, Driver, HttpRequest, HttpResponse
+from registry.core.redaction import redact
+from registry.core.runtime import Runtime
+from registry.health.routes import RuntimeLink
+from registry.providers.codec import MAX_BODY_BYTES, WireRequest
+
+_MAX_ERROR_BYTES = 64 * 1024
+
+
+async def prepare(
+    driver: Driver, link: RuntimeLink, server: int, wire: WireRequest, deadline: Deadline
+) -> HttpRequest:
+    address = link.runtime.servers[server]
+    url = address.url + wire.path if wire.path[:1] == "/" else wire.path
+    request = HttpRequest(wire.method, url, link.headers[server], wire.body, link.runtime, address)
+    if link.signer:
+        proof = await driver.call(link.signer.sign, request, timeout=deadline.remaining())
+        request.headers = {**request.headers, **{name.lower(): value for name, value in proof.items()}}
+    return request
+
+
+async def rejection(link: RuntimeLink, response: HttpResponse, deadline: Deadline) -> ProviderError:
+    """The error that a reply outside 2xx stands for. Its status counts even if its body never comes."""
+    body = b""
+    with suppress(ProviderError):
+        while len(body) < _MAX_ERROR_BYTES and (piece := await response.read()):
+            body += piece
+    return link.codec.error(response.status, response.headers, body, deadline.clock.now())
+
+
+async def read_body(response: HttpResponse) -> bytes:
+    body = bytearray()
+    while piece := await response.read():
+        body += piece
+        if len(body) > MAX_BODY_BYTES:
+            raise too_large()
+    return bytes(body)
+
+
+def too_large() -> ServerError:
+    return ServerError(f"the reply is larger than {MAX_BODY_BYTES >> 20} MiB")
+
+
+async def fetch(
+    driver: Driver, link: RuntimeLink, server: int, wire: WireRequest, deadline: Deadline
+) -> bytes:
+    response = await driver.transport.send(await prepare(driver, link, server, wire, deadline), deadline)
+    try:
+        if response.status >= 300:
+            raise await rejection(link, response, deadline)
+        return await read_body(response)
+    finally:
+        response.close()
+
+
+def cleaned(error: ProviderError, runtime: Runtime | None) -> ProviderError:
+    """A copy with no secret in its text, and no cause or traceback that could hold one."""
+    clean = type(error).__new__(type(error))
+    clean.__dict__.update(error.__dict__)
+    clean.args = (redact(str(error), runtime.secrets if runtime else ()),)
+    return clean

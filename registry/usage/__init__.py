@@ -1,0 +1,1 @@
+"""The record of calls: the ledger, its reports, and traces."""

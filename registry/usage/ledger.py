@@ -1,0 +1,178 @@
+"""Reads the usage ledger: a month's report, single calls, and traffic over time."""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from datetime import datetime, tzinfo
+from itertools import accumulate
+from math import ceil
+
+from msgspec import Struct
+
+from registry.core.errors import InvalidRequestError
+from registry.core.ledger import SLOT_SECONDS, CallRecord, Tally
+from registry.core.money import month_of, to_usd
+from registry.core.ports import Clock
+from registry.core.reply import Usage
+from registry.stores.contract import Spend, Store
+from registry.usage.report import (
+    BudgetStatus,
+    FallbackRate,
+    Latency,
+    Saving,
+    TrafficBucket,
+    UsageReport,
+    UsageRow,
+)
+
+MAX_RECORDS = 10_000
+MAX_HOURS = 366 * 24
+
+_MONTH = re.compile(r"(2[0-9]{3})-(0?[1-9]|1[0-2])")
+_MAX_BUCKETS = 96
+_PIECE_TOKENS = 20_000
+"""Below the sizes from which providers charge more for a long prompt."""
+
+
+class UsageTerms(Struct, frozen=True):
+    """What a report needs from the configuration now in force."""
+
+    zone: tzinfo
+    budgets: Mapping[str, int]
+    """Each scope's monthly cap in nanos."""
+    layer2_cost: Callable[[Usage], int | None]
+    """What layer 2's model charges for one call, in nanos; `None` where that is unknown."""
+
+
+class UsageLedger:
+    """Each method blocks on the store, and may raise `StoreError`."""
+
+    def __init__(
+        self, store: Store, clock: Clock, flush: Callable[[], None], terms: Callable[[], UsageTerms]
+    ) -> None:
+        self._store = store
+        self._clock = clock
+        self._flush = flush
+        self._terms = terms
+
+    def report(self, month: str | None = None) -> UsageReport:
+        """`month` reads `2026-12`, and is the present one by default."""
+        terms, now = self._terms(), self._clock.now()
+        start, end = _bounds(month_of(now, terms.zone) if month is None else month, terms.zone)
+        month = month_of(start, terms.zone)
+        self._flush()
+        totals = self._store.month_totals(start, end)
+        spend = self._store.spend(month, now)
+        total = Tally.total(list(totals.timeline.values()))
+        causes = sorted(totals.fallbacks_by_cause.items(), key=lambda item: (-item[1], item[0]))
+        all_calls = max(total.calls, 1)
+        return UsageReport(
+            month=month,
+            timezone=str(terms.zone),
+            total=_row(None, total),
+            by_model=_dearest_first(totals.by_model),
+            by_day=_by_day(totals.timeline, terms.zone),
+            by_user=_dearest_first(totals.by_user),
+            budgets=[_status(scope, cap, spend.get(scope, Spend())) for scope, cap in terms.budgets.items()],
+            fallback_rate=total.fallbacks / all_calls,
+            fallbacks=[FallbackRate(cause, calls, calls / all_calls) for cause, calls in causes],
+            latency=_percentiles(totals.latencies_ms),
+            saving=_saving(totals.answered_chats, terms.layer2_cost),
+        )
+
+    def find(self, request_id: str) -> list[CallRecord]:
+        """The calls made under this ID, newest first, up to `MAX_RECORDS`."""
+        self._flush()
+        return self._store.find_calls(request_id, MAX_RECORDS)
+
+    def recent(self, limit: int = 50) -> list[CallRecord]:
+        """Newest first."""
+        if not 0 <= limit <= MAX_RECORDS:
+            raise InvalidRequestError(f"limit must be from 0 to {MAX_RECORDS:,}, not {limit}.")
+        self._flush()
+        return self._store.recent_calls(limit)
+
+    def traffic(self, hours: float = 24) -> list[TrafficBucket]:
+        """Up to 96 equal buckets of 5 minutes or more, oldest first. The last is still filling."""
+        if not 0 < hours <= MAX_HOURS:
+            raise InvalidRequestError(f"hours must be above 0 and at most {MAX_HOURS:,}, not {hours}.")
+        width = ceil(hours * 3600 / _MAX_BUCKETS / SLOT_SECONDS) * SLOT_SECONDS
+        end = (int(self._clock.now()) // width + 1) * width
+        start = end - ceil(hours * 3600 / width) * width
+        self._flush()
+        buckets: dict[int, list[Tally]] = {moment: [] for moment in range(start, end, width)}
+        for slot, tally in self._store.timeline(start, end).items():
+            buckets[slot - slot % width].append(tally)
+        sums = {moment: Tally.total(tallies) for moment, tallies in buckets.items()}
+        return [TrafficBucket(moment, width, t.calls, t.fallbacks, t.failures) for moment, t in sums.items()]
+
+
+def _bounds(month: str, zone: tzinfo) -> tuple[int, int]:
+    match = _MONTH.fullmatch(month.strip())
+    if not match:
+        raise InvalidRequestError(f"A month is written like 2026-12, not {month[:40]!r}.")
+    year, number = map(int, match.groups())
+    start = datetime(year, number, 1, tzinfo=zone)
+    end = datetime(year + number // 12, number % 12 + 1, 1, tzinfo=zone)
+    return int(start.timestamp()), int(end.timestamp())
+
+
+def _row(name: str | None, tally: Tally) -> UsageRow:
+    return UsageRow(
+        name=name,
+        calls=tally.calls,
+        failures=tally.failures,
+        fallbacks=tally.fallbacks,
+        input_tokens=tally.input_tokens,
+        output_tokens=tally.output_tokens,
+        cached_tokens=tally.cached_tokens,
+        cost=to_usd(tally.cost_nanos),
+        unpriced=tally.unpriced,
+        estimated=tally.estimated,
+    )
+
+
+def _dearest_first(tallies: Mapping[str, Tally]) -> list[UsageRow]:
+    ranked = sorted(tallies.items(), key=lambda item: (-item[1].cost_nanos, -item[1].calls, item[0]))
+    return [_row(name or None, tally) for name, tally in ranked]
+
+
+def _by_day(timeline: Mapping[int, Tally], zone: tzinfo) -> list[UsageRow]:
+    days = defaultdict(list)
+    for slot, tally in timeline.items():
+        days[datetime.fromtimestamp(slot, zone).date()].append(tally)
+    return [_row(day.isoformat(), Tally.total(days[day])) for day in sorted(days)]
+
+
+def _status(scope: str, cap: int, spend: Spend) -> BudgetStatus:
+    return BudgetStatus(scope, to_usd(cap), to_usd(spend.spent_nanos), to_usd(spend.reserved_nanos))
+
+
+def _percentiles(histogram: Mapping[float, int]) -> Latency | None:
+    if not histogram:
+        return None
+    times = sorted(histogram)
+    ranks = list(accumulate(histogram[time] for time in times))
+    return Latency(*(float(f"{times[bisect_left(ranks, ranks[-1] * p / 100)]:.5g}") for p in (50, 95, 99)))
+
+
+def _saving(chats: Tally, layer2_cost: Callable[[Usage], int | None]) -> Saving | None:
+    if chats.unpriced or not chats.calls:
+        return None
+    # Priced as one call, a month's tokens would pay the long-prompt rate and inflate the saving.
+    cached, written = chats.cached_tokens, chats.cache_write_tokens
+    kinds = max(chats.input_tokens - cached - written, 0), chats.output_tokens, cached, written
+    pieces = sum(kinds) // _PIECE_TOKENS + 1
+    piece_cost = layer2_cost(_usage(*(tokens // pieces for tokens in kinds)))
+    rest_cost = layer2_cost(_usage(*(tokens % pieces for tokens in kinds)))
+    if piece_cost is None or rest_cost is None:
+        return None
+    baseline = pieces * piece_cost + rest_cost
+    return Saving(to_usd(chats.cost_nanos), to_usd(baseline), to_usd(baseline - chats.cost_nanos))
+
+
+def _usage(fresh: int, output: int, cached: int, written: int) -> Usage:
+    return Usage(fresh + cached + written, output, cached, written)
