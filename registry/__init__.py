@@ -7,11 +7,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from registry.advisors.attempt import ModelAttempt
     from registry.client.batch import BatchResult
     from registry.client.clients import AsyncClient, Client
     from registry.container import RegistryContainer, create_container
     from registry.core.bindings import BindingType, LlmRuntimeBinding
-    from registry.core.context import Allowance, AnalysisLevel, ExecutionContext, SecurityTaskType
+    from registry.core.context import (
+        Allowance,
+        AnalysisLevel,
+        ExecutionContext,
+        SecurityTaskType,
+        use_context,
+    )
     from registry.core.descriptors import ModelCapabilities, ModelDescriptor, ModelOptions, ModelStatus
     from registry.core.errors import (
         AuthenticationError,
@@ -37,7 +44,7 @@ if TYPE_CHECKING:
         ToolLoopError,
     )
     from registry.core.ledger import CallRecord
-    from registry.core.messages import Image, Message, ToolCall
+    from registry.core.messages import CacheMarker, Document, Image, Message, ToolCall
     from registry.core.observers import (
         AttemptFinished,
         BreakerChanged,
@@ -46,7 +53,7 @@ if TYPE_CHECKING:
         ModelSwitched,
         StepFinished,
     )
-    from registry.core.ports import ChatModel
+    from registry.core.ports import ChatModel, EmbeddingModel
     from registry.core.reply import (
         Attempt,
         Completion,
@@ -55,9 +62,10 @@ if TYPE_CHECKING:
         Reply,
         Restart,
         TextDelta,
+        ToolCallDelta,
         Usage,
     )
-    from registry.core.request import ChatRequest
+    from registry.core.request import ChatRequest, EmbeddingRequest
     from registry.models.inference import infer_provider
     from registry.models.model_registry import DynamicModelRegistry
     from registry.models.runtime_catalog import LlmRuntimeCatalog
@@ -79,6 +87,7 @@ __all__ = [
     "BreakerChanged",
     "BudgetExceededError",
     "BudgetReached",
+    "CacheMarker",
     "CallFinished",
     "CallRecord",
     "ChatModel",
@@ -89,8 +98,11 @@ __all__ = [
     "ConnectionFailedError",
     "ContentFilterError",
     "ContextLengthError",
+    "Document",
     "DynamicModelRegistry",
     "DynamicModelSelectionStrategy",
+    "EmbeddingModel",
+    "EmbeddingRequest",
     "Embeddings",
     "ExecutionContext",
     "Image",
@@ -101,6 +113,7 @@ __all__ = [
     "LlmRuntimeCatalog",
     "Message",
     "MissingExtraError",
+    "ModelAttempt",
     "ModelCapabilities",
     "ModelDescriptor",
     "ModelNotFoundError",
@@ -125,12 +138,14 @@ __all__ = [
     "StreamInterruptedError",
     "TextDelta",
     "ToolCall",
+    "ToolCallDelta",
     "ToolLoopError",
     "Usage",
     "UsageReport",
     "create_container",
     "extract_json",
     "infer_provider",
+    "use_context",
 ]
 
 # Light modules first: a name is looked for in each in turn, so one from `core` imports nothing heavy.
@@ -151,6 +166,7 @@ _HOMES = (
     "selection.strategy",
     "usage.report",
     "client.clients",
+    "advisors.attempt",
     "container",
     "output.extraction",
 )

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from dependency_injector import containers, providers
 
+from registry.advisors.chain import AdvisorChain, checked_advisor
+from registry.advisors.safe_mode import safe_mode_advisor
 from registry.budget.meter import Meter
 from registry.budget.prices import Prices
 from registry.client.clients import AsyncClient, Client
-from registry.client.router import Router
+from registry.client.dispatcher import Dispatcher
 from registry.core.bindings import LlmRuntimeBinding
 from registry.core.blocking import run_blocking
-from registry.core.observers import Observer, Observers
-from registry.core.ports import ChatModel, Clock
+from registry.core.errors import InvalidRequestError
+from registry.core.observers import Observer, Observers, checked_observer
+from registry.core.ports import ChatModel, Clock, EmbeddingModel
 from registry.execution.services import Services
 from registry.health.board import HealthBoard
 from registry.health.discovery import ModelDiscovery
@@ -23,12 +26,14 @@ from registry.health.monitor import HealthMonitor
 from registry.health.routes import Routes
 from registry.health.server_probe import ServerProbe
 from registry.models.model_registry import DynamicModelRegistry
-from registry.models.runtime_catalog import LlmRuntimeCatalog, bean_catalog
+from registry.models.runtime_catalog import BeanCatalog, LlmRuntimeCatalog
 from registry.models.snapshot import Snapshot
 from registry.providers import presets
+from registry.selection.bound_models import Complete, ServedModel
 from registry.selection.explain import Explainer
+from registry.selection.guards import Guards, HealthGuard, LimitGuard
 from registry.selection.planner import Planner
-from registry.selection.served_model import ServedModel
+from registry.selection.selector import Selector
 from registry.selection.status import StatusBoard
 from registry.selection.strategy import DynamicModelSelectionStrategy, ModelSelectionStrategy
 from registry.settings.source import ConfigSource
@@ -65,8 +70,16 @@ def _release(container: RegistryContainer) -> None:
     container.store().close()
 
 
-def _served_model(container: RegistryContainer, model_id: str) -> ChatModel:
-    return ServedModel(container.router, model_id)
+def _lifecycle(container: RegistryContainer) -> Iterator[None]:
+    """`init_resources()` builds every part, and so fails on a bad configuration. It connects to nothing."""
+    container.client()
+    yield
+    container.release()
+
+
+def _complete(container: RegistryContainer) -> Complete:
+    """Looked up at each call, since the dispatcher is built from the registry and the strategy."""
+    return lambda request, context, canary: container.dispatcher().complete(request, context, canary)
 
 
 def _checks_take_the_same_way(http_client: object, async_http_client: object) -> bool:
@@ -75,6 +88,8 @@ def _checks_take_the_same_way(http_client: object, async_http_client: object) ->
 
 
 class RegistryContainer(containers.DeclarativeContainer):
+    """Wires modelreg's parts. Use it alone, or as a sub-container of your own."""
+
     __self__: Any = providers.Self()
 
     # What an application supplies.
@@ -82,17 +97,20 @@ class RegistryContainer(containers.DeclarativeContainer):
     profiles: providers.Provider[Any] = providers.Object(None)
     settings: providers.Provider[Any] = providers.Object(None)
     chat_models = providers.Dict()
+    embedding_models = providers.Dict()
     bindings = providers.List()
+    advisors = providers.List()
     observers = providers.List()
     intent_classifier: providers.Provider[Any] = providers.Object(None)
     http_client: providers.Provider[Any] = providers.Object(None)
     async_http_client: providers.Provider[Any] = providers.Object(None)
     clock = Singleton(Clock)
     application_catalog: providers.Provider[LlmRuntimeCatalog] = providers.Factory(
-        bean_catalog, chat_models, bindings
+        BeanCatalog, chat_models, embedding_models, bindings
     )
 
-    # The catalog.
+    # The models.
+    complete = providers.Callable(_complete, __self__)
     source = Singleton(ConfigSource, config_file, profiles, settings)
     prices = Singleton(Prices, clock)
     release = providers.Callable(_release, __self__)
@@ -101,7 +119,7 @@ class RegistryContainer(containers.DeclarativeContainer):
         source=source,
         providers=providers.Object(presets),
         application_catalog=application_catalog.provider,
-        served_model=providers.Callable(_served_model, __self__).provider,
+        served_model=providers.Factory(ServedModel, complete).provider,
         validate=prices.provided.require_under_budgets,
         release=release.provider,
         clock=clock,
@@ -119,7 +137,7 @@ class RegistryContainer(containers.DeclarativeContainer):
     usage_writer = Singleton(UsageWriter, store, meter, health)
     flush = providers.Callable(_flush, store_thread, usage_writer)
 
-    # The engine.
+    # The way to the servers.
     transport = Singleton(transports.blocking_transport, http_client)
     async_transport = Singleton(transports.async_transport, async_http_client)
     blocking_driver = Singleton(BlockingDriver, transport.provider, clock)
@@ -135,21 +153,32 @@ class RegistryContainer(containers.DeclarativeContainer):
         clock,
         providers.Callable(_checks_take_the_same_way, http_client, async_http_client),
     )
-    services = Singleton(Services, clock, routes, health, monitor, prices, meter, usage_writer, events)
-    selection_strategy: providers.Provider[ModelSelectionStrategy] = Singleton(
-        DynamicModelSelectionStrategy, registry, planner, routes.provided.health_refusal
-    )
     directory = Singleton(ModelDiscovery, registry, routes, probe)
-    router = Singleton(Router, services, blocking_driver, planner, selection_strategy.provider, directory)
-    async_router = Singleton(
-        Router, services, asyncio_driver, planner, selection_strategy.provider, directory
+
+    # A request's way down: advisors, the strategy, the guards, the attempt loop.
+    shipped_advisors = providers.List(providers.Object(safe_mode_advisor))
+    advisor_chain = Singleton(AdvisorChain, advisors, shipped_advisors, registry)
+    guards = Singleton(
+        Guards,
+        providers.Factory(HealthGuard, routes, health),
+        providers.Factory(LimitGuard, prices, meter, usage_writer, clock),
+    )
+    selection_strategy: providers.Provider[ModelSelectionStrategy] = Singleton(
+        DynamicModelSelectionStrategy, registry, planner, guards, complete
+    )
+    selector = Singleton(Selector, selection_strategy.provider, planner, directory)
+    services = Singleton(Services, clock, guards, monitor, usage_writer, events)
+    dispatcher = Singleton(Dispatcher, blocking_driver, advisor_chain, selector, planner, routes, services)
+    async_dispatcher = Singleton(
+        Dispatcher, asyncio_driver, advisor_chain, selector, planner, routes, services
     )
 
     # What an application uses.
-    client = Singleton(Client, router, release.provider)
-    async_client = Singleton(AsyncClient, async_router, release.provider)
-    explainer = Singleton(Explainer, router, store)
-    status = Singleton(StatusBoard, services)
+    client = Singleton(Client, dispatcher, directory, release.provider)
+    async_client = Singleton(AsyncClient, async_dispatcher, directory, release.provider)
+    explainer = Singleton(Explainer, selector, guards, routes, usage_writer, blocking_driver)
+    status = Singleton(StatusBoard, routes, health, monitor, usage_writer, clock)
+    lifecycle = providers.Resource(_lifecycle, __self__)
     usage = Singleton(
         UsageLedger,
         store,
@@ -165,13 +194,26 @@ def create_container(
     profiles: str | Sequence[str] | None = None,
     settings: Mapping[str, Any] | None = None,
     chat_models: Mapping[str, ChatModel] | None = None,
+    embedding_models: Mapping[str, EmbeddingModel] | None = None,
     bindings: Sequence[LlmRuntimeBinding] = (),
+    advisors: Sequence[object] = (),
     observers: Sequence[Observer] = (),
     http_client: object = None,
     async_http_client: object = None,
     clock: Clock | None = None,
 ) -> RegistryContainer:
     """Raises `ConfigError` now for a bad configuration. `settings` win over files and variables."""
+    for name, value, kind, wanted in (
+        ("config_file", config_file, str | os.PathLike, "a path"),
+        ("profiles", profiles, Sequence, "a name or a list of names"),
+        ("chat_models", chat_models, Mapping, "a dict of models by name"),
+        ("embedding_models", embedding_models, Mapping, "a dict of models by name"),
+        ("bindings", bindings, list | tuple, "a list"),
+        ("advisors", advisors, list | tuple, "a list"),
+        ("observers", observers, list | tuple, "a list"),
+    ):
+        if value is not None and not isinstance(value, kind):
+            raise InvalidRequestError(f"{name} must be {wanted}, not {type(value).__name__}.")
     container = RegistryContainer(
         config_file=providers.Object(config_file),
         profiles=providers.Object(profiles),
@@ -179,11 +221,14 @@ def create_container(
         http_client=providers.Object(http_client),
         async_http_client=providers.Object(async_http_client),
     )
-    container.chat_models.add_kwargs(
-        {name: providers.Object(model) for name, model in (chat_models or {}).items()}
-    )
-    container.bindings.add_args(*bindings)
-    container.observers.add_args(*map(providers.Object, observers))
+    for beans, given in (
+        (container.chat_models, chat_models),
+        (container.embedding_models, embedding_models),
+    ):
+        beans.add_kwargs({name: providers.Object(model) for name, model in (given or {}).items()})
+    container.bindings.add_args(*bindings or ())
+    container.advisors.add_args(*[providers.Object(checked_advisor(each)) for each in advisors or ()])
+    container.observers.add_args(*[providers.Object(checked_observer(each)) for each in observers or ()])
     if clock:
         container.clock.override(clock)
     # Checked without building the registry, so that any provider can still be overridden.

@@ -53,8 +53,8 @@ class _BlockingStream:
     def __iter__(self):
         return self._items(aiter(self._stream))
 
-    def events(self):
-        return self._items(self._stream.events())
+    def events(self, **options):
+        return self._items(self._stream.events(**options))
 
     def _items(self, iterator):
         while (item := self._run(anext(iterator, None))) is not None:

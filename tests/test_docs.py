@@ -269,6 +269,7 @@ NOT_PUBLIC = {
     *("ApplicationContext", "ChatClient", "Decimal", "DefaultAzureCredential", "False", "None", "True"),
     *("Host", "HttpClient", "OpenAIChatModel", "Origin"),
     *("Call", "Driver", "JsonCodec", "Plan", "Provider", "Reader", "Snapshot"),
+    *("OpenAICodec", "Quirks"),
 }
 
 

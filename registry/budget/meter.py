@@ -1,4 +1,4 @@
-"""Budgets and rate limits: claims the worst case in the store before an attempt, and settles after it."""
+"""Budgets and rate limits: reserves the worst case in the store before an attempt, and settles after it."""
 
 from __future__ import annotations
 
@@ -9,21 +9,14 @@ from collections.abc import Callable, Sequence
 from registry.core.context import Allowance
 from registry.core.errors import StoreError
 from registry.core.forking import reset_after_fork
+from registry.core.limits import TOTAL_SCOPE, allowance_scope, model_scope
 from registry.core.money import to_nanos, to_usd
 from registry.core.observers import BudgetReached, Observers
 from registry.core.ports import Clock
 from registry.core.refusal import Refusal
 from registry.models.entry import ModelEntry
 from registry.models.snapshot import Snapshot
-from registry.stores.contract import (
-    TOTAL_SCOPE,
-    BudgetAlert,
-    Denial,
-    Reservation,
-    Store,
-    allowance_scope,
-    model_scope,
-)
+from registry.stores.contract import BudgetAlert, Denial, Reservation, Store
 
 log = logging.getLogger("modelreg")
 
@@ -35,9 +28,10 @@ _MAX_OWED_SETTLEMENTS = 100_000
 def caps_for(snapshot: Snapshot, entry: ModelEntry, allowance: Allowance | None) -> dict[str, int | None]:
     """Every scope that a call's cost counts toward, with its cap if it has one."""
     caps = {TOTAL_SCOPE: snapshot.monthly_nanos, model_scope(entry.id): entry.monthly_nanos}
-    if allowance:
-        usd = allowance.monthly_usd
-        caps[allowance_scope(allowance.name)] = None if usd is None else to_nanos(usd)
+    for each in allowance.each() if allowance else ():
+        scope, usd = allowance_scope(each.name), each.monthly_usd
+        stated = (caps.get(scope), None if usd is None else to_nanos(usd))
+        caps[scope] = min([cap for cap in stated if cap is not None], default=None)
     return caps
 
 
@@ -56,13 +50,21 @@ class Meter:
         self.after_fork()
         reset_after_fork(self)
 
+    def check(self, reservation: Reservation) -> Refusal | None:
+        """What `admit` would say now. It takes nothing."""
+        try:
+            denial = self._store.check(reservation)
+        except StoreError as error:
+            return Refusal("store", f"its budget cannot be checked: {error}") if reservation.caps else None
+        return _refusal(denial, reservation) if denial else None
+
     def admit(self, reservation: Reservation) -> Refusal | None:
         if self._store_may_answer():
             try:
                 return self._admit_to(self._store, reservation)
             except StoreError as error:
                 self._note_failure(error)
-                # The store may have taken the claim although its reply was lost.
+                # The store may have taken the reservation although its reply was lost.
                 self._owed.append((reservation, 0, 0))
         if reservation.caps:
             return Refusal("store", f"its budget cannot be checked: {self._failure}")

@@ -37,6 +37,8 @@ class Rates(Struct, frozen=True):
 
 
 class Price(Struct, frozen=True):
+    """What one model charges, by the length of the prompt."""
+
     tiers: tuple[Rates, ...]
     """Highest threshold first."""
     request_nanos: int = 0
@@ -60,6 +62,8 @@ FREE = Price((Rates(0, 0, 0, 0, 0),))
 
 
 class Prices:
+    """Finds each model's price."""
+
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
 

@@ -17,6 +17,7 @@ from registry.cli.invocation import Invocation
 from registry.cli.options import selection_options
 from registry.cli.prompt import read_prompt
 from registry.core.context import ExecutionContext
+from registry.models.tiers import model_key
 from registry.selection.explain import ExplainedCandidate, Explanation
 from registry.selection.plan import CallPolicy
 from registry.settings.configuration import Configuration, KeyPath
@@ -59,6 +60,7 @@ def command(invocation: Invocation, words: tuple[str, ...], context: ExecutionCo
     terminal.show(
         terminal.styled((chosen, "bold green") if chosen else ("No model", "bold red"), " would answer."),
         *terminal.section("Candidates, in order", _candidates(explanation)),
+        *(terminal.section("Canary", terminal.styled(explanation.canary)) if explanation.canary else ()),
         *terminal.section("Policy", terminal.table(("", ""), _policy(explanation.policy))),
         *exits_section(explanation.exits, "Ways for this prompt to leave the premises"),
         *terminal.section("Settings", *_origins(configuration, settings)),
@@ -67,7 +69,7 @@ def command(invocation: Invocation, words: tuple[str, ...], context: ExecutionCo
 
 def _candidates(explanation: Explanation) -> RenderableType:
     if not explanation.candidates:
-        return f"None. Set layer{explanation.layer or 1}.model or default-model."
+        return f"None. Set {model_key(explanation.layer)} or default-model."
     return terminal.table(("", ""), (row for each in explanation.candidates for row in _candidate(each)))
 
 

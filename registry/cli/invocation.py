@@ -9,6 +9,8 @@ if TYPE_CHECKING:
 
 
 class Invocation:
+    """The configuration that one run of the command works with."""
+
     def __init__(self, config_file: str | None, profiles: tuple[str, ...]) -> None:
         self.config_file = config_file
         self.profiles = profiles

@@ -50,8 +50,8 @@ def _list_configured(container: RegistryContainer, as_json: bool) -> None:
             terminal.note(f"{model['model_id']}: {model['problem']}", "yellow")
 
 
-def _role_rank(role: dict[str, Any]) -> tuple[bool, int]:
-    return role["backup"], role["layer"]
+def _role_rank(role: dict[str, Any]) -> tuple[bool, bool, str]:
+    return role["backup"], "canary" in role, str(role["layer"])
 
 
 def _describe(snapshot: Snapshot, entry: ModelEntry, price: Price | None) -> dict[str, Any]:
@@ -61,9 +61,10 @@ def _describe(snapshot: Snapshot, entry: ModelEntry, price: Price | None) -> dic
         "name": entry.name,
         "type": "embedding" if entry.embedding else "chat",
         "layers": [
-            {"layer": layer, "backup": chain[0] != entry.id}
-            for layer, chain in snapshot.chains.items()
-            if entry.id in chain
+            {"layer": tier.id, "backup": entry.id in tier.chain[1:]}
+            | ({"canary": True} if entry.id == tier.canary else {})
+            for tier in snapshot.tiers.values()
+            if entry.id in tier.models
         ],
         "default": entry.id in (snapshot.default_model, snapshot.default_embedding_model),
         "provider": entry.descriptor.provider,
@@ -80,7 +81,10 @@ def _per_million(femtos_a_token: int) -> Decimal:
 
 
 def _row(model: dict[str, Any]) -> tuple[object, ...]:
-    roles = [f"{role['layer']}{' backup' if role['backup'] else ''}" for role in model["layers"]]
+    roles = [
+        f"{role['layer']}{' canary' * ('canary' in role) or ' backup' * role['backup']}"
+        for role in model["layers"]
+    ]
     roles += ["embedding"] * (model["type"] == "embedding") + ["default"] * model["default"]
     price = ("unknown", "yellow")
     if model["price"]:

@@ -12,8 +12,19 @@ from registry.core.context import ExecutionContext
 
 Command = Callable[..., None]
 
+
+def _number_or_name(text: str) -> int | str:
+    if not text.lstrip("+-").isdecimal():
+        return text
+    if int(text) < 1:
+        raise ValueError("a tier is a name, or a whole number from 1.")
+    return int(text)
+
+
 _SELECTION = (
-    click.option("--tier", type=click.IntRange(min=1), metavar="N", help="1 is layer 1; above it, layer 2."),
+    click.option(
+        "--tier", type=_number_or_name, metavar="TIER", help="1 is layer 1, and above it layer 2; or a name."
+    ),
     click.option("--model", metavar="NAME", help="A model or alias to try first."),
     click.option("--level", metavar="NAME", help="An analysis level: quick, normal or deep."),
     click.option("--task", metavar="NAME", help="A task type, such as threat-filtering."),

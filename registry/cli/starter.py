@@ -26,6 +26,8 @@ _PLAIN = re.compile(r"[A-Za-z][\w./:-]*\w", re.ASCII)
 
 @dataclass(frozen=True)
 class Findings:
+    """The models and keys that `init` has found on this machine."""
+
     ollama: Runtime
     reached: bool
     local_models: list[str]

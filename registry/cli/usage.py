@@ -27,7 +27,9 @@ _CALL_COLUMNS = (
 @click.command("usage")
 @click.option("--month", metavar="YYYY-MM", help="Default: the present one.")
 @click.option(
-    "--by", type=click.Choice(["model", "day", "user"], case_sensitive=False), help="Default: model."
+    "--by",
+    type=click.Choice(["model", "day", "user", "caller", "tier"], case_sensitive=False),
+    help="Default: model.",
 )
 @click.option("--request", "request_id", metavar="ID", help="Show the calls made under this request ID.")
 @terminal.json_option

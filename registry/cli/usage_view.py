@@ -12,7 +12,7 @@ from registry.cli.figures import counted, dollars, duration
 from registry.cli.outcomes import priced
 from registry.cli.terminal import section, styled, table
 from registry.core.ledger import CallRecord
-from registry.usage.report import BudgetStatus, Saving, UsageReport, UsageRow
+from registry.usage.report import BudgetStatus, CanaryRow, Saving, UsageReport, UsageRow
 
 _BAR_WIDTH = 20
 
@@ -32,6 +32,9 @@ def month(report: UsageReport, by: str, rows: list[UsageRow]) -> Iterator[Render
         count = ">Attempts" if by == "model" else ">Calls"
         headings = (by.title(), count, ">Failed", ">Tokens in", ">Tokens out", ">Cost")
         yield from section(f"By {by}", table(headings, map(_row, rows)))
+    if report.canaries:
+        columns = ("Tier", "Role", "Model", ">Calls", ">Failed", ">Fell back", ">Median", ">Cost a call")
+        yield from section("Canaries", table(columns, map(_canary, report.canaries)))
     if report.fallbacks:
         causes = ((each.cause, counted(each.calls, "call"), f"{each.rate:.1%}") for each in report.fallbacks)
         yield from section(f"Fallbacks: {report.fallback_rate:.1%} of calls", table(("", ">", ">"), causes))
@@ -48,7 +51,7 @@ def call(record: CallRecord) -> list[RenderableType]:
         "Started": datetime.fromtimestamp(record.started_at, UTC).strftime("%Y-%m-%d %H:%M:%S UTC"),
         "User": record.user_id,
         "Key": record.allowance,
-        "Layer": record.layer,
+        "Tier": record.tier,
         "Asked for": record.requested_model,
         "Outcome": f"failed: {record.error_kind}" if record.error_kind else outcome,
         "Tokens": f"{record.usage.input_tokens:,} in, {record.usage.output_tokens:,} out",
@@ -67,7 +70,21 @@ def call(record: CallRecord) -> list[RenderableType]:
 def _row(row: UsageRow) -> tuple[object, ...]:
     counts = (row.calls, row.failures, row.input_tokens, row.output_tokens)
     cost = dollars(row.cost) + (" +?" if row.unpriced else "")
-    return row.name or ("(nobody)", "dim"), *(f"{count:,}" for count in counts), cost
+    return row.name or ("(none)", "dim"), *(f"{count:,}" for count in counts), cost
+
+
+def _canary(row: CanaryRow) -> tuple[object, ...]:
+    usage, median = row.usage, duration(row.latency.p50_ms) if row.latency else ""
+    shares = (f"{count / usage.calls:.1%}" for count in (usage.failures, usage.fallbacks))
+    return (
+        row.tier,
+        row.role,
+        usage.name,
+        f"{usage.calls:,}",
+        *shares,
+        median,
+        dollars(usage.cost / usage.calls),
+    )
 
 
 def _budget(budget: BudgetStatus) -> tuple[object, ...]:

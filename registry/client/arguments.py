@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from math import isfinite
 from typing import Any, TypedDict
 
 import msgspec
 
-from registry.client.prompts import Prompt, read_messages
-from registry.core.context import ExecutionContext
 from registry.core.descriptors import NO_OPTIONS, ModelOptions
 from registry.core.errors import InvalidRequestError, did_you_mean
-from registry.core.request import ChatRequest, ToolSpec
+from registry.core.prompts import Prompt, read_messages
+from registry.core.request import ChatRequest, EmbeddingRequest, ToolSpec
 
 ToolLike = Callable[..., Any] | Mapping[str, Any] | ToolSpec
 
@@ -20,6 +19,8 @@ _RANGES = {"temperature": (0, 2), "top_p": (0, 1), "max_tokens": (1, 10**7), "to
 
 
 class ChatOptions(TypedDict, total=False):
+    """The keyword arguments that a chat takes."""
+
     system: str | None
     tools: Sequence[ToolLike] | None
     tool_choice: str | None
@@ -63,16 +64,16 @@ def read_request(prompt: Prompt, output: Any, arguments: Mapping[str, Any]) -> C
     return ChatRequest(messages, _options(options), specs, choice if specs else None, spec)
 
 
-def read_context(context: ExecutionContext | None) -> ExecutionContext:
-    if context is None:
-        return ExecutionContext()
-    if not isinstance(context, ExecutionContext):
-        raise InvalidRequestError(
-            "The second argument is an ExecutionContext, such as ExecutionContext(tier=1)."
-        )
-    if (limit := context.timeout_ms) is not None and not (isinstance(limit, int | float) and limit > 0):
-        raise InvalidRequestError("timeout_ms must be a number above 0.")
-    return context
+def read_texts(texts: str | Iterable[str], dimensions: int | None) -> EmbeddingRequest:
+    if isinstance(texts, bytes | Mapping) or not isinstance(texts, Iterable):
+        raise InvalidRequestError("texts is a string, or a list of strings.")
+    listed = (texts,) if isinstance(texts, str) else tuple(texts)
+    for position, text in enumerate(listed):
+        if not isinstance(text, str) or not text:
+            raise InvalidRequestError(f"texts[{position}] must be a string that is not empty.")
+    if dimensions is not None and not (isinstance(dimensions, int) and dimensions > 0):
+        raise InvalidRequestError("dimensions must be a whole number above 0.")
+    return EmbeddingRequest(listed, dimensions)
 
 
 def _options(given: dict[str, Any]) -> ModelOptions:

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Generator, Iterable, Mapping
-from dataclasses import replace
+from copy import copy
 from typing import Any
 
 from msgspec import Struct
 
-from registry.client.arguments import read_context, read_request
-from registry.client.prompts import Prompt
-from registry.client.router import Router
+from registry.client.arguments import read_request
+from registry.client.dispatcher import Dispatcher
 from registry.core.blocking import run_blocking
-from registry.core.context import ExecutionContext
+from registry.core.context import ExecutionContext, read_context
 from registry.core.errors import InvalidRequestError, RegistryError
+from registry.core.prompts import Prompt
 from registry.core.reply import Reply
 
 BatchPrompt = Prompt | tuple[Prompt, ExecutionContext]
@@ -35,9 +35,11 @@ class BatchResult(Struct, frozen=True):
 
 
 class Batch:
+    """Keeps a bounded number of calls running, and hands out their results."""
+
     def __init__(
         self,
-        router: Router,
+        dispatcher: Dispatcher,
         prompts: Iterable[BatchPrompt] | AsyncIterable[BatchPrompt],
         context: ExecutionContext | None,
         concurrency: int,
@@ -50,14 +52,14 @@ class Batch:
         if not isinstance(concurrency, int) or not 1 <= concurrency <= MAX_CONCURRENCY:
             raise InvalidRequestError(f"concurrency must be a whole number from 1 to {MAX_CONCURRENCY}.")
         read_request("A mistake in the options fails once, here, and not in every row.", output, options)
-        self._router = router
+        self._dispatcher = dispatcher
         self._prompts = iter(prompts) if isinstance(prompts, Iterable) else aiter(prompts)
         self._context = read_context(context)
         self._concurrency = concurrency
         self._in_order = in_order
         self._output = output
         self._options = options
-        self._workers = router.driver.workers(concurrency, run_blocking)
+        self._workers = dispatcher.driver.workers(concurrency, run_blocking)
         self._started = self._given = 0
         self._waiting: dict[int, BatchResult] = {}
         self._exhausted = False
@@ -112,17 +114,16 @@ class Batch:
         shared = self._context
         has_own = isinstance(item, tuple) and len(item) == 2 and isinstance(item[1], ExecutionContext)
         prompt, context = item if has_own else (item, shared)
-        return prompt.copy() if isinstance(prompt, list) else prompt, replace(
-            context,
-            metadata=dict(context.metadata),
-            local_only=context.local_only or shared.local_only,
-            allow_fallback=context.allow_fallback and shared.allow_fallback,
-            allowance=shared.allowance or context.allowance,
-        )
+        context = context.within(shared)
+        context.metadata = copy(context.metadata)
+        context.allow_fallback = context.allow_fallback and shared.allow_fallback
+        return prompt.copy() if isinstance(prompt, list) else prompt, context
 
     async def _ask(self, index: int, prompt: Prompt, context: ExecutionContext) -> BatchResult:
         try:
             request = read_request(prompt, self._output, self._options)
-            return BatchResult(index, await self._router.chat(request, read_context(context), self._output))
+            return BatchResult(
+                index, await self._dispatcher.chat(request, read_context(context), self._output)
+            )
         except RegistryError as error:
             return BatchResult(index, error=error)

@@ -6,16 +6,15 @@ from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, 
 from functools import partial
 from typing import Any, Self, TypeVar, Unpack, overload
 
-from registry.client.arguments import ChatOptions, read_context, read_request
+from registry.client.arguments import ChatOptions, read_request, read_texts
 from registry.client.batch import DEFAULT_CONCURRENCY, Batch, BatchPrompt, BatchResult
-from registry.client.prompts import Prompt
-from registry.client.router import Router
+from registry.client.dispatcher import ChatCall, Dispatcher
 from registry.client.streams import AsyncStream, Stream
 from registry.core.blocking import run_blocking
-from registry.core.context import ExecutionContext
+from registry.core.context import ExecutionContext, read_context
+from registry.core.prompts import Prompt
 from registry.core.reply import Embeddings, Reply
-from registry.execution.chat_job import ChatJob
-from registry.health.discovery import ModelCheck
+from registry.health.discovery import ModelCheck, ModelDiscovery
 
 T = TypeVar("T")
 Context = ExecutionContext | None
@@ -25,18 +24,25 @@ MAX_TOOL_ROUNDS = 8
 
 
 class _Client:
-    def __init__(self, router: Router, release: Callable[[], None]) -> None:
-        self._router = router
+    def __init__(
+        self, dispatcher: Dispatcher, discovery: ModelDiscovery, release: Callable[[], None]
+    ) -> None:
+        self._dispatcher = dispatcher
+        self._discovery = discovery
         self._release = release
+
+    def _streamed(self, prompt: Prompt, context: Context, output: Any, options: ChatOptions) -> ChatCall:
+        request = read_request(prompt, output, options)
+        return ChatCall(self._dispatcher, request, read_context(context), output, streams=True)
 
     async def _run_tools(
         self, prompt: Prompt, context: Context, output: Any, max_rounds: int, options: ChatOptions
     ) -> Reply[Any]:
         from registry.tools.loop import ToolLoop
 
-        router, request = self._router, read_request(prompt, output, options)
-        ask = partial(router.chat, output=output)
-        loop = ToolLoop(ask, router.driver, router.services.clock, options.get("tools") or ())
+        dispatcher, request = self._dispatcher, read_request(prompt, output, options)
+        ask = partial(dispatcher.chat, output=output)
+        loop = ToolLoop(ask, dispatcher.driver, dispatcher.services.clock, options.get("tools") or ())
         return await loop.run(request, read_context(context), max_rounds)
 
 
@@ -61,14 +67,13 @@ class Client(_Client):
     ) -> Reply[Any]:
         """One whole answer. Tool calls are returned, not run."""
         return run_blocking(
-            self._router.chat(read_request(prompt, output, options), read_context(context), output)
+            self._dispatcher.chat(read_request(prompt, output, options), read_context(context), output)
         )
 
     def stream(
         self, prompt: Prompt, context: Context = None, *, output: Any = None, **options: Unpack[ChatOptions]
     ) -> Stream[Any]:
-        job = ChatJob(read_request(prompt, output, options), output, streams=True)
-        return Stream(self._router, job, read_context(context))
+        return Stream(self._streamed(prompt, context, output, options))
 
     def run_tools(
         self,
@@ -93,15 +98,15 @@ class Client(_Client):
         **options: Unpack[ChatOptions],
     ) -> Generator[BatchResult, None, None]:
         """One result for each prompt, read and asked only as the results are taken."""
-        return Batch(self._router, prompts, context, concurrency, in_order, output, options).results()
+        return Batch(self._dispatcher, prompts, context, concurrency, in_order, output, options).results()
 
     def embed(
         self, texts: str | Sequence[str], context: Context = None, *, dimensions: int | None = None
     ) -> Embeddings:
-        return run_blocking(self._router.embed(texts, read_context(context), dimensions))
+        return run_blocking(self._dispatcher.embed(read_texts(texts, dimensions), read_context(context)))
 
     def warm_up(self) -> list[ModelCheck]:
-        return self._router.directory.warm_up()
+        return self._discovery.warm_up()
 
     def close(self) -> None:
         """Writes the ledger and closes connections. A later call opens them again."""
@@ -133,13 +138,14 @@ class AsyncClient(_Client):
     async def chat(
         self, prompt: Prompt, context: Context = None, *, output: Any = None, **options: Unpack[ChatOptions]
     ) -> Reply[Any]:
-        return await self._router.chat(read_request(prompt, output, options), read_context(context), output)
+        return await self._dispatcher.chat(
+            read_request(prompt, output, options), read_context(context), output
+        )
 
     def stream(
         self, prompt: Prompt, context: Context = None, *, output: Any = None, **options: Unpack[ChatOptions]
     ) -> AsyncStream[Any]:
-        job = ChatJob(read_request(prompt, output, options), output, streams=True)
-        return AsyncStream(self._router, job, read_context(context))
+        return AsyncStream(self._streamed(prompt, context, output, options))
 
     async def run_tools(
         self,
@@ -162,20 +168,22 @@ class AsyncClient(_Client):
         output: Any = None,
         **options: Unpack[ChatOptions],
     ) -> AsyncGenerator[BatchResult, None]:
-        return Batch(self._router, prompts, context, concurrency, in_order, output, options).async_results()
+        return Batch(
+            self._dispatcher, prompts, context, concurrency, in_order, output, options
+        ).async_results()
 
     async def embed(
         self, texts: str | Sequence[str], context: Context = None, *, dimensions: int | None = None
     ) -> Embeddings:
-        return await self._router.embed(texts, read_context(context), dimensions)
+        return await self._dispatcher.embed(read_texts(texts, dimensions), read_context(context))
 
     async def warm_up(self) -> list[ModelCheck]:
-        checks: list[ModelCheck] = await self._router.driver.call(self._router.directory.warm_up)
+        checks: list[ModelCheck] = await self._dispatcher.driver.call(self._discovery.warm_up)
         return checks
 
     async def aclose(self) -> None:
-        await self._router.driver.close()
-        await self._router.driver.call(self._release)
+        await self._dispatcher.driver.close()
+        await self._dispatcher.driver.call(self._release)
 
     async def __aenter__(self) -> Self:
         return self

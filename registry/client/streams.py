@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
 from typing import Any, Generic, Self, TypeVar
 
-from registry.client.router import Router, reply_of
+from registry.client.dispatcher import ChatCall
 from registry.core.blocking import run_blocking
-from registry.core.context import ExecutionContext
 from registry.core.errors import InvalidRequestError
 from registry.core.reply import Reply, StreamEvent, TextDelta
-from registry.execution.call import Call
-from registry.execution.chat_job import ChatJob
 
 OutputT = TypeVar("OutputT")
 
@@ -19,47 +16,41 @@ OutputT = TypeVar("OutputT")
 class _Stream(Generic[OutputT]):
     """The request goes out at the first read, and ends when the reading does."""
 
-    _call: Call | None = None
-    _reply: Reply[OutputT] | None = None
-    _started = False
+    _started = _closed = False
 
-    def __init__(self, router: Router, job: ChatJob, context: ExecutionContext) -> None:
-        self._router = router
-        self._job = job
-        self._context = context
+    def __init__(self, call: ChatCall) -> None:
+        self._call = call
 
     @property
     def reply(self) -> Reply[OutputT]:
-        if self._reply is None:
+        if self._call.reply is None:
             raise InvalidRequestError("The stream has no reply, since it was not read to its end.")
-        return self._reply
+        return self._call.reply
 
     @property
     def metadata(self) -> dict[str, Any]:
         """Who is answering, from the first event on. Recovery may yet change it."""
-        return self._call.recorder.describe(self._call.recorder.chosen) if self._call else {}
+        return self._call.metadata
 
     def close(self) -> None:
-        self._started = True
-        if self._call:
-            self._call.abandon()
+        self._started = self._closed = True
+        self._call.abandon()
 
-    def _begin(self, shows_events: bool) -> None:
+    def _begin(self, shows_events: bool, tool_deltas: bool) -> None:
         if self._started:
             raise InvalidRequestError("A stream can be read only once, inside its `with` block.")
-        self._started, self._job.shows_events = True, shows_events
+        job = self._call.job
+        self._started, job.shows_events, job.shows_tool_deltas = True, shows_events, tool_deltas
 
-    async def _next(self) -> Sequence[StreamEvent] | None:
-        if self._call is None:
-            self._call = await self._router.start(self._job, self._context)
-        elif self._call.recorder.record:
+    def _next(self) -> Coroutine[Any, Any, Sequence[StreamEvent] | None]:
+        if self._closed:
             raise InvalidRequestError("The stream was closed before its end.")
-        if (events := await self._call.advance()) is None:
-            self._reply = reply_of(self._call, self._job)
-        return events
+        return self._call.advance()
 
 
 class Stream(_Stream[OutputT]):
+    """A streamed answer. Iterate for its text, or use `events()`."""
+
     def __enter__(self) -> Self:
         return self
 
@@ -69,11 +60,11 @@ class Stream(_Stream[OutputT]):
     def __iter__(self) -> Iterator[str]:
         return self._read(shows_events=False)
 
-    def events(self) -> Iterator[StreamEvent]:
-        return self._read(shows_events=True)
+    def events(self, *, tool_deltas: bool = False) -> Iterator[StreamEvent]:
+        return self._read(shows_events=True, tool_deltas=tool_deltas)
 
-    def _read(self, shows_events: bool) -> Iterator[Any]:
-        self._begin(shows_events)
+    def _read(self, shows_events: bool, tool_deltas: bool = False) -> Iterator[Any]:
+        self._begin(shows_events, tool_deltas)
         try:
             while (events := run_blocking(self._next())) is not None:
                 yield from events if shows_events else _texts(events)
@@ -82,6 +73,8 @@ class Stream(_Stream[OutputT]):
 
 
 class AsyncStream(_Stream[OutputT]):
+    """As `Stream`, with `async with` and `async for`."""
+
     async def __aenter__(self) -> Self:
         return self
 
@@ -91,11 +84,11 @@ class AsyncStream(_Stream[OutputT]):
     def __aiter__(self) -> AsyncIterator[str]:
         return self._read(shows_events=False)
 
-    def events(self) -> AsyncIterator[StreamEvent]:
-        return self._read(shows_events=True)
+    def events(self, *, tool_deltas: bool = False) -> AsyncIterator[StreamEvent]:
+        return self._read(shows_events=True, tool_deltas=tool_deltas)
 
-    async def _read(self, shows_events: bool) -> AsyncIterator[Any]:
-        self._begin(shows_events)
+    async def _read(self, shows_events: bool, tool_deltas: bool = False) -> AsyncIterator[Any]:
+        self._begin(shows_events, tool_deltas)
         try:
             while (events := await self._next()) is not None:
                 for item in events if shows_events else _texts(events):

@@ -5,12 +5,16 @@ from enum import StrEnum
 
 
 class BindingType(StrEnum):
+    """Whether a model chats or embeds."""
+
     CHAT = "chat"
     EMBEDDING = "embedding"
 
 
 @dataclass(frozen=True, slots=True)
 class LlmRuntimeBinding:
+    """Ties a model's names to the bean or runtime that serves it."""
+
     runtime_id: str | None = None
     bean_name: str | None = None
     provider: str | None = None

@@ -2,13 +2,29 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator, MutableMapping, Set
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from enum import Enum, IntEnum
-from typing import Any
+from functools import reduce
+from math import inf
+from types import NoneType
+from typing import TYPE_CHECKING, Any
+
+from registry.core.errors import InvalidRequestError
+
+if TYPE_CHECKING:
+    from registry.core.request import ChatRequest
+
+TierId = int | str
+"""1 or 2 for the layers, else a name under `tiers`."""
 
 
 class AnalysisLevel(IntEnum):
+    """How deeply a request should be analysed, which gives its tier."""
+
     QUICK = 1
     NORMAL = 2
     DEEP = 3
@@ -19,6 +35,8 @@ class AnalysisLevel(IntEnum):
 
 
 class SecurityTaskType(Enum):
+    """The built-in kinds of security work, each with its tier."""
+
     THREAT_FILTERING = "THREAT_FILTERING", 1
     QUICK_DETECTION = "QUICK_DETECTION", 1
     CONTEXTUAL_ANALYSIS = "CONTEXTUAL_ANALYSIS", 2
@@ -44,16 +62,38 @@ class Allowance:
     """What one caller, such as a gateway key, may use. It binds every candidate."""
 
     name: str
-    layers: frozenset[int] | None = None
+    layers: frozenset[TierId] | None = None
     monthly_usd: Decimal | None = None
+    inner: Allowance | None = field(default=None, kw_only=True, repr=False)
+    """One that a call brought inside this one. Both bind."""
+
+    def __post_init__(self) -> None:
+        _require("An Allowance's name", self.name, str, "a string")
+        if (layers := self.layers) is not None:
+            _require("An Allowance's layers", layers, (Set, list, tuple), "a set of tiers")
+            for tier in layers:
+                _require("Each of an Allowance's layers", tier, (int, str), "a tier's number or name")
+            object.__setattr__(self, "layers", frozenset(layers))
+        object.__setattr__(self, "monthly_usd", _dollars("monthly_usd", self.monthly_usd))
+
+    def each(self) -> tuple[Allowance, ...]:
+        return (self, *self.inner.each()) if self.inner else (self,)
+
+    def around(self, inner: Allowance | None) -> Allowance:
+        if inner is None or inner == self:
+            return self
+        every = [*dict.fromkeys(replace(each, inner=None) for each in (*self.each(), *inner.each()))]
+        return reduce(lambda rest, outer: replace(outer, inner=rest), reversed(every))
 
 
 @dataclass(slots=True, kw_only=True)
 class ExecutionContext:
+    """What a caller says about a request: which tier or model it wants, for whom, and within what limits."""
+
     preferred_model: str | None = None
     analysis_level: AnalysisLevel | str | None = None
     security_task_type: SecurityTaskType | str | None = None
-    tier: int | None = None
+    tier: TierId | None = None
     timeout_ms: float | None = None
     """For the whole call, with all its attempts and waits."""
     local_only: bool = False
@@ -63,3 +103,72 @@ class ExecutionContext:
     user_id: str | None = None
     allowance: Allowance | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def request(self) -> ChatRequest | None:
+        """For a strategy: the request that a client is choosing a model for. Otherwise `None`."""
+        return selecting_for.get()
+
+    def within(self, outer: ExecutionContext) -> ExecutionContext:
+        """A copy, with the same `metadata`, that loosens none of `outer`'s rules."""
+        return replace(
+            self,
+            local_only=self.local_only or outer.local_only,
+            allowance=outer.allowance.around(self.allowance) if outer.allowance else self.allowance,
+            user_id=outer.user_id if self.user_id is None else self.user_id,
+            request_id=self.request_id or outer.request_id,
+        )
+
+
+selecting_for: ContextVar[ChatRequest | None] = ContextVar("modelreg_request", default=None)
+"""Kept apart from the context, which calls may share."""
+_in_use: ContextVar[ExecutionContext | None] = ContextVar("modelreg_context", default=None)
+
+
+@contextmanager
+def use_context(context: ExecutionContext) -> Iterator[ExecutionContext]:
+    """The context of each call inside that passes none. One that passes its own can't loosen this one."""
+    _require("use_context's argument", context, ExecutionContext, "an ExecutionContext")
+    token = _in_use.set(context := read_context(context))
+    try:
+        yield context
+    finally:
+        _in_use.reset(token)
+
+
+def read_context(context: ExecutionContext | None) -> ExecutionContext:
+    """The context that a call runs under: checked, and bound by `use_context`."""
+    outer = _in_use.get()
+    if context is None:
+        return outer or ExecutionContext()
+    if not isinstance(context, ExecutionContext):
+        raise InvalidRequestError(
+            "The context must be an ExecutionContext, such as ExecutionContext(tier=1)."
+        )
+    if (limit := context.timeout_ms) is not None and not (isinstance(limit, int | float) and limit > 0):
+        raise InvalidRequestError("timeout_ms must be a number above 0.")
+    if type(context.metadata) is not dict:
+        _require("metadata", context.metadata, MutableMapping, "a dict")
+    if not (type(context.local_only) is type(context.allow_fallback) is bool):
+        for name in ("local_only", "allow_fallback"):
+            _require(name, getattr(context, name), (int, NoneType), "True or False")
+    if context.allowance is not None:
+        _require("allowance", context.allowance, Allowance, "an Allowance")
+    return context if outer is None or outer is context else context.within(outer)
+
+
+def _dollars(name: str, amount: object) -> Decimal | None:
+    if amount is None:
+        return None
+    if (
+        not isinstance(amount, Decimal | int | float)
+        or isinstance(amount, bool)
+        or not 0 <= float(amount) < inf
+    ):
+        raise InvalidRequestError(f"An Allowance's {name} must be an amount from 0, such as Decimal('20').")
+    return Decimal(str(amount))
+
+
+def _require(name: str, value: object, kind: type | tuple[type, ...], wanted: str) -> None:
+    if not isinstance(value, kind):
+        raise InvalidRequestError(f"{name} must be {wanted}, not {type(value).__name__}.")

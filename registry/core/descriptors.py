@@ -9,6 +9,8 @@ from msgspec import Struct, structs
 
 
 class Mergeable(Struct, frozen=True):
+    """A value whose unset fields can be filled from another."""
+
     def merged(self, newer: Self) -> Self:
         """`newer`'s values where it sets them, and ours elsewhere."""
         pairs = zip(structs.astuple(self), structs.astuple(newer), strict=True)
@@ -16,11 +18,15 @@ class Mergeable(Struct, frozen=True):
 
 
 class ModelStatus(StrEnum):
+    """Whether a model may be selected."""
+
     AVAILABLE = "AVAILABLE"
     UNAVAILABLE = "UNAVAILABLE"
 
 
 class ModelCapabilities(Mergeable, frozen=True):
+    """What a model can do."""
+
     streaming: bool | None = None
     tool_calling: bool | None = None
     multimodal: bool | None = None
@@ -30,6 +36,8 @@ class ModelCapabilities(Mergeable, frozen=True):
 
 
 class ModelOptions(Mergeable, frozen=True):
+    """How a model should generate its answer."""
+
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -52,10 +60,12 @@ NO_OPTIONS = ModelOptions()
 
 
 class ModelDescriptor(Mergeable, frozen=True):
+    """What the registry knows of one model."""
+
     model_id: str
     display_name: str | None = None
     provider: str | None = None
-    tier: int | None = None
+    tier: int | str | None = None
     version: str | None = None
     status: ModelStatus = ModelStatus.AVAILABLE
     capabilities: ModelCapabilities = ModelCapabilities()

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 
 class RegistryError(Exception):
+    """The base of every error that modelreg raises."""
+
     attempts: tuple[Attempt, ...] = ()
     retry_after: float | None = None
     """Seconds until a retry can work, where that is known."""
@@ -35,10 +37,14 @@ class RegistryError(Exception):
 
 
 class ConfigError(RegistryError):
+    """The configuration, or a part that the application supplied, is wrong."""
+
     error_kind = "configuration"
 
 
 class MissingExtraError(ConfigError):
+    """A feature needs an optional dependency that is not installed."""
+
     @classmethod
     def of(cls, extra: str, feature: str) -> MissingExtraError:
         return cls(f"{feature} needs the '{extra}' extra. In modelreg's folder: pip install '.[{extra}]'")
@@ -60,10 +66,14 @@ class ModelSelectionError(RegistryError):
 
 
 class BudgetExceededError(ModelSelectionError):
+    """No model could be asked, and a budget was among the reasons."""
+
     error_kind = "budget"
 
 
 class StoreError(RegistryError):
+    """The state store cannot be read or written."""
+
     error_kind = "store"
 
 
@@ -87,6 +97,8 @@ class ProviderError(RegistryError):
 
 
 class ConnectionFailedError(ProviderError):
+    """The server could not be reached, or the connection broke."""
+
     error_kind = "connection"
     sent = False
     """The request may have reached the server, and so may be billed."""
@@ -95,42 +107,60 @@ class ConnectionFailedError(ProviderError):
 
 
 class ServerError(ProviderError):
+    """The server failed, or sent a reply that cannot be read."""
+
     error_kind = "server"
 
 
 class RequestTimeoutError(ProviderError):
+    """An attempt, or the whole call, ran out of time."""
+
     error_kind = "timeout"
 
 
 class RateLimitError(ProviderError):
+    """The provider asks for fewer requests."""
+
     error_kind = "rate_limit"
 
 
 class QuotaError(ProviderError):
+    """The account's credit is spent."""
+
     error_kind = "quota"
 
 
 class ModelNotFoundError(ProviderError):
+    """The server does not have the model."""
+
     error_kind = "model_not_found"
 
 
 class ContextLengthError(ProviderError):
+    """The prompt does not fit the model's context window."""
+
     error_kind = "context_length"
 
 
 class BadRequestError(ProviderError):
+    """The model does not take this request. Another may."""
+
     error_kind = "bad_request"
     rejected_option: str | None = None
     """The `ModelOptions` field that the server named as unsupported."""
 
 
 class AuthenticationError(ProviderError):
+    """The provider refused the credentials."""
+
     error_kind = "authentication"
     sent = True
     """False where signing in failed first: as with a missing key, the next candidate is then tried."""
 
 
 class ContentFilterError(ProviderError):
+    """The model refused to answer, or a filter blocked the prompt or the answer."""
+
     error_kind = "content_filter"
 
 

@@ -6,6 +6,8 @@ from weakref import WeakSet
 
 
 class ForkAware(Protocol):
+    """A part that must start afresh in a forked child."""
+
     def after_fork(self) -> None: ...
 
 

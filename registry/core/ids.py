@@ -1,4 +1,4 @@
-"""IDs for requests and claims. They must be unique but not secret, so they need no system call."""
+"""IDs for requests and reservations. They must be unique but not secret, so they need no system call."""
 
 from random import Random
 
@@ -18,3 +18,8 @@ reset_after_fork(_source)
 
 def new_id() -> str:
     return _source.getrandbits(128).to_bytes(16).hex()
+
+
+def random_share() -> float:
+    """From 0 up to 1."""
+    return _source.random()

@@ -13,7 +13,13 @@ SLOT_SECONDS = 300
 """The timeline's step. Midnight in every time zone falls on one."""
 
 
+Group = tuple[str, str, str]
+"""A tier with a canary, `canary` or `primary`, and that model."""
+
+
 class CallRecord(Struct, frozen=True, gc=False):
+    """What the ledger keeps of one call."""
+
     request_id: str
     started_at: float
     operation: str
@@ -21,6 +27,7 @@ class CallRecord(Struct, frozen=True, gc=False):
     user_id: str | None
     allowance: str | None
     layer: int | None
+    """1 or 2, where the request asked for that layer."""
     requested_model: str | None
     model_id: str | None
     """Who answered; `None` for a failed call."""
@@ -37,6 +44,12 @@ class CallRecord(Struct, frozen=True, gc=False):
     """Stored without `error`, since a provider may quote the prompt in it."""
     passed_over: tuple[tuple[str, str], ...]
     """Each model that a guard refused, with that guard's name."""
+    tier: str | None = None
+    """The name of the tier whose models and rules served it, such as `layer1`."""
+    group: tuple[str, str] | None = None
+    """In a tier with a canary: `canary` or `primary`, and that model. It stays if a backup answers."""
+    counts: tuple[tuple[str, int], ...] = ()
+    """What a feature counted in this call, by name. Reports add these up."""
 
 
 class Tally(NamedTuple):
@@ -59,11 +72,18 @@ class Tally(NamedTuple):
 
 
 class MonthTotals(Struct, frozen=True):
+    """The sums from which a month's report is made."""
+
     timeline: Mapping[int, Tally]
     by_model: Mapping[str, Tally]
     """These count attempts, so that each model bears what it cost."""
     by_user: Mapping[str, Tally]
-    """Calls without a user are under the empty name."""
+    """Calls without a user are under the empty name, as are those without a caller or a tier."""
+    by_caller: Mapping[str, Tally]
+    by_tier: Mapping[str, Tally]
+    by_group: Mapping[Group, Tally]
+    group_latencies_ms: Mapping[Group, Mapping[float, int]]
+    counts: Mapping[str, int]
     fallbacks_by_cause: Mapping[str, int]
     latencies_ms: Mapping[float, int]
     """How many answered calls took each time, to within 1%."""
@@ -72,6 +92,8 @@ class MonthTotals(Struct, frozen=True):
 
 
 class Ledger(Protocol):
+    """Keeps call records and their totals."""
+
     def append_calls(self, records: Sequence[CallRecord]) -> None:
         """Atomic for up to 1,000 records. More are written in steps of that size."""
 

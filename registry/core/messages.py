@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import base64
 import mimetypes
+from collections.abc import Iterable
+from os import PathLike
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from registry.core.errors import InvalidRequestError
 
+T = TypeVar("T")
 Role = Literal["system", "user", "assistant", "tool"]
 
 
@@ -24,11 +27,11 @@ class Image(Struct, frozen=True):
 
     @classmethod
     def from_bytes(cls, content: bytes, media_type: str) -> Image:
-        return cls(base64.b64encode(content).decode(), media_type)
+        return cls(_base64(content), media_type)
 
     @classmethod
     def from_file(cls, path: str | Path) -> Image:
-        media_type = mimetypes.guess_type(path)[0] or ""
+        media_type = _media_type(path)
         if not media_type.startswith("image/"):
             raise InvalidRequestError(f"{path} is not named like an image. Use Image.from_bytes.")
         return cls.from_bytes(Path(path).read_bytes(), media_type)
@@ -37,7 +40,37 @@ class Image(Struct, frozen=True):
         return f"Image({self.media_type or 'url'})"
 
 
+class Document(Struct, frozen=True):
+    """A PDF or a text file in a message, as base64 `data`."""
+
+    data: str
+    media_type: str
+    name: str = ""
+
+    @classmethod
+    def from_bytes(cls, content: bytes, media_type: str = "application/pdf", name: str = "") -> Document:
+        return cls(_base64(content), media_type, name)
+
+    @classmethod
+    def from_file(cls, path: str | Path) -> Document:
+        media_type = _media_type(path)
+        if media_type != "application/pdf" and not media_type.startswith("text/"):
+            raise InvalidRequestError(f"{path} is not named like a PDF or text. Use Document.from_bytes.")
+        return cls.from_bytes(Path(path).read_bytes(), media_type, Path(path).name)
+
+    def __repr__(self) -> str:
+        return f"Document({self.media_type})"
+
+
+class CacheMarker(Struct, frozen=True):
+    """Asks the provider to cache the prompt up to this place. `ttl` is the provider's, such as `1h`."""
+
+    ttl: str | None = None
+
+
 class ToolCall(Struct, frozen=True):
+    """A model's request to run one tool."""
+
     id: str
     name: str
     arguments: dict[str, Any]
@@ -53,22 +86,79 @@ class Thought(Struct, frozen=True):
     tool_call_id: str = ""
 
 
+Part = str | Image | Document | Thought | ToolCall | CacheMarker
+
+
 class Message(Struct, frozen=True):
+    """One turn of a conversation. `content` is text, or parts in order."""
+
     role: Role
-    content: str | tuple[str | Image, ...] = ""
+    content: str | tuple[Part, ...] = ""
     tool_calls: tuple[ToolCall, ...] = ()
+    """They follow `content`, unless it gives them places of their own."""
     tool_call_id: str = ""
     name: str = ""
-    thoughts: tuple[Thought, ...] = ()
+
+    def __post_init__(self) -> None:
+        if isinstance(self.content, str):
+            return
+        if not isinstance(self.content, tuple | list) or not all(isinstance(p, Part) for p in self.content):
+            raise InvalidRequestError(
+                "A message's content is text, or a tuple of parts such as text and Image."
+            )
+        structs.force_setattr(self, "content", tuple(self.content))
+        if placed := self._parts_of(ToolCall):
+            if self.tool_calls and tuple(self.tool_calls) != placed:
+                raise InvalidRequestError(
+                    "A message has tool calls in its content, and others in tool_calls."
+                )
+            structs.force_setattr(self, "tool_calls", placed)
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        """All of the message in order, with its tool calls."""
+        if isinstance(self.content, str):
+            return (self.content, *self.tool_calls) if self.content else tuple(self.tool_calls)
+        return self.content if self._parts_of(ToolCall) else (*self.content, *self.tool_calls)
+
+    def with_parts(self, parts: Iterable[Part]) -> Message:
+        """A copy that holds these parts. Where they are one text and then calls, `content` is that text."""
+        content = tuple(parts)
+        calls = tuple(part for part in content if isinstance(part, ToolCall))
+        if calls and content[-len(calls) :] == calls:
+            content = content[: -len(calls)]
+        lone = content[0] if len(content) == 1 else None if content else ""
+        return Message(
+            self.role, lone if isinstance(lone, str) else content, calls, self.tool_call_id, self.name
+        )
 
     @property
     def text(self) -> str:
-        if isinstance(self.content, str):
-            return self.content
-        return "\n".join(part for part in self.content if isinstance(part, str))
+        return self.content if isinstance(self.content, str) else "\n".join(self._parts_of(str))
 
     @property
     def images(self) -> tuple[Image, ...]:
-        if isinstance(self.content, str):
-            return ()
-        return tuple(part for part in self.content if isinstance(part, Image))
+        return () if isinstance(self.content, str) else self._parts_of(Image)
+
+    @property
+    def documents(self) -> tuple[Document, ...]:
+        return () if isinstance(self.content, str) else self._parts_of(Document)
+
+    @property
+    def thoughts(self) -> tuple[Thought, ...]:
+        return () if isinstance(self.content, str) else self._parts_of(Thought)
+
+    def _parts_of(self, kind: type[T]) -> tuple[T, ...]:
+        return tuple([part for part in self.content if isinstance(part, kind)])
+
+
+def _base64(content: bytes) -> str:
+    if not isinstance(content, bytes | bytearray | memoryview):
+        raise InvalidRequestError(f"from_bytes takes bytes, not {type(content).__name__}.")
+    return base64.b64encode(content).decode()
+
+
+def _media_type(path: str | Path) -> str:
+    if not isinstance(path, str | PathLike):
+        raise InvalidRequestError(f"from_file takes a path, not {type(path).__name__}.")
+    return mimetypes.guess_type(path)[0] or ""

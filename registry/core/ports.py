@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from msgspec import Struct
 
 from registry.core.reply import Completion
-from registry.core.request import ChatRequest
+from registry.core.request import ChatRequest, EmbeddingRequest
 from registry.core.runtime import Runtime, Server
 
 T = TypeVar("T")
 Work = Callable[..., Coroutine[Any, Any, Any]]
+Vectors = Sequence[Sequence[float]]
 Runner = Callable[[Coroutine[Any, Any, Any]], Any]
 
 
@@ -21,10 +22,17 @@ Runner = Callable[[Coroutine[Any, Any, Any]], Any]
 class ChatModel(Protocol):
     """A model that can answer. An application's own needs only `complete`, which may be async.
 
-    One whose prompts never leave the premises also sets `local = True`.
+    One whose prompts never leave the premises also sets `local = True`. To stream, it adds `stream`.
     """
 
     def complete(self, request: ChatRequest) -> Completion | str | Awaitable[Completion | str]: ...
+
+
+@runtime_checkable
+class EmbeddingModel(Protocol):
+    """An application's own model of embeddings. As with `ChatModel`, it may be async and set `local`."""
+
+    def embed(self, request: EmbeddingRequest) -> Vectors | Awaitable[Vectors]: ...
 
 
 class Clock:
@@ -53,6 +61,8 @@ class Deadline:
 
 
 class HttpRequest(Struct):
+    """One request, ready for a transport."""
+
     method: str
     url: str
     headers: Mapping[str, str]
@@ -65,6 +75,8 @@ class HttpRequest(Struct):
 
 
 class HttpResponse(Protocol):
+    """A reply whose body is read piece by piece."""
+
     status: int
 
     @property
@@ -98,6 +110,19 @@ class Workers(Protocol):
         """Cancels those that run. A thread cannot be cancelled, and ends by itself."""
 
 
+class Items(Protocol):
+    """What an application's generator yields, read one item at a time."""
+
+    async def next(self, timeout: float) -> Any:
+        """The next item, or `END`. Raises what the generator raised, or `RequestTimeoutError`."""
+
+    def close(self) -> None:
+        """Stops the generator, at once or at its next item."""
+
+
+END: Any = object()
+
+
 class Driver(Protocol):
     """How the engine waits. The blocking driver never suspends, so its coroutines need no event loop."""
 
@@ -108,6 +133,12 @@ class Driver(Protocol):
 
     async def call(self, function: Callable[..., Any], *args: Any, timeout: float | None = None) -> Any:
         """Runs code that may block or be async: an application's model or tool, or a cloud SDK."""
+
+    async def wait_for(self, awaitable: Awaitable[T], timeout: float | None) -> T:
+        """Awaits what an application's async code has returned."""
+
+    def iterate(self, function: Callable[..., Any], *args: Any) -> Items:
+        """Starts an application's generator, which may block or be async."""
 
     async def query(self, function: Callable[..., T], *args: Any) -> T:
         """Runs a store operation, after all that were queried or deferred before it."""
@@ -122,5 +153,7 @@ class Driver(Protocol):
 
 
 class Signer(Protocol):
+    """Signs requests with a cloud identity."""
+
     def sign(self, request: HttpRequest) -> Mapping[str, str]:
         """The headers that prove a cloud identity. May block. Raises `AuthenticationError`."""

@@ -22,6 +22,8 @@ Cause = Literal[
 
 
 class Refusal(Struct, frozen=True, gc=False):
+    """A guard's reason to pass a candidate over."""
+
     cause: Cause
     reason: str
     retry_after: float | None = None

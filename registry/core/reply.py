@@ -7,7 +7,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 from msgspec import Struct
 
-from registry.core.messages import Message, Thought, ToolCall
+from registry.core.messages import Message, Part, ToolCall
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 OutputT = TypeVar("OutputT")
@@ -38,16 +38,31 @@ NO_USAGE = Usage()
 
 
 class Completion(Struct, frozen=True):
+    """One model's answer."""
+
     text: str = ""
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     finish_reason: FinishReason = "stop"
     usage: Usage | None = None
     """`None` where the provider reported none."""
-    thoughts: tuple[Thought, ...] = ()
+    parts: tuple[Part, ...] = ()
+    """The answer in the model's order, where it has signed reasoning or text after a call."""
+
+    def message(self) -> Message:
+        """This answer as the next turn. `text` and `tool_calls` win over `parts` where they were changed."""
+        if not self.parts:
+            return Message("assistant", self.text, tuple(self.tool_calls))
+        turn = Message("assistant").with_parts(self.parts)
+        said = "".join([part for part in self.parts if isinstance(part, str)])
+        if said == self.text and turn.tool_calls == tuple(self.tool_calls):
+            return turn
+        return turn.with_parts([*turn.thoughts, *filter(None, [self.text]), *self.tool_calls])
 
 
 class Attempt(Struct, frozen=True, gc=False):
+    """The record of one try of one model."""
+
     model_id: str
     runtime: str
     latency_ms: float
@@ -65,6 +80,8 @@ class Attempt(Struct, frozen=True, gc=False):
 
 
 class Reply(Struct, Generic[OutputT]):
+    """A call's answer, with who gave it, why, and at what cost."""
+
     text: str
     reasoning: str
     tool_calls: list[ToolCall]
@@ -82,8 +99,14 @@ class Reply(Struct, Generic[OutputT]):
     messages: tuple[Message, ...]
     """The conversation with this answer at its end, ready for the next turn."""
 
+    def as_completion(self) -> Completion:
+        calls, parts = tuple(self.tool_calls), self.messages[-1].parts
+        return Completion(self.text, self.reasoning, calls, self.finish_reason, self.usage, parts)
+
 
 class Embeddings(Struct):
+    """One vector for each text, with who made them and at what cost."""
+
     vectors: list[list[float]]
     model_id: str
     usage: Usage
@@ -94,11 +117,24 @@ class Embeddings(Struct):
 
 
 class TextDelta(Struct, frozen=True, gc=False):
+    """The next piece of a streamed answer's text."""
+
     text: str
 
 
 class ReasoningDelta(Struct, frozen=True, gc=False):
+    """The next piece of a streamed answer's reasoning."""
+
     text: str
+
+
+class ToolCallDelta(Struct, frozen=True, gc=False):
+    """A piece of the JSON arguments of the answer's call number `index`. The whole `ToolCall` follows."""
+
+    index: int
+    id: str
+    name: str
+    arguments: str
 
 
 class Restart(Struct, frozen=True):
@@ -107,4 +143,5 @@ class Restart(Struct, frozen=True):
     reason: str
 
 
-StreamEvent = TextDelta | ReasoningDelta | ToolCall | Restart
+Delta = TextDelta | ReasoningDelta | ToolCallDelta
+StreamEvent = Delta | ToolCall | Restart

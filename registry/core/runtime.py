@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from registry.core.descriptors import ModelCapabilities
-from registry.stores.contract import RateLimit
+from registry.core.limits import RateLimit
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -40,6 +40,8 @@ class Provider:
 
 @dataclass(frozen=True, slots=True)
 class Server:
+    """One address of a runtime."""
+
     url: str
     """Without a password or a trailing slash, so safe to show."""
     proxy: str | None = field(default=None, repr=False)
@@ -49,6 +51,8 @@ class Server:
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Runtime:
+    """A provider's servers, with the key and settings for them."""
+
     id: str
     provider: Provider
     servers: tuple[Server, ...]

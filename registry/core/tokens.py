@@ -19,6 +19,8 @@ _USUAL_IMAGE_TOKENS = 1000
 
 
 class Size(Struct, frozen=True):
+    """The size of a text, and the token counts that follow from it."""
+
     utf8_bytes: int
     overhead_tokens: int = 0
     images: int = 0

@@ -8,14 +8,14 @@ from math import inf
 from registry.core.context import ExecutionContext
 from registry.core.errors import ProviderError, RegistryError
 from registry.core.ports import Deadline, Driver
-from registry.core.refusal import Refusal
 from registry.core.reply import StreamEvent
-from registry.execution.attempt import AttemptReservation
+from registry.execution.attempt import RunningAttempt
 from registry.execution.final_error import final_error
-from registry.execution.job import AttemptTimer, Job
+from registry.execution.job import Job
 from registry.execution.recorder import CallRecorder
-from registry.execution.schedule import NextAttempt, RetrySchedule
+from registry.execution.schedule import RetrySchedule
 from registry.execution.services import Services
+from registry.selection.guards import AttemptReservation
 from registry.selection.plan import Plan
 from registry.selection.scope import current_scope
 from registry.transports.requests import cleaned
@@ -25,103 +25,100 @@ _TIMER_SLACK = 0.002
 
 
 class Call:
-    _ticket: AttemptReservation | None = None
+    """Tries a job on a plan's candidates until one answers, or none is left."""
+
+    _running: RunningAttempt | None = None
     _last_error: ProviderError | None = None
 
     def __init__(
-        self, services: Services, driver: Driver, plan: Plan, context: ExecutionContext, job: Job
+        self,
+        services: Services,
+        driver: Driver,
+        plan: Plan,
+        context: ExecutionContext,
+        job: Job,
+        deadline: Deadline,
     ) -> None:
         self._services = services
         self._driver = driver
         self._plan = plan
-        self._allowance = context.allowance
+        self._context = context
         self._job = job
+        self._deadline = deadline
         self._scope = current_scope.get()
-        clock = services.clock
-        ends_at = inf if context.timeout_ms is None else clock.monotonic() + context.timeout_ms / 1000
-        self._limits = AttemptTimer(Deadline(clock, ends_at), plan.policy, ends_at)
-        self._schedule = RetrySchedule(plan, clock, ends_at)
+        self._schedule = RetrySchedule(plan, services.clock, deadline.at)
         self._turns = self._schedule.turns()
         self.recorder = CallRecorder(services, plan, context, job, self._schedule.setbacks, self._scope)
 
     async def advance(self) -> Sequence[StreamEvent] | None:
         """The next events for a caller who streams, or `None` once a model has answered in full."""
         try:
-            while ticket := self._ticket or await self._next_ticket():
+            while attempt := self._running or await self._next_attempt():
                 try:
-                    events = await ticket.exchange.read(self._driver, ticket.lease.position, self._limits)
+                    events = await attempt.exchange.read(self._driver, attempt.lease.position, attempt.timer)
                 except ProviderError as raised:
-                    error = cleaned(raised, ticket.candidate.entry.runtime)
+                    error = cleaned(raised, attempt.reservation.candidate.entry.runtime)
                 else:
                     if events is None:
-                        self._ticket = None
-                        self.recorder.answered(ticket.candidate, ticket.settle(True))
+                        self._running = None
+                        self._job.answered(attempt.work)
+                        self.recorder.answered(attempt.reservation.candidate, attempt.settle(True))
+                    else:
+                        self._job.deliver(attempt.work, events)
                     return events
-                if not self._survive(ticket, error):
+                if not self._survive(attempt, error):
                     break
         except BaseException as exit_:
-            self.abandon(exit_.error_kind if isinstance(exit_, RegistryError) else "cancelled")
+            self.abandon(
+                getattr(exit_, "error_kind", "error" if isinstance(exit_, Exception) else "cancelled")
+            )
             raise
         raise self._give_up()
 
     def abandon(self, kind: str = "cancelled") -> None:
         """Closes the upstream connection and settles. It never waits, so it works during cancellation."""
-        if ticket := self._ticket:
-            self._ticket = None
-            self.recorder.attempted(ticket.settle(False, kind))
+        if attempt := self._running:
+            self._running = None
+            self.recorder.attempted(attempt.settle(False, kind))
         self.recorder.unanswered(kind)
 
-    async def _next_ticket(self) -> AttemptReservation | None:
+    async def _next_attempt(self) -> RunningAttempt | None:
         for turn in self._turns:
             if turn.wait > 0:
                 await self._driver.sleep(turn.wait)
             if self._out_of_time():
                 break
-            ticket = AttemptReservation(self._services, self._driver, self._plan, turn)
-            if refusal := self._standing_refusal(turn) or await ticket.admit(
-                turn, self._job, self._allowance
-            ):
+            work = await self._job.prepare(self._plan, turn.candidate)
+            reservation = AttemptReservation(self._plan, turn.candidate, self._context, work, self._scope)
+            reservation.tried, reservation.last_resort = turn.tried, turn.last_resort
+            if refusal := await self._services.guards.reserve(reservation, self._driver):
                 self._schedule.refused(turn.candidate, refusal)
                 continue
-            self._ticket = ticket
+            self._running = RunningAttempt(self._services, self._driver, reservation, work, self._deadline)
             self.recorder.turn_to(turn.candidate)
-            return ticket
+            return self._running
         return None
 
-    def _standing_refusal(self, turn: NextAttempt) -> Refusal | None:
-        candidate = turn.candidate
-        if (
-            self._scope
-            and not candidate.refusal
-            and (reason := self._scope.passes_over(self._plan, candidate))
-        ):
-            return Refusal("switched", reason)
-        return candidate.refusal or self._job.refusal(candidate)
-
-    def _survive(self, ticket: AttemptReservation, error: ProviderError) -> bool:
+    def _survive(self, attempt: RunningAttempt, error: ProviderError) -> bool:
         """Settles a failed attempt, and says whether the call goes on."""
-        candidate, kind, policy = ticket.candidate, error.error_kind, self._plan.policy
-        self._ticket, self._last_error = None, error
+        candidate, route = attempt.reservation.candidate, attempt.reservation.route
+        kind, policy = error.error_kind, self._plan.policy
+        self._running, self._last_error = None, error
         # The caller's own deadline is no fault of the server's.
-        verdict = False if kind == "timeout" and self._out_of_time() else error
-        self.recorder.attempted(ticket.settle(verdict, kind, str(error)))
-        mendable = self._job.can_mend(error, candidate, ticket.route)
-        self._schedule.failed(
-            candidate, error, ticket.lease.position, len(ticket.route.pool.endpoints), mendable
-        )
-        return policy.fails_over_on(error) and self._job.recover(error, candidate, policy)
+        outcome = False if kind == "timeout" and self._out_of_time() else error
+        self.recorder.attempted(attempt.settle(outcome, kind, str(error)))
+        mendable = self._job.can_mend(attempt.work, error, route)
+        self._schedule.failed(candidate, error, attempt.lease.position, len(route.pool.endpoints), mendable)
+        return policy.fails_over_on(error) and self._job.recover(attempt.work, error, policy)
 
     def _give_up(self) -> RegistryError:
-        recorder = self.recorder
+        recorder, setbacks = self.recorder, self._schedule.setbacks
         error = self._job.final_error(
-            final_error(
-                self._plan, recorder.attempts, self._schedule.setbacks, self._last_error, self._out_of_time()
-            )
+            final_error(self._plan, recorder.attempts, setbacks, self._last_error, self._out_of_time())
         )
         error.attempts, error.request_id = tuple(recorder.attempts), recorder.request_id
         recorder.unanswered(error.error_kind)
         return error
 
     def _out_of_time(self) -> bool:
-        ends_at = self._limits.call_ends_at
-        return ends_at < inf and self._services.clock.monotonic() >= ends_at - _TIMER_SLACK
+        return self._deadline.at < inf and self._deadline.remaining() <= _TIMER_SLACK

@@ -5,16 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from registry.core.errors import InvalidRequestError, ProviderError, RegistryError, ServerError
-from registry.core.ports import Driver
+from registry.advisors.attempt import ModelAttempt
+from registry.advisors.chain import AdvisedCall
+from registry.core.errors import ConfigError, InvalidRequestError, ProviderError, RegistryError, ServerError
+from registry.core.ports import Driver, Vectors
 from registry.core.refusal import Refusal
-from registry.core.reply import NO_USAGE, Usage
+from registry.core.reply import NO_USAGE, StreamEvent, Usage
+from registry.core.request import EmbeddingRequest
 from registry.core.tokens import Size, utf8_length
 from registry.execution.http_exchange import HttpExchange
 from registry.execution.job import AttemptTimer, Exchange
-from registry.health.routes import Route, RuntimeLink
-from registry.selection.plan import CallPolicy, Candidate
-from registry.transports import requests as wire
+from registry.execution.own_chat import OwnExchange
+from registry.health.routes import Route
+from registry.selection.plan import CallPolicy, Candidate, Plan
+from registry.transports.requests import RuntimeLink, read_body
 
 _BATCH_BYTES = 250_000
 """OpenAI takes at most 300,000 tokens a request, and no token is shorter than a byte."""
@@ -22,31 +26,92 @@ _TOKENS_AROUND_A_TEXT = 4
 
 
 class EmbeddingJob:
+    """One embedding call's state between its attempts."""
+
     operation = "embed"
     finish_reason: str | None = None
+    advice: AdvisedCall | None = None
+    given: Vectors | None = None
+    """An advisor's vectors, which stand in for the model's."""
 
-    def __init__(self, texts: Sequence[str], dimensions: int | None) -> None:
-        self.texts = texts
-        self.dimensions = dimensions
+    def __init__(self, request: EmbeddingRequest) -> None:
+        self._request = request
         self.vectors: list[list[float]] = []
         self.usage = NO_USAGE
         self.notes: dict[str, Any] = {}
+        self.counts: dict[str, int] = {}
 
-    def refusal(self, candidate: Candidate) -> Refusal | None:
-        return None
+    async def prepare(self, plan: Plan, candidate: Candidate) -> EmbeddingWork:
+        left = EmbeddingRequest(self._request.texts[len(self.vectors) :], self._request.dimensions)
+        work = EmbeddingWork(
+            left, left.dimensions or (len(self.vectors[0]) if self.vectors else 0), self.given
+        )
+        if self.advice and not candidate.refusal:
+            work.advised = advised = ModelAttempt(plan, candidate, left)
+            await self.advice.before_attempt(advised)
+            if not isinstance(advised.request, EmbeddingRequest) or len(advised.request.texts) != len(
+                left.texts
+            ):
+                raise ConfigError("An advisor's before_attempt must keep the number of texts to embed.")
+            work.request = advised.request
+        return work
 
-    def exchange(self, candidate: Candidate, route: Route, under_budget: bool) -> Exchange:
-        assert route.link is not None
-        return _EmbeddingExchange(self, route, route.link, under_budget)
+    def deliver(self, work: EmbeddingWork, events: Sequence[StreamEvent]) -> None:
+        """Embeddings give no events."""
 
-    def can_mend(self, error: ProviderError, candidate: Candidate, route: Route) -> bool:
+    def answered(self, work: EmbeddingWork) -> None:
+        self.vectors += work.vectors
+        self.usage += work.usage
+        self.notes = work.advised.metadata if work.advised else {}
+
+    def can_mend(self, work: EmbeddingWork, error: ProviderError, route: Route) -> bool:
         return False
 
-    def recover(self, error: ProviderError, candidate: Candidate, policy: CallPolicy) -> bool:
-        return True
+    def recover(self, work: EmbeddingWork, error: ProviderError, policy: CallPolicy) -> bool:
+        self.answered(work)
+        return self.given is None
 
     def final_error(self, error: RegistryError) -> RegistryError:
         return error
+
+
+class EmbeddingWork:
+    """One attempt at the texts that are still without a vector."""
+
+    outlasts_timeout = True
+    advised: ModelAttempt | None = None
+
+    def __init__(self, request: EmbeddingRequest, width: int, given: Vectors | None) -> None:
+        self.request = request
+        self.vectors: list[list[float]] = []
+        self.usage = NO_USAGE
+        self._width = width
+        self._given = given
+
+    def refusal(self) -> Refusal | None:
+        return None
+
+    def forecast(self, route: Route, under_budget: bool) -> tuple[Usage, int]:
+        texts = self.request.texts
+        return _estimate(texts, generous=True), _estimate(texts, generous=False).input_tokens
+
+    def exchange(self, route: Route, under_budget: bool) -> Exchange:
+        exchange: Exchange = (
+            _ServerEmbedding(self, route, route.link, under_budget)
+            if route.link
+            else _OwnEmbedding(self, route.entry.bean, self._given, under_budget)
+        )
+        exchange.adjustments = tuple(self.advised.adjustments) if self.advised else ()
+        return exchange
+
+    def add(self, vectors: list[list[float]], texts: int, usage: Usage) -> None:
+        if len(vectors) != texts:
+            raise ServerError(f"{len(vectors)} vectors came back for {texts} texts")
+        self._width = width = self._width or (len(vectors[0]) if vectors else 0)
+        if any(len(vector) != width for vector in vectors):
+            raise ServerError(f"a vector does not have the expected {width} dimensions")
+        self.vectors += vectors
+        self.usage += usage
 
 
 def _estimate(texts: Sequence[str], generous: bool) -> Usage:
@@ -54,56 +119,67 @@ def _estimate(texts: Sequence[str], generous: bool) -> Usage:
     return Usage(size.at_most if generous else size.about, estimated=True)
 
 
-class _EmbeddingExchange(HttpExchange):
-    def __init__(self, job: EmbeddingJob, route: Route, link: RuntimeLink, under_budget: bool) -> None:
-        super().__init__(route, link, under_budget)
-        self._job = job
-        self._used = NO_USAGE
-        self._unanswered: Sequence[str] = ()
-        # Input is all that embeddings cost, so what was sent bounds the bill.
-        self.whole = True
+class _OwnEmbedding(OwnExchange):
+    whole = True
 
-    def forecast(self) -> tuple[Usage, int]:
-        left = self._job.texts[len(self._job.vectors) :]
-        return _estimate(left, generous=True), _estimate(left, generous=False).input_tokens
+    def __init__(self, work: EmbeddingWork, bean: Any, given: Vectors | None, under_budget: bool) -> None:
+        self._work = work
+        self._bean = bean
+        self._given = given
+        self._usage = NO_USAGE if given is not None else _estimate(work.request.texts, under_budget)
 
     def usage(self, generous: bool) -> Usage:
-        return self._used + _estimate(self._unanswered, generous) if self._unanswered else self._used
+        return self._usage
 
-    async def read(self, driver: Driver, server: int, limits: AttemptTimer) -> None:
-        job = self._job
+    async def read(self, driver: Driver, server: int, timer: AttemptTimer) -> None:
+        request, found = self._work.request, self._given
+        timer.allow(timer.policy.timeout)
+        with self._as_provider_errors():
+            if found is None:
+                found = await driver.call(self._bean.embed, request, timeout=timer.deadline.remaining())
+            vectors = [list(map(float, vector)) for vector in found]
+        self._work.add(vectors, len(request.texts), self._usage)
+
+
+class _ServerEmbedding(HttpExchange):
+    # Input is all that embeddings cost, so what was sent bounds the bill.
+    whole = True
+    _unanswered: Sequence[str] = ()
+
+    def __init__(self, work: EmbeddingWork, route: Route, link: RuntimeLink, under_budget: bool) -> None:
+        super().__init__(route, link, under_budget)
+        self._work = work
+
+    def usage(self, generous: bool) -> Usage:
+        used = self._work.usage
+        return used + _estimate(self._unanswered, generous) if self._unanswered else used
+
+    async def read(self, driver: Driver, server: int, timer: AttemptTimer) -> None:
+        work = self._work
         try:
-            while len(job.vectors) < len(job.texts):
-                limits.allow(limits.policy.timeout)
+            while len(work.vectors) < len(work.request.texts):
+                timer.allow(timer.policy.timeout)
                 self.billable, self._unanswered = False, self._next_batch()
-                await self._embed(self._unanswered, driver, server, limits)
+                await self._embed(self._unanswered, driver, server, timer)
                 self._unanswered = ()
         finally:
             self._unanswered = self._unanswered if self.billable else ()
             self.billable = True
 
-    async def _embed(self, batch: Sequence[str], driver: Driver, server: int, limits: AttemptTimer) -> None:
-        job, codec, target = self._job, self._link.codec, self._route.target
+    async def _embed(self, batch: Sequence[str], driver: Driver, server: int, timer: AttemptTimer) -> None:
+        codec, target = self._link.codec, self._route.target
         try:
-            request = codec.encode_embedding(target, batch, job.dimensions)
+            request = codec.encode_embedding(target, batch, self._work.request.dimensions)
         except UnicodeError:
             raise InvalidRequestError("A text holds a lone surrogate, which is not valid Unicode.") from None
-        body = await wire.read_body(await self._open(driver, server, request, limits.deadline))
+        body = await read_body(await self._open(driver, server, request, timer.deadline))
         self.close()
         vectors, usage = codec.decode_embedding(target, body)
-        if len(vectors) != len(batch):
-            raise ServerError(f"{len(vectors)} vectors came back for {len(batch)} texts")
-        width = job.dimensions or len((job.vectors or vectors)[0])
-        if any(len(vector) != width for vector in vectors):
-            raise ServerError(f"a vector does not have the expected {width} dimensions")
-        usage = usage or _estimate(batch, self._under_budget)
-        job.vectors += vectors
-        job.usage += usage
-        self._used += usage
+        self._work.add(vectors, len(batch), usage or _estimate(batch, self._under_budget))
 
     def _next_batch(self) -> Sequence[str]:
-        start, size = len(self._job.vectors), 0
-        batch = self._job.texts[start : start + self._link.codec.embedding_batch(self._route.target)]
+        start, size = len(self._work.vectors), 0
+        batch = self._work.request.texts[start : start + self._link.codec.embedding_batch(self._route.target)]
         for count, text in enumerate(batch):
             size += utf8_length([text])
             if count and size > _BATCH_BYTES:

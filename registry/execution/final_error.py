@@ -8,31 +8,9 @@ from math import ceil
 from registry.core.errors import ProviderError, RegistryError, RequestTimeoutError
 from registry.core.reply import Attempt
 from registry.execution.schedule import Setback
-from registry.models.entry import ModelEntry
+from registry.health.advice import advice
 from registry.selection.plan import Candidate, Plan
 from registry.selection.strategy import nothing_to_call
-
-_ADVICE = {
-    "connection": "Check that the server is running and that runtimes.{runtime}.base-url is right.",
-    "timeout": "If the model is only slow, raise timeout-ms.",
-    "authentication": "Check the key of runtime '{runtime}'.",
-    "quota": "Check the credit and spending limits of the account behind runtime '{runtime}'.",
-    "model_not_found": "Check the name '{name}': `modelreg check` compares it with the server's list.",
-    "context_length": "Shorten the prompt, or use a model with a larger context window.",
-    "content_filter": "To let another model answer such calls, list content_filter under fail-over-on.",
-}
-_OLLAMA_ADVICE = {
-    "connection": "Check that `ollama serve` is running, and OLLAMA_HOST or runtimes.{runtime}.base-url.",
-    "model_not_found": "Run `ollama pull {name}`.",
-    "context_length": "Shorten the prompt, or raise the model's capabilities.context-window.",
-}
-
-
-def advice(entry: ModelEntry, kind: str) -> str:
-    if entry.runtime is None:
-        return ""
-    template = _OLLAMA_ADVICE.get(kind) if entry.runtime.provider.name == "ollama" else None
-    return (template or _ADVICE.get(kind, "")).format(runtime=entry.runtime.id, name=entry.name)
 
 
 def final_error(
@@ -42,7 +20,7 @@ def final_error(
     last: ProviderError | None,
     out_of_time: bool,
 ) -> RegistryError:
-    refusals = {candidate: loss.refusal for candidate, loss in setbacks.items() if loss.refusal}
+    refusals = {candidate: setback.refusal for candidate, setback in setbacks.items() if setback.refusal}
     if last is None and (refusals or not out_of_time):
         return nothing_to_call(plan, refusals)
 
@@ -52,7 +30,11 @@ def final_error(
         f"{candidate.entry.id}: passed over: {refusal.reason}" for candidate, refusal in refusals.items()
     ]
     tips = dict.fromkeys(advice(entries[each.model_id], each.error_kind or "") for each in attempts)
-    waits = [setback.retry_after for loss in setbacks.values() if (setback := loss.error or loss.refusal)]
+    waits = [
+        ended_by.retry_after
+        for setback in setbacks.values()
+        if (ended_by := setback.error or setback.refusal)
+    ]
     retry_after = min(filter(None, waits), default=None)
     if retry_after:
         tips[f"A retry can work in {ceil(retry_after)} s."] = None

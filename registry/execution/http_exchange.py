@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from registry.core.errors import ConnectionFailedError
 from registry.core.ports import Deadline, Driver, HttpResponse
-from registry.health.routes import Route, RuntimeLink
+from registry.health.routes import Route
 from registry.providers.codec import WireRequest
 from registry.transports import requests as wire
+from registry.transports.requests import RuntimeLink
 
 
 class HttpExchange:
+    """One attempt's request to a server."""
+
     adjustments: tuple[str, ...] = ()
     billable = False
     whole = False

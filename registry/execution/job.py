@@ -7,24 +7,24 @@ from typing import Any, Protocol
 
 from registry.core.errors import ProviderError, RegistryError
 from registry.core.ports import Deadline, Driver
-from registry.core.refusal import Refusal
 from registry.core.reply import StreamEvent, Usage
 from registry.health.routes import Route
-from registry.selection.plan import CallPolicy, Candidate
+from registry.selection.demand import Demand
+from registry.selection.plan import CallPolicy, Candidate, Plan
 
 
 class AttemptTimer:
     """How long one attempt may wait: each wait has its own limit, and none passes the call's."""
 
-    __slots__ = ("call_ends_at", "deadline", "policy")
+    __slots__ = ("_call_ends_at", "deadline", "policy")
 
-    def __init__(self, deadline: Deadline, policy: CallPolicy, call_ends_at: float) -> None:
-        self.deadline = deadline
+    def __init__(self, call_deadline: Deadline, policy: CallPolicy) -> None:
+        self._call_ends_at = call_deadline.at
+        self.deadline = Deadline(call_deadline.clock, call_deadline.at)
         self.policy = policy
-        self.call_ends_at = call_ends_at
 
     def allow(self, seconds: float) -> None:
-        self.deadline.at = min(self.deadline.clock.monotonic() + seconds, self.call_ends_at)
+        self.deadline.at = min(self.deadline.clock.monotonic() + seconds, self._call_ends_at)
 
 
 class Exchange(Protocol):
@@ -36,33 +36,44 @@ class Exchange(Protocol):
     whole: bool
     """It was read to its end, so no more can be billed than was seen."""
 
-    def forecast(self) -> tuple[Usage, int]:
-        """The most that it can use, for budgets; and the tokens to expect, for rate limits."""
-
     def usage(self, generous: bool) -> Usage:
         """As reported, or else estimated: roughly, or if `generous` from above."""
 
-    async def read(self, driver: Driver, server: int, limits: AttemptTimer) -> Sequence[StreamEvent] | None:
-        """The next events for a caller who streams, or `None` once the job has accepted the answer."""
+    async def read(self, driver: Driver, server: int, timer: AttemptTimer) -> Sequence[StreamEvent] | None:
+        """The next events for a caller who streams, or `None` once the answer is accepted."""
 
     def close(self) -> None: ...
 
 
+class Work(Demand, Protocol):
+    """One attempt's own copy of the job. Only the job reads its results, once the loop hands it back."""
+
+    def exchange(self, route: Route, under_budget: bool) -> Exchange: ...
+
+
 class Job(Protocol):
+    """A chat or a batch of embeddings: what a call keeps from one attempt to the next."""
+
     operation: str
     finish_reason: str | None
-    notes: dict[str, Any]
-    """For the reply's metadata."""
+    counts: dict[str, int]
+    """For the ledger."""
 
-    def refusal(self, candidate: Candidate) -> Refusal | None:
-        """Why this model cannot do this job."""
+    @property
+    def notes(self) -> dict[str, Any]:
+        """For the reply's metadata."""
 
-    def exchange(self, candidate: Candidate, route: Route, under_budget: bool) -> Exchange: ...
+    async def prepare(self, plan: Plan, candidate: Candidate) -> Work: ...
 
-    def can_mend(self, error: ProviderError, candidate: Candidate, route: Route) -> bool:
+    def deliver(self, work: Any, events: Sequence[StreamEvent]) -> None:
+        """The caller is about to see these."""
+
+    def answered(self, work: Any) -> None: ...
+
+    def can_mend(self, work: Any, error: ProviderError, route: Route) -> bool:
         """Whether the same model deserves another go at once, with a request changed to suit it."""
 
-    def recover(self, error: ProviderError, candidate: Candidate, policy: CallPolicy) -> bool:
+    def recover(self, work: Any, error: ProviderError, policy: CallPolicy) -> bool:
         """Gets ready for another attempt, or says that what the caller has seen rules one out."""
 
     def final_error(self, error: RegistryError) -> RegistryError: ...

@@ -25,6 +25,8 @@ log = logging.getLogger("modelreg.fallback")
 
 
 class CallRecorder:
+    """Gathers one call's attempts, and reports its end."""
+
     record: CallRecord | None = None
     metadata: dict[str, Any]
     chosen: Candidate | None = None
@@ -60,12 +62,12 @@ class CallRecorder:
         if candidate is not before and self._services.observers.listening:
             cause = self._setbacks[before].first_cause
             switch = ModelSwitched(self.request_id, before.entry.id, candidate.entry.id, cause)
-            self._services.observers.notify(switch)
+            self._services.observers.notify(switch.of(self._context))
 
     def attempted(self, attempt: Attempt) -> None:
         self.attempts.append(attempt)
         if self._services.observers.listening:
-            self._services.observers.notify(AttemptFinished(self.request_id, attempt))
+            self._services.observers.notify(AttemptFinished(self.request_id, attempt).of(self._context))
 
     def answered(self, candidate: Candidate, attempt: Attempt) -> None:
         self.attempted(attempt)
@@ -94,7 +96,7 @@ class CallRecorder:
             self._job.operation,
             None if context.user_id is None else str(context.user_id),
             context.allowance.name if context.allowance else None,
-            plan.selection.layer,
+            asked if isinstance(asked := plan.selection.tier, int) else None,
             plan.selection.model,
             chosen.entry.id if chosen else None,
             chosen.source if chosen else None,
@@ -105,12 +107,21 @@ class CallRecorder:
             attempts[-1].usage if attempts else NO_USAGE,
             None if None in costs else sum(costs),
             tuple(attempts),
-            tuple([(each.entry.id, loss.refusal.cause) for each, loss in setbacks.items() if loss.refusal]),
+            tuple(
+                [
+                    (each.entry.id, setback.refusal.cause)
+                    for each, setback in setbacks.items()
+                    if setback.refusal
+                ]
+            ),
+            plan.tier.name if plan.tier else None,
+            plan.group,
+            tuple(self._job.counts.items()),
         )
         self._services.usage_writer.record(record)
         if self._scope:
             self._scope.finished(plan, record)
-        self._services.observers.call_finished(record)
+        self._services.observers.call_finished(record, context)
 
     def _log_fallback(self, chosen: Candidate) -> None:
         """Kinds only, never a provider's words, which may quote the prompt."""

@@ -23,6 +23,8 @@ _OUTAGES = {"connection", "server", "timeout", "model_not_found", "quota"}
 
 
 class NextAttempt(Struct, frozen=True):
+    """The candidate to try next, and how long to wait first."""
+
     candidate: Candidate
     tried: frozenset[int] = frozenset()
     """The servers that this round has already used."""
@@ -46,6 +48,8 @@ class Setback(Struct):
 
 
 class RetrySchedule:
+    """Decides the order of one call's attempts and the waits between them."""
+
     def __init__(self, plan: Plan, clock: Clock, call_ends_at: float) -> None:
         self._plan = plan
         self._clock = clock

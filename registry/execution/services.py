@@ -4,23 +4,19 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from registry.budget.meter import Meter
-from registry.budget.prices import Prices
 from registry.core.observers import Observers
 from registry.core.ports import Clock
-from registry.health.board import HealthBoard
 from registry.health.monitor import HealthMonitor
-from registry.health.routes import Routes
+from registry.selection.guards import Guards
 from registry.usage.writer import UsageWriter
 
 
 @dataclass(frozen=True, slots=True)
 class Services:
+    """What the attempt loop needs besides its plan and its job."""
+
     clock: Clock
-    routes: Routes
-    health: HealthBoard
+    guards: Guards
     monitor: HealthMonitor
-    prices: Prices
-    meter: Meter
     usage_writer: UsageWriter
     observers: Observers

@@ -7,12 +7,13 @@ from collections import Counter
 from dataclasses import dataclass
 from hashlib import sha256
 
-from registry.core.context import Allowance
+from registry.core.context import Allowance, TierId
 from registry.core.hosts import is_loopback
 from registry.gateway.asgi import Connection
 from registry.gateway.errors import ApiError
 from registry.models.entry import ModelEntry
 from registry.models.snapshot import Snapshot
+from registry.selection.permissions import allowed_tiers, may_use_tier, permission_refusal
 from registry.settings.schema import GatewaySettings
 
 log = logging.getLogger("modelreg")
@@ -23,6 +24,8 @@ _PROXY_HEADERS = frozenset((b"forwarded", b"x-forwarded-for", b"x-real-ip"))
 
 @dataclass(frozen=True, slots=True)
 class Caller:
+    """Who sent a request to the gateway, and their limits."""
+
     allowance: Allowance | None = None
     """`None` for a caller on this machine, of a gateway without keys."""
     local_only: bool = False
@@ -33,27 +36,25 @@ class Caller:
         key = self.allowance
         return key is not None and (self.local_only or key.layers is not None or key.monthly_usd is not None)
 
-    @property
-    def only_layer(self) -> int | None:
+    def only_tier(self, snapshot: Snapshot) -> TierId | None:
         """What `auto` means for a key that has no choice."""
         layers = self.allowance.layers if self.allowance else None
-        return min(layers) if layers and len(layers) == 1 else None
+        tiers = {snapshot.tiers.resolve(tier) for tier in layers or ()}
+        return tiers.pop() if len(tiers) == 1 else None
 
-    def may_use_layer(self, layer: int | None) -> bool:
-        return self.allowance is None or self.allowance.layers is None or layer in self.allowance.layers
+    def may_use_tier(self, tier: TierId | None, snapshot: Snapshot) -> bool:
+        return may_use_tier(tier, snapshot, allowed_tiers(self.allowance))
 
     def may_use(self, entry: ModelEntry, snapshot: Snapshot) -> bool:
-        if self.local_only and not entry.local:
-            return False
-        return self.may_use_layer(None) or any(
-            entry.id in chain and self.may_use_layer(layer) for layer, chain in snapshot.chains.items()
-        )
+        return permission_refusal(entry, snapshot, self.local_only, allowed_tiers(self.allowance)) is None
 
 
 _LOCAL_CALLER = Caller()
 
 
 class Gate:
+    """Admits or refuses each request by its key, host and origin."""
+
     def __init__(self, settings: GatewaySettings, keys_required: bool) -> None:
         self._keys_required = keys_required
         self._adopt(settings)

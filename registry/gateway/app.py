@@ -38,6 +38,8 @@ def require_extra(*modules: str) -> None:
 
 
 class Gateway:
+    """The ASGI application that serves a container's models over HTTP."""
+
     def __init__(self, container: RegistryContainer, keys_required: bool) -> None:
         from registry.gateway.metrics import Metrics
 

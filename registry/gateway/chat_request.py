@@ -44,6 +44,8 @@ _FUNCTION_FIELDS = frozenset(("name", "description", "parameters", "strict"))
 
 
 class ChatFields:
+    """The checked fields of one chat completions request."""
+
     __slots__ = ("ignored", "include_usage", "messages", "options", "stream")
 
     def __init__(self, body: dict[str, Any]) -> None:

@@ -42,6 +42,8 @@ _ADDRESS = re.compile(r"https?://\S+|\b\d{1,3}(?:\.\d{1,3}){3}(?::\d+)?")
 
 
 class ApiError(Exception):
+    """A failure with the HTTP status and code that its client gets."""
+
     def __init__(
         self, status: int, code: str, message: str, param: str | None = None, headers: Headers = ()
     ) -> None:

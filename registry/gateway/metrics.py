@@ -21,6 +21,8 @@ _BUCKETS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
 
 class Metrics:
+    """Counts the gateway's calls for Prometheus."""
+
     def __init__(self, container: RegistryContainer) -> None:
         self._container = container
         self._registry = container.registry()

@@ -11,23 +11,22 @@ from registry.models.entry import ModelEntry
 from registry.models.snapshot import Snapshot
 
 MAX_USER_CHARACTERS = 256
-_LAYERS = {"layer1": 1, "layer2": 2}
 
 
 def context_for(
     name: object, user: object, caller: Caller, snapshot: Snapshot, embedding: bool = False
 ) -> ExecutionContext:
     if not isinstance(name, str):
-        raise invalid("model", "model must be layer1, layer2, auto, or a name from /v1/models.")
+        raise invalid("model", "model must be a tier such as layer1, auto, or a name from /v1/models.")
     if user is not None and not (isinstance(user, str) and len(user) <= MAX_USER_CHARACTERS):
         raise invalid("user", f"user must be a string of at most {MAX_USER_CHARACTERS} characters.")
     context = ExecutionContext(user_id=user, allowance=caller.allowance, local_only=caller.local_only)
     if name == "auto" and not embedding:
-        context.tier = caller.only_layer
-    elif tier := _LAYERS.get(name):
+        context.tier = caller.only_tier(snapshot)
+    elif (tier := snapshot.tiers.id_of(name)) and not (embedding and snapshot.find(name)):
         if embedding:
-            raise invalid("model", "A layer has no embeddings. Name an embedding model, or auto.")
-        if not caller.may_use_layer(tier):
+            raise invalid("model", "A tier has no embeddings. Name an embedding model, or auto.")
+        if not caller.may_use_tier(tier, snapshot):
             raise _not_allowed(name)
         context.tier = tier
     else:
@@ -52,8 +51,11 @@ def _named(name: str, caller: Caller, snapshot: Snapshot, embedding: bool) -> Mo
 
 def listing(caller: Caller, snapshot: Snapshot) -> dict[str, dict[str, Any]]:
     """OpenAI's model objects, by name."""
-    layers = [name for name, n in _LAYERS.items() if snapshot.chains.get(n) and caller.may_use_layer(n)]
-    owners = dict.fromkeys((*layers, "auto"), "modelreg")
+    tiers = [
+        tier for tier in snapshot.tiers.values() if tier.chain and caller.may_use_tier(tier.id, snapshot)
+    ]
+    names = [name for tier in tiers for name in (tier.name, *tier.settings.aliases)]
+    owners = dict.fromkeys((*names, "auto"), "modelreg")
     for entry in list(snapshot.entries.values()):
         if caller.may_use(entry, snapshot):
             for name in _names(entry):
@@ -67,7 +69,7 @@ def not_found(name: str) -> ApiError:
     return ApiError(
         404,
         "model_not_found",
-        f"There is no model {name[:100]!r}. See /v1/models, or give a model this name under `aliases`.",
+        f"There is no model {name[:100]!r}. See /v1/models, or add it to a tier's or model's `aliases`.",
         "model",
     )
 

@@ -26,6 +26,8 @@ _EMBEDDING_FIELDS = ("model", "input", "encoding_format", "dimensions", "user")
 
 
 class OpenAiApi:
+    """Serves OpenAI's chat, embeddings and models routes."""
+
     def __init__(self, container: RegistryContainer) -> None:
         self._client = container.async_client()
         self._registry = container.registry()

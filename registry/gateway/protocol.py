@@ -9,6 +9,8 @@ MAX_HEADER_BYTES = 64 << 10
 
 
 class HttpProtocol(HttpToolsProtocol):
+    """uvicorn's HTTP/1.1, with a limit on headers."""
+
     _header_bytes = 0
     """What has come since the last piece of a body, or the last request's end."""
 

@@ -29,6 +29,8 @@ _CHANGES_SCOPE = ("$id", "id", "$schema")
 
 
 class Output(NamedTuple):
+    """What a request's `response_format` asks for."""
+
     output: Any
     ignored: tuple[str, ...] = ()
 

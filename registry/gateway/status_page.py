@@ -13,10 +13,10 @@ from msgspec import structs
 from registry.container import RegistryContainer
 from registry.core.errors import StoreError
 from registry.core.ledger import CallRecord
+from registry.core.limits import allowance_scope
 from registry.gateway.access import Caller
 from registry.gateway.asgi import Headers
 from registry.selection.status import ChainStatus
-from registry.stores.contract import allowance_scope
 
 RECENT_CALLS = 20
 PRIVATE = (
@@ -50,7 +50,7 @@ def report(container: RegistryContainer, caller: Caller) -> dict[str, Any]:
     found["at"] = container.clock().now()
     if caller.limited:
         usable = {entry.id for entry in list(snapshot.entries.values()) if caller.may_use(entry, snapshot)}
-        narrowed = (_narrowed(each, usable) for each in chains if caller.may_use_layer(each.layer))
+        narrowed = (_narrowed(each, usable) for each in chains if caller.may_use_tier(each.layer, snapshot))
         found["chains"] = [each for each in narrowed if each.models]
     elif registry.reload_error:
         found["problems"].append(f"The last edit was not applied. {registry.reload_error}")

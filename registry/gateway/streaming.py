@@ -28,6 +28,8 @@ def frame(value: object) -> bytes:
 
 
 class EventWriter:
+    """Writes one answer to a client as chat completion chunks."""
+
     def __init__(self, connection: Connection, fields: ChatFields, created: int) -> None:
         self._connection = connection
         self._fields = fields

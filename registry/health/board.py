@@ -40,6 +40,8 @@ class ServerLease(Struct, frozen=True):
 
 
 class HealthBoard:
+    """Hands out places on servers, and learns from how each call ends."""
+
     def __init__(self, clock: Clock, observers: Observers) -> None:
         self._clock = clock
         self._observers = observers
@@ -85,6 +87,7 @@ class HealthBoard:
                 if not last_resort or (position := pool.choose_probe(now)) is None:
                     return choice
                 choice = position
+            pool.take_turn()
             endpoint = pool.endpoints[choice]
             endpoint.server.in_flight += 1
             breaker, before = endpoint.breaker, endpoint.breaker.state

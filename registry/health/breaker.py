@@ -10,6 +10,8 @@ State = Literal["closed", "open", "half_open"]
 
 
 class Breaker:
+    """Stops calls to a failing model, and lets probes through after a wait."""
+
     __slots__ = ("epoch", "failures", "open_until", "probes", "reason", "state", "successes")
 
     def __init__(self) -> None:

@@ -10,14 +10,14 @@ from msgspec import Struct
 
 from registry.core.errors import ConfigError, MissingExtraError, ModelNotFoundError, ProviderError
 from registry.core.runtime import Runtime
-from registry.execution.final_error import advice
+from registry.health.advice import advice
 from registry.health.routes import Routes
 from registry.health.server_probe import ServerProbe
 from registry.models.entry import ModelEntry
 from registry.models.model_registry import DynamicModelRegistry
 from registry.models.snapshot import Snapshot
 from registry.providers.codec import ListedModel
-from registry.selection.plan import DEFAULT_TIMEOUT_MS
+from registry.settings.schema import DEFAULT_TIMEOUT_MS
 
 T = TypeVar("T")
 Listing = list[ListedModel] | ProviderError | MissingExtraError
@@ -94,9 +94,9 @@ class ModelDiscovery:
         return checks
 
     def warm_up(self) -> list[ModelCheck]:
-        """Loads the local models that requests go to first: each layer's primary, and the defaults."""
+        """Loads the local models that requests go to first: primaries, canaries and the defaults."""
         snapshot = self.ensure_a_model()
-        firsts = [chain[0] for chain in snapshot.chains.values() if chain]
+        firsts = [name for tier in snapshot.tiers.values() for name in (*tier.chain[:1], tier.canary)]
         ids = dict.fromkeys(filter(None, (*firsts, snapshot.default_model, snapshot.default_embedding_model)))
         entries = [
             entry for entry in map(snapshot.entries.__getitem__, ids) if entry.free and not entry.refusal

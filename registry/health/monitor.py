@@ -9,12 +9,15 @@ from registry.core.errors import ConfigError, ProviderError
 from registry.core.ports import Clock
 from registry.health.board import HealthBoard
 from registry.health.pool import ServerState
-from registry.health.routes import Route, RuntimeLink
+from registry.health.routes import Route
 from registry.health.server_probe import ServerProbe
 from registry.settings.schema import Settings
+from registry.transports.requests import RuntimeLink
 
 
 class HealthMonitor:
+    """Starts the health checks that are due."""
+
     def __init__(self, probe: ServerProbe, health: HealthBoard, clock: Clock, enabled: bool) -> None:
         self._probe = probe
         self._health = health

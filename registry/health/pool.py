@@ -31,6 +31,8 @@ class ServerState:
 
 @dataclass(eq=False)
 class Cooldown:
+    """The time until which a server or a key is left alone."""
+
     key: str
     until: float = -inf
 
@@ -69,6 +71,8 @@ class Endpoint:
 
 
 class Pool:
+    """The servers of one model."""
+
     def __init__(self, endpoints: tuple[Endpoint, ...], credential: Cooldown) -> None:
         self.endpoints = endpoints
         self.credential = credential
@@ -87,10 +91,13 @@ class Pool:
             fewest = min(endpoints[n].server.in_flight for n in ready)
             least_busy = [n for n in ready if endpoints[n].server.in_flight == fewest]
             # The process ID keeps workers that were forked from one parent out of step.
-            self._turn += 1
             return least_busy[(self._turn + os.getpid()) % len(least_busy)]
         waits = filter(None, refusals.values())
         return min(waits, key=lambda refusal: inf if refusal.retry_after is None else refusal.retry_after)
+
+    def take_turn(self) -> None:
+        """Apart from `choose`, so that a check which takes nothing leaves the rotation alone."""
+        self._turn += 1
 
     def choose_probe(self, now: float) -> int | None:
         """With every breaker open: the server that failed longest ago, unless one is being probed."""

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import TypeVar
 
-from registry.advisors.safe_mode import SafeMode
+from registry.core.limits import RateLimit
 from registry.core.ports import Signer
-from registry.core.refusal import Refusal
 from registry.core.runtime import Runtime, Target
 from registry.health.board import HealthBoard
 from registry.health.pool import Pool
 from registry.models.entry import ModelEntry
 from registry.providers.codec import Codec
-from registry.settings.schema import BreakerSettings
-from registry.stores.contract import RateLimit
+from registry.transports.requests import RuntimeLink
 
 _CACHED_ROUTES = 4096
 _CACHED_RUNTIMES = 256
@@ -25,20 +23,10 @@ Source = TypeVar("Source", ModelEntry, Runtime)
 Built = TypeVar("Built")
 
 
-@dataclass(frozen=True, slots=True)
-class RuntimeLink:
-    """The way to one runtime."""
-
-    runtime: Runtime
-    codec: Codec
-    headers: tuple[Mapping[str, str], ...]
-    """For each of its servers."""
-    signer: Signer | None
-    safe_mode: SafeMode | None
-
-
 @dataclass(slots=True, eq=False)
 class Route:
+    """One model's way to its servers: its codec, pool and rate limits."""
+
     entry: ModelEntry
     link: RuntimeLink | None
     """`None` for an application's own model."""
@@ -72,6 +60,8 @@ def _cached_by_id(build: Callable[[Source], Built], size: int) -> Callable[[Sour
 
 
 class Routes:
+    """Builds and keeps each model's `Route`."""
+
     def __init__(
         self,
         health: HealthBoard,
@@ -84,9 +74,6 @@ class Routes:
         self.link = _cached_by_id(self._link, _CACHED_RUNTIMES)
         self.of = _cached_by_id(self._route, _CACHED_ROUTES)
 
-    def health_refusal(self, entry: ModelEntry, settings: BreakerSettings) -> Refusal | None:
-        return self._health.refusal(self.of(entry).pool, settings)
-
     def _link(self, runtime: Runtime) -> RuntimeLink:
         codec = self._load_codec(runtime)
         common = {"user-agent": "modelreg", "accept-encoding": "identity", **codec.headers()}
@@ -95,7 +82,6 @@ class Routes:
             codec,
             tuple({**common, **server.headers, **runtime.headers} for server in runtime.servers),
             self._signer_for(runtime) if runtime.identity else None,
-            SafeMode(runtime.replacements) if runtime.replacements else None,
         )
 
     def _route(self, entry: ModelEntry) -> Route:

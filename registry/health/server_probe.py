@@ -5,9 +5,9 @@ from __future__ import annotations
 from registry.core.blocking import run_blocking
 from registry.core.errors import ProviderError, ServerError
 from registry.core.ports import Clock, Deadline, Driver
-from registry.health.routes import RuntimeLink
 from registry.providers.codec import ListedModel, WireRequest
 from registry.transports import requests as wire
+from registry.transports.requests import RuntimeLink
 
 LIST_SECONDS = 15.0
 MAX_PAGES = 200

@@ -14,6 +14,8 @@ from registry.core.runtime import Provider
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Address:
+    """A server's address, in its parts."""
+
     scheme: str
     host: str
     port: int | None

@@ -7,15 +7,15 @@ from dataclasses import replace
 
 from registry.core.bindings import BindingType, LlmRuntimeBinding
 from registry.core.descriptors import NO_OPTIONS, ModelCapabilities, ModelDescriptor, ModelOptions
+from registry.core.limits import model_scope
 from registry.core.money import to_nanos
-from registry.core.ports import ChatModel
+from registry.core.ports import ChatModel, EmbeddingModel
 from registry.core.runtime import Runtime
 from registry.models.entry import ModelEntry
 from registry.models.inference import UNBOUND, guess_provider
 from registry.models.runtimes import Runtimes, rate_limit
 from registry.settings.configuration import Configuration
 from registry.settings.schema import ModelSettings, OptionSettings
-from registry.stores.contract import model_scope
 
 _CLOUD_TAG = re.compile(r"[:-]cloud(?::latest)?$", re.IGNORECASE)
 
@@ -25,6 +25,8 @@ def options_of(settings: OptionSettings | None) -> ModelOptions:
 
 
 class EntryFactory:
+    """Decides which runtime serves a model, and builds its entry."""
+
     def __init__(self, configuration: Configuration, runtimes: Runtimes) -> None:
         self._configuration = configuration
         self._runtimes = runtimes
@@ -89,7 +91,10 @@ class EntryFactory:
         )
 
     def from_binding(
-        self, binding: LlmRuntimeBinding, bean: ChatModel | None, configured: ModelEntry | None
+        self,
+        binding: LlmRuntimeBinding,
+        bean: ChatModel | EmbeddingModel | None,
+        configured: ModelEntry | None,
     ) -> ModelEntry:
         """An application's binding decides where the model runs; `configured` keeps its YAML settings."""
         entry = configured or self.from_name(binding.canonical_id())

@@ -6,15 +6,17 @@ from dataclasses import dataclass
 
 from registry.core.bindings import LlmRuntimeBinding
 from registry.core.descriptors import ModelDescriptor, ModelStatus
-from registry.core.ports import ChatModel
+from registry.core.limits import RateLimit
+from registry.core.ports import ChatModel, EmbeddingModel
 from registry.core.refusal import Refusal
 from registry.core.runtime import Runtime
 from registry.settings.schema import PriceSettings
-from registry.stores.contract import RateLimit
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class ModelEntry:
+    """One model of a snapshot: where it runs, and its settings."""
+
     id: str
     descriptor: ModelDescriptor
     name: str
@@ -22,7 +24,7 @@ class ModelEntry:
     rule: str
     """Which rule gave its provider, in words."""
     runtime: Runtime | None = None
-    bean: ChatModel | None = None
+    bean: ChatModel | EmbeddingModel | None = None
     binding: LlmRuntimeBinding | None = None
     embedding: bool = False
     price: PriceSettings | None = None

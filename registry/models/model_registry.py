@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 from functools import lru_cache
 from threading import RLock
+from typing import cast
 
 from msgspec import structs
 
@@ -14,7 +15,6 @@ from registry.core.descriptors import ModelDescriptor, ModelStatus
 from registry.core.errors import ConfigError, ModelSelectionError
 from registry.core.forking import reset_after_fork
 from registry.core.ports import ChatModel, Clock
-from registry.models.entry import ModelEntry
 from registry.models.runtime_catalog import BindingCatalog, LlmRuntimeCatalog
 from registry.models.runtimes import Providers
 from registry.models.snapshot import Snapshot
@@ -29,6 +29,8 @@ _FILE_AND_LINE = re.compile(r"(.+):\d+")
 
 
 class DynamicModelRegistry:
+    """Knows every model, and follows edits of the configuration while the process runs."""
+
     def __init__(
         self,
         source: ConfigSource,
@@ -72,10 +74,7 @@ class DynamicModelRegistry:
             raise ModelSelectionError(f"{model_id}: {refusal.reason}")
         if entry.embedding:
             raise ModelSelectionError(f"{model_id}: an embedding model cannot chat")
-        return self.live_model(entry)
-
-    def live_model(self, entry: ModelEntry) -> ChatModel:
-        return self._served_model(entry.id) if entry.bean is None else entry.bean
+        return self._served_model(entry.id) if entry.bean is None else cast("ChatModel", entry.bean)
 
     def get_descriptor(self, model_id: str) -> ModelDescriptor | None:
         entry = self.snapshot().find(model_id)

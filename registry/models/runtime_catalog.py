@@ -7,10 +7,12 @@ from typing import Protocol
 
 from registry.core.bindings import BindingType, LlmRuntimeBinding
 from registry.core.errors import ConfigError, ModelSelectionError, did_you_mean
-from registry.core.ports import ChatModel
+from registry.core.ports import ChatModel, EmbeddingModel
 
 
 class LlmRuntimeCatalog(Protocol):
+    """A source of bindings and of the models behind them."""
+
     def get_chat_bindings(self) -> Sequence[LlmRuntimeBinding]: ...
 
     def get_embedding_bindings(self) -> Sequence[LlmRuntimeBinding]: ...
@@ -30,6 +32,8 @@ def primary_of(bindings: Sequence[LlmRuntimeBinding]) -> LlmRuntimeBinding | Non
 
 
 class BindingCatalog:
+    """An `LlmRuntimeCatalog` over any list of bindings."""
+
     def __init__(
         self,
         bindings: Callable[[], Iterable[LlmRuntimeBinding]],
@@ -68,13 +72,39 @@ class BindingCatalog:
         return self._resolve(chosen) if chosen else None
 
 
-def bean_catalog(beans: Mapping[str, ChatModel], bindings: Sequence[LlmRuntimeBinding]) -> BindingCatalog:
+class BeanCatalog(BindingCatalog):
     """The application's own models. A bean that no binding mentions is bound under its name."""
-    for name, bean in beans.items():
-        if not isinstance(bean, ChatModel):
-            raise ConfigError(f"The chat model '{name}' in the container has no `complete(request)` method.")
-    bound = {binding.bean_name for binding in bindings if binding.bean_name}
-    for name in bound - beans.keys():
-        raise ConfigError(f"A binding names the bean '{name}', which is absent.{did_you_mean(name, beans)}")
-    unbound = [LlmRuntimeBinding(bean_name=name, source="container") for name in beans if name not in bound]
-    return BindingCatalog(lambda: [*bindings, *unbound], lambda binding: beans[binding.bean_name or ""])
+
+    def __init__(
+        self,
+        chat_models: Mapping[str, ChatModel],
+        embedding_models: Mapping[str, EmbeddingModel],
+        bindings: Sequence[LlmRuntimeBinding],
+    ) -> None:
+        bound = {binding.bean_name: binding.type for binding in bindings if binding.bean_name}
+        every = list(bindings)
+        for kind, beans, method in (
+            (BindingType.CHAT, chat_models, "complete"),
+            (BindingType.EMBEDDING, embedding_models, "embed"),
+        ):
+            for name, bean in beans.items():
+                if not callable(getattr(bean, method, None)):
+                    raise ConfigError(
+                        f"The {kind} model '{name}' in the container has no `{method}(request)` method."
+                    )
+                if name not in bound:
+                    every.append(LlmRuntimeBinding(bean_name=name, type=kind, source="container"))
+            for name in bound.keys() - beans.keys():
+                if bound[name] is kind:
+                    hint = did_you_mean(name, beans)
+                    raise ConfigError(f"A binding names the bean '{name}', which is absent.{hint}")
+        super().__init__(lambda: every, lambda binding: chat_models[binding.bean_name or ""])
+        self.embedding_models = embedding_models
+
+
+def bean_of(catalog: LlmRuntimeCatalog, binding: LlmRuntimeBinding) -> ChatModel | EmbeddingModel | None:
+    if not binding.bean_name:
+        return None
+    if binding.type is BindingType.CHAT:
+        return catalog.resolve_chat_model(binding.canonical_id())
+    return catalog.embedding_models[binding.bean_name] if isinstance(catalog, BeanCatalog) else None

@@ -10,11 +10,11 @@ from urllib.parse import unquote, urlsplit
 
 from registry.core.errors import ConfigError, did_you_mean
 from registry.core.hosts import is_loopback, is_private, looks_internal
+from registry.core.limits import RateLimit
 from registry.core.runtime import Provider, Runtime, Server
 from registry.models.addresses import Address
 from registry.settings.configuration import Configuration
 from registry.settings.schema import RateLimitSettings, RuntimeSettings
-from registry.stores.contract import RateLimit
 
 _CLOUD_SETTINGS = ("region", "project", "location", "api_version")
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
@@ -25,6 +25,8 @@ _SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
 
 
 class Providers(Protocol):
+    """Looks providers up by name."""
+
     def find_provider(self, name: str) -> Provider | None: ...
 
     def provider_names(self) -> list[str]: ...

@@ -10,14 +10,15 @@ from zoneinfo import ZoneInfo
 from msgspec import structs
 
 from registry.core.bindings import LlmRuntimeBinding
-from registry.core.context import SecurityTaskType
+from registry.core.context import SecurityTaskType, TierId
 from registry.core.descriptors import ModelDescriptor
 from registry.core.errors import did_you_mean
 from registry.core.money import to_nanos
 from registry.models.entries import EntryFactory
 from registry.models.entry import ModelEntry
-from registry.models.runtime_catalog import LlmRuntimeCatalog, primary_of
+from registry.models.runtime_catalog import LlmRuntimeCatalog, bean_of, primary_of
 from registry.models.runtimes import Providers, Runtimes
+from registry.models.tiers import Tiers, tier_name, tier_path
 from registry.settings.configuration import Configuration
 
 REMEMBERED_NAMES = 1024
@@ -26,6 +27,8 @@ _MAX_NAMES_TO_SUGGEST_FROM = 200
 
 
 class Snapshot:
+    """The models, runtimes and tiers of one configuration."""
+
     def __init__(
         self, configuration: Configuration, providers: Providers, catalog: LlmRuntimeCatalog
     ) -> None:
@@ -34,7 +37,7 @@ class Snapshot:
         self.runtimes = Runtimes(configuration, providers)
         self.zone = _zone(configuration)
         self.monthly_nanos = None if settings.monthly_usd is None else to_nanos(settings.monthly_usd)
-        self.task_tiers = {task.name: task.tier for task in SecurityTaskType}
+        self.task_tiers: dict[str, TierId] = {task.name: task.tier for task in SecurityTaskType}
         self.task_tiers |= {constant_name(name): tier for name, tier in settings.task_types.items()}
         self.entries: dict[str, ModelEntry] = {}
         self.revision = 0
@@ -47,10 +50,8 @@ class Snapshot:
 
         self._add_bindings(catalog)
         self.ids_by_bean = {id(entry.bean): entry.id for entry in self.entries.values() if entry.bean}
-        self.chains = {
-            number: tuple(dict.fromkeys(self._list(name, number) for name in layer.chain))
-            for number, layer in settings.layers.items()
-        }
+        self.tiers = Tiers(configuration, self._list)
+        self._check_tier_names()
         self.default_model = self._list(settings.default_model) if settings.default_model else self._primary()
         embedding = primary_of([binding for binding in self.bindings if binding.type == "embedding"])
         self.default_embedding_model = embedding.canonical_id() if embedding else None
@@ -94,8 +95,7 @@ class Snapshot:
         }
         for binding in (*catalog.get_chat_bindings(), *catalog.get_embedding_bindings()):
             model_id = binding.canonical_id()
-            is_bean = binding.bean_name and binding.type == "chat"
-            bean = catalog.resolve_chat_model(model_id) if is_bean else None
+            bean = bean_of(catalog, binding)
             entries[model_id] = self._factory.from_binding(binding, bean, entries.get(model_id))
         for entry in entries.values():
             self._add(entry)
@@ -118,13 +118,28 @@ class Snapshot:
         if entry.runtime:
             self._ids_by_place.setdefault((entry.runtime.id, entry.name), entry.id)
 
-    def _list(self, name: str, layer: int | None = None) -> str:
+    def _check_tier_names(self) -> None:
+        settings, tiers = self.settings, self.tiers
+        for name, tier in settings.task_types.items():
+            tiers.require(tier, ("task_types", name))
+        for name, intent in settings.intent_routing.intents.items():
+            tiers.require(intent.tier or 1, ("intent_routing", "intents", name, "tier"))
+        for name, key in settings.gateway.keys.items():
+            for tier in key.layers or ():
+                tiers.require(tier_name(tier), ("gateway", "keys", name, "layers"))
+        for name, model_id in self._ids.items():
+            named = tiers.id_of(name)
+            if named and named in tiers and tiers[named].chain[:1] != (model_id,):
+                problem = f"'{name}' names both the tier '{tier_name(named)}' and the model '{model_id}'."
+                raise self.configuration.error(tier_path(named), f"{problem} Rename one.")
+
+    def _list(self, name: str, tier: TierId | None = None) -> str:
         entry = self.resolve(name)
         if entry.embedding:
-            path = (f"layer{layer}",) if layer else ("default_model",)
+            path = tier_path(tier) if tier else ("default_model",)
             raise self.configuration.error(path, f"'{name}' is an embedding model, so it cannot chat.")
         if entry.descriptor.tier is None:
-            entry = replace(entry, descriptor=entry.descriptor.merged(ModelDescriptor(entry.id, tier=layer)))
+            entry = replace(entry, descriptor=entry.descriptor.merged(ModelDescriptor(entry.id, tier=tier)))
         self._add(entry)
         self._ids[name] = entry.id
         return entry.id
@@ -136,7 +151,9 @@ class Snapshot:
             problem = f"'{marked[0]}' and '{marked[1]}' are both primary. Keep one, or set `default-model`."
             raise self.configuration.error(("models", marked[1], "primary"), problem)
         # Beside layers, an entry that only describes a model must not become everyone's last resort.
-        primary = primary_of(bindings) if marked or not any(self.chains.values()) else None
+        primary = (
+            primary_of(bindings) if marked or not any(tier.chain for tier in self.tiers.values()) else None
+        )
         return primary.canonical_id() if primary else None
 
     def _guess(self, name: str) -> ModelEntry:

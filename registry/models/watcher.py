@@ -10,6 +10,8 @@ SETTLE_SECONDS = 0.5
 
 
 class Watcher:
+    """Tells when the configuration's files have changed and come to rest."""
+
     def __init__(self, source: ConfigSource, clock: Clock) -> None:
         self._source = source
         self._clock = clock

@@ -28,6 +28,8 @@ _UNFINISHED = "The answer stops inside its thinking."
 
 
 class Extracted(Struct, Generic[T], frozen=True):
+    """A validated value that was found in an answer."""
+
     value: T
     source: Source
     """The stage that found it."""

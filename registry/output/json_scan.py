@@ -37,6 +37,8 @@ _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
 class Span(NamedTuple):
+    """Where one JSON value lies in a text."""
+
     start: int
     end: int
     whole: bool = True

@@ -32,6 +32,8 @@ class MismatchError(ValueError):
 
 
 class OutputType(ABC):
+    """One value of `output=`, with its schema and its check."""
+
     def __init__(self, schema: dict[str, Any] | None) -> None:
         title = str(schema.get("title", "")) if schema else ""
         self.spec = OutputSpec(re.sub(r"[^A-Za-z0-9_-]", "_", title)[:64] or "output", schema)

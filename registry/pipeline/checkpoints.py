@@ -31,6 +31,8 @@ _RENEWALS_A_LEASE = 3
 
 
 class RunSummary(Struct, frozen=True):
+    """One stored run, as a list of runs shows it."""
+
     run_id: str
     status: Literal["completed", "running", "stopped"]
     step: str | None

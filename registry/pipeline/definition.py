@@ -19,6 +19,8 @@ _NAME = re.compile(r"[\w.-]{1,100}")
 
 
 class Branch(NamedTuple):
+    """A step's choice among several next steps."""
+
     step: object
     result: object
 
@@ -60,6 +62,8 @@ StepFunction = TypeVar("StepFunction", bound=Callable[[Run], Any])
 
 
 class Definition:
+    """A pipeline's steps, and the ways between them."""
+
     def __init__(
         self, name: str, *, version: int | str = 1, max_visits: int = 100, lease_seconds: float = 15
     ) -> None:

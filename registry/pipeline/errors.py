@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 
 class PipelineError(RegistryError):
+    """A pipeline is wrongly defined, or its run cannot go on."""
+
     error_kind = "pipeline"
 
 
@@ -41,8 +43,12 @@ class RunStoppedError(PipelineError):
 
 
 class ReceiptError(RegistryError):
+    """A receipt cannot be read."""
+
     error_kind = "receipt"
 
 
 class ReceiptMismatchError(ReceiptError):
+    """A receipt does not agree with its own hashes or signature."""
+
     error_kind = "receipt_mismatch"

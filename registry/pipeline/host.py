@@ -13,6 +13,8 @@ from registry.stores.contract import Store
 
 
 class Host(Protocol):
+    """The providers of the container that a pipeline uses."""
+
     @property
     def client(self) -> Callable[[], Client]: ...
     @property

@@ -21,6 +21,8 @@ _TICK_SECONDS = 0.1
 
 
 class RunLiveness:
+    """Keeps this process's runs marked as alive, and tells when another process is gone."""
+
     def __init__(self) -> None:
         self.after_fork()
         reset_after_fork(self)

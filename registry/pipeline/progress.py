@@ -24,6 +24,8 @@ def run_title(pipeline: str, run_id: str) -> str:
 
 
 class Identity(Struct, frozen=True):
+    """What tells one run from another."""
+
     pipeline: str
     run_id: str
     definition_hash: str
@@ -93,6 +95,8 @@ class Results(Mapping[str, Any]):
 
 
 class Outcome(Struct, frozen=True):
+    """What a finished run gives its caller."""
+
     result: Any
     """The last step's."""
     results: Mapping[str, Any]
@@ -100,6 +104,8 @@ class Outcome(Struct, frozen=True):
 
 
 class Progress(Struct):
+    """How far a run has come."""
+
     position: Position
     history: list[Visit] = []
 

@@ -29,6 +29,8 @@ class _Record(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Step(_Record, frozen=True):
+    """One step, as a receipt lists it."""
+
     name: str
     model: str | None
     """Who answered its last call."""
@@ -39,6 +41,8 @@ class Step(_Record, frozen=True):
 
 
 class Switch(_Record, frozen=True):
+    """A change of model, as a receipt lists it."""
+
     position: int
     """How many steps had finished before it."""
     step: str
@@ -48,6 +52,8 @@ class Switch(_Record, frozen=True):
 
 
 class RejectedTransition(_Record, frozen=True):
+    """A move between steps that the pipeline did not allow."""
+
     position: int
     from_step: str
     to_step: str | None
@@ -55,12 +61,16 @@ class RejectedTransition(_Record, frozen=True):
 
 
 class Stop(_Record, frozen=True):
+    """Why a run ended before its last step."""
+
     position: int
     step: str
     error_kind: str
 
 
 class Receipt(_Record, frozen=True):
+    """The record of a run, which can be checked and signed."""
+
     version: int
     pipeline: str
     run_id: str

@@ -22,6 +22,8 @@ MAX_REPEATS = 8
 
 
 class Stepper:
+    """Runs one step at a time."""
+
     error: Exception | None = None
     """Why the step stopped the run."""
     _rejected: RejectedTransition | None = None

@@ -97,9 +97,13 @@ def _tier(plan: Plan) -> str:
         return f"model:{selection.model or ''}"
     return (
         "default"
-        if selection.layer is None and plan.snapshot.default_model
-        else f"layer{selection.layer or 1}"
+        if selection.tier is None and plan.snapshot.default_model
+        else _tier_key(selection.tier or 1)
     )
+
+
+def _tier_key(tier: int | str) -> str:
+    return f"layer{tier}" if isinstance(tier, int) else f"tier:{tier}"
 
 
 def _usable(plan: Plan) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from registry.core.errors import BadRequestError, ProviderError
-from registry.core.reply import Completion, ReasoningDelta, TextDelta, Usage
+from registry.core.reply import Completion, Delta, Usage
 from registry.core.request import ChatRequest
 from registry.core.runtime import Runtime, Target
 
@@ -18,6 +18,8 @@ MAX_BODY_BYTES = 64 * 2**20
 
 
 class WireRequest(Struct, frozen=True):
+    """A request as a codec has encoded it."""
+
     path: str
     """Appended to the server's address, unless it is a whole URL itself."""
     body: bytes = b""
@@ -27,6 +29,8 @@ class WireRequest(Struct, frozen=True):
 
 
 class ListedModel(Struct, frozen=True):
+    """One model in a server's list."""
+
     name: str
     chat: bool = True
     remote: bool = False
@@ -34,6 +38,8 @@ class ListedModel(Struct, frozen=True):
 
 
 class ModelPage(Struct, frozen=True):
+    """One page of a server's list of models."""
+
     models: list[ListedModel]
     next_request: WireRequest | None = None
 
@@ -48,10 +54,13 @@ class ReplyReader(Protocol):
     finished: bool
     """A finish reason or the terminator was read: the answer is whole even if the socket now breaks."""
 
-    def feed(self, data: bytes) -> Sequence[TextDelta | ReasoningDelta]:
+    shows_tool_deltas: bool
+    """Set by the engine where the caller wants `ToolCallDelta` values."""
+
+    def feed(self, data: bytes) -> Sequence[Delta]:
         """Never raises: a failure sets `done`, after the deltas before it, and `finish` raises it."""
 
-    def flush(self) -> Sequence[TextDelta | ReasoningDelta]:
+    def flush(self) -> Sequence[Delta]:
         """At the body's end, before `finish`: the deltas that were held back."""
 
     def finish(self) -> Completion:

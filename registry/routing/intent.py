@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping
 from importlib.resources import files
+from math import inf
 from typing import NamedTuple, Protocol
 
 import yaml
@@ -18,14 +19,18 @@ _READ_AT_EACH_END = 2000
 
 
 class Intent(NamedTuple):
+    """What a prompt asks for, and the tier for that."""
+
     name: str
-    tier: int
+    tier: int | str
 
 
 UNSURE = Intent("unknown", 2)
 
 
 class IntentClassifier(Protocol):
+    """Tells a prompt's intent."""
+
     def classify(self, prompt: str) -> Intent: ...
 
 
@@ -35,6 +40,8 @@ def shipped_intents() -> dict[str, IntentSettings]:
 
 
 class RuleBasedClassifier:
+    """Tells a prompt's intent from lists of words."""
+
     def __init__(self, additions: Mapping[str, IntentSettings]) -> None:
         shipped, nothing = shipped_intents(), IntentSettings()
         rules = []
@@ -42,7 +49,7 @@ class RuleBasedClassifier:
             base, added = shipped.get(name, nothing), additions.get(name, nothing)
             if words := (*base.words, *added.words):
                 rules.append((Intent(name, added.tier or base.tier or UNSURE.tier), _pattern(words)))
-        self._hardest_first = sorted(rules, key=lambda rule: -rule[0].tier)
+        self._hardest_first = sorted(rules, key=lambda rule: -_difficulty(rule[0].tier))
 
     def classify(self, prompt: str) -> Intent:
         if len(prompt) > 2 * _READ_AT_EACH_END:
@@ -50,6 +57,11 @@ class RuleBasedClassifier:
         text = prompt.casefold().replace("’", "'")
         intent = next((intent for intent, pattern in self._hardest_first if pattern.search(text)), UNSURE)
         return UNSURE if intent.name == "question" and len(text) > MAX_EASY_LENGTH else intent
+
+
+def _difficulty(tier: int | str) -> float:
+    """A named tier is for special work, so its words win over those of the layers."""
+    return tier if isinstance(tier, int) else {"layer1": 1, "layer2": 2}.get(tier.lower(), inf)
 
 
 def _pattern(words: Iterable[str]) -> re.Pattern[str]:

@@ -4,24 +4,26 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from registry.budget.meter import caps_for
-from registry.budget.prices import FREE
-from registry.client.prompts import Prompt, read_messages
-from registry.client.router import Router
 from registry.core.blocking import run_blocking
-from registry.core.context import ExecutionContext
-from registry.core.errors import StoreError
-from registry.core.money import month_of
+from registry.core.context import ExecutionContext, TierId, read_context
+from registry.core.ports import Driver
+from registry.core.prompts import Prompt, read_messages
 from registry.core.refusal import Refusal
 from registry.core.request import ChatRequest
-from registry.execution.chat_job import ChatJob
+from registry.health.routes import Routes
 from registry.models.entry import ModelEntry
 from registry.models.snapshot import Snapshot
-from registry.selection.plan import CallPolicy, Candidate, Plan, SelectionRequest, make_plan
-from registry.stores.contract import Spend, Store
+from registry.selection.demand import ChatDemand
+from registry.selection.guards import AttemptReservation, Guards
+from registry.selection.plan import CallPolicy, Candidate, Plan, SelectionRequest, make_plan, tier_request
+from registry.selection.selector import Selector
+from registry.selection.strategy import NO_REQUEST
+from registry.usage.writer import UsageWriter
 
 
 class ExplainedCandidate(Struct, frozen=True):
+    """One candidate, with whether it would answer and why."""
+
     model_id: str
     source: str
     verdict: str
@@ -43,83 +45,63 @@ class Exit(Struct, frozen=True):
 
 
 class Explanation(Struct, frozen=True):
-    layer: int | None
+    """What selection would do with one request."""
+
+    layer: TierId | None
     policy: CallPolicy
     candidates: list[ExplainedCandidate]
     exits: list[Exit]
+    canary: str | None
 
 
 class Explainer:
     """Calls no model. It reads the store, so it sees the breakers and spend of running services too."""
 
-    def __init__(self, router: Router, store: Store) -> None:
-        self._router = router
-        self._services = router.services
-        self._store = store
+    def __init__(
+        self, selector: Selector, guards: Guards, routes: Routes, usage_writer: UsageWriter, driver: Driver
+    ) -> None:
+        self._selector = selector
+        self._guards = guards
+        self._routes = routes
+        self._usage_writer = usage_writer
+        self._driver = driver
 
     def explain(self, context: ExecutionContext, prompt: Prompt | None = None) -> Explanation:
-        request = ChatRequest(read_messages(prompt)) if prompt else None
-        plan = run_blocking(self._router.plan(context, request))
+        context, request = read_context(context), ChatRequest(read_messages(prompt)) if prompt else None
+        plan = run_blocking(self._selector.select(context, request, self._driver, canary=False))
         for candidate in plan.candidates:
             if not candidate.refusal:
-                self._services.routes.of(candidate.entry)
-        self._services.usage_writer.flush()
-        verdicts: list[ExplainedCandidate] = []
+                self._routes.of(candidate.entry)
+        # Brings in the breakers that other processes opened, for the routes that exist by now.
+        self._usage_writer.flush()
+        explained: list[ExplainedCandidate] = []
         for candidate in plan.candidates:
-            refusal = self._refusal(plan, candidate, context, request)
-            has_winner = any(each.verdict == "chosen" for each in verdicts)
-            verdicts.append(_verdict(candidate, refusal, has_winner))
-        return Explanation(plan.selection.layer, plan.policy, verdicts, _exits_of("this request", plan))
-
-    def _refusal(
-        self, plan: Plan, candidate: Candidate, context: ExecutionContext, request: ChatRequest | None
-    ) -> Refusal | None:
-        return (
-            candidate.refusal
-            or (ChatJob(request).refusal(candidate) if request else None)
-            or self._services.routes.health_refusal(candidate.entry, plan.snapshot.settings.breaker)
-            or self._budget_refusal(plan.snapshot, candidate, context, request)
+            demand = ChatDemand(candidate, request or NO_REQUEST)
+            refusal = self._guards.check(AttemptReservation(plan, candidate, context, demand, None))
+            has_winner = any(each.verdict == "chosen" for each in explained)
+            explained.append(_explained(candidate, refusal, has_winner))
+        tier, may_draw = plan.tier, plan.group is not None and context.user_id is None
+        canary = tier.settings.canary if tier and may_draw else None
+        widest = make_plan(plan.snapshot, plan.selection._replace(canary=True)) if canary else plan
+        return Explanation(
+            plan.selection.tier,
+            plan.policy,
+            explained,
+            _exits_of("this request", widest),
+            f"{canary.model} gets {canary.percent:g}% of calls without a user." if canary else None,
         )
-
-    def _budget_refusal(
-        self, snapshot: Snapshot, candidate: Candidate, context: ExecutionContext, request: ChatRequest | None
-    ) -> Refusal | None:
-        entry, now = candidate.entry, self._services.clock.now()
-        caps = {
-            scope: cap
-            for scope, cap in caps_for(snapshot, entry, context.allowance).items()
-            if cap is not None
-        }
-        if not caps or (price := self._services.prices.of(entry)) is FREE:
-            return None
-        if price is None:
-            return Refusal("budget", "it is under a budget, and its price is unknown")
-        try:
-            spend = self._store.spend(month_of(now, snapshot.zone), now)
-        except StoreError as error:
-            return Refusal("store", f"its budget cannot be checked: {error}")
-        exchange = ChatJob(request or ChatRequest(())).exchange(
-            candidate, self._services.routes.of(entry), True
-        )
-        worst = price.worst_nanos(exchange.forecast()[0])
-        for scope, cap in caps.items():
-            if spend.get(scope, Spend()).spent_nanos + worst > cap:
-                return Refusal(
-                    "budget", f"the monthly budget ({scope}) has less left than this call could cost"
-                )
-        return None
 
 
 def exits(snapshot: Snapshot) -> list[Exit]:
     """Over every kind of request that this configuration allows."""
-    wishes = {
-        f"layer {number}": SelectionRequest(layer=number, layer_source=f"tier:{number}")
-        for number in snapshot.chains
+    requests = {
+        f"{'layer' if isinstance(tier, int) else 'tier'} {tier}": tier_request(tier, canary=True)
+        for tier in snapshot.tiers
     }
-    wishes |= {"no tier": SelectionRequest(), "embeddings": SelectionRequest(embedding=True)}
+    requests |= {"no tier": SelectionRequest(canary=True), "embeddings": SelectionRequest(embedding=True)}
     found = [
         each
-        for request, selection in wishes.items()
+        for request, selection in requests.items()
         for each in _exits_of(request, make_plan(snapshot, selection))
     ]
     if snapshot.settings.local_only:
@@ -157,7 +139,7 @@ def _destination(entry: ModelEntry) -> str:
     )
 
 
-def _verdict(candidate: Candidate, refusal: Refusal | None, has_winner: bool) -> ExplainedCandidate:
+def _explained(candidate: Candidate, refusal: Refusal | None, has_winner: bool) -> ExplainedCandidate:
     entry = candidate.entry
     if refusal:
         verdict, reason = "passed_over", refusal.reason

@@ -28,7 +28,9 @@ class _Written(str):
     displaced: object = None
 
 
-class Setback(Protocol):
+class HasReason(Protocol):
+    """A refusal or a failure, in words."""
+
     @property
     def reason(self) -> str: ...
 
@@ -44,7 +46,7 @@ def requested_model(context: ExecutionContext) -> tuple[object, str | None]:
     return None, None
 
 
-def describe(plan: Plan, chosen: Candidate | None, setbacks: Mapping[Candidate, Setback]) -> dict[str, Any]:
+def describe(plan: Plan, chosen: Candidate | None, setbacks: Mapping[Candidate, HasReason]) -> dict[str, Any]:
     earlier = plan.candidates[: chosen.position] if chosen else tuple(setbacks)
     considered = [candidate.entry.id for candidate in earlier]
     outcome: dict[str, Any] = {}

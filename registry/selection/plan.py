@@ -1,4 +1,4 @@
-"""The ordered candidates of a request, with every guard that configuration alone can decide."""
+"""The ordered candidates of a request, and the rules that its call runs under."""
 
 from __future__ import annotations
 
@@ -6,16 +6,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from registry.core.context import TierId
 from registry.core.descriptors import ModelOptions
 from registry.core.errors import AuthenticationError, RegistryError
 from registry.core.refusal import Refusal
 from registry.models.entries import options_of
 from registry.models.entry import ModelEntry
 from registry.models.snapshot import Snapshot
-from registry.settings.schema import CallSettings
+from registry.models.tiers import Tier
+from registry.selection.permissions import AllowedTiers, configured_refusal
+from registry.settings.schema import DEFAULT_TIMEOUT_MS, CallSettings
 
-DEFAULT_TIMEOUT_MS = 300_000
-"""Long enough for a large local model to load from disk and answer."""
 _NOT_CHOSEN = Refusal("switched", "the application's strategy passed it over")
 
 
@@ -24,18 +25,21 @@ class SelectionRequest(NamedTuple):
 
     model: str | None = None
     model_source_key: str | None = None
-    layer: int | None = None
-    layer_source: str | None = None
+    tier: TierId | None = None
+    tier_source: str | None = None
     local_only: bool = False
     allow_fallback: bool = True
-    allowed_layers: frozenset[int] | None = None
+    allowed: AllowedTiers = ()
     embedding: bool = False
+    canary: bool = False
     chosen: str | None = None
     """The choice of an application's own strategy."""
 
 
 @dataclass(frozen=True, slots=True)
 class CallPolicy:
+    """The call keys in force: the tier's over the top level's. Times are in seconds."""
+
     timeout: float
     first_token_timeout: float
     retries: int
@@ -55,53 +59,78 @@ class CallPolicy:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Candidate:
+    """One model's place in a plan."""
+
     position: int
     entry: ModelEntry
     source: str
     options: ModelOptions
     refusal: Refusal | None
+    """Set where the configuration alone rules it out."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Plan:
+    """The models that one request may try, in order. It pins the snapshot that it was made from."""
+
     snapshot: Snapshot
     selection: SelectionRequest
+    tier: Tier | None
+    """The tier whose rules apply."""
     policy: CallPolicy
     candidates: tuple[Candidate, ...]
+    group: tuple[str, str] | None = None
+    """Where the tier's canary could have this request: `canary` or `primary`, and that model."""
 
 
 def make_plan(snapshot: Snapshot, selection: SelectionRequest) -> Plan:
+    tier = _governing_tier(snapshot, selection)
     sources: dict[str, tuple[ModelEntry, str]] = {}
-    for name, source in _names(snapshot, selection):
+    for name, source in _names(snapshot, selection, tier):
         entry = snapshot.resolve(name)
         sources.setdefault(entry.id, (entry, source))
     ordered = list(sources.values())
-    layer = _governing_layer(snapshot, selection)
-    # Naming a model of a local-only layer, and no tier, must not be a way around that layer.
-    named_local = selection.layer is None and any(
-        _in_local_only_layer(snapshot, entry) for entry, _ in ordered[:1]
-    )
-    policy = _policy(snapshot.settings, layer, selection.local_only or named_local)
+    # Naming a model of a local-only tier, and no tier, must not be a way around that tier.
+    named_local = selection.tier is None and any(_in_local_only_tier(snapshot, e) for e, _ in ordered[:1])
+    policy = _policy(snapshot.settings, tier.settings if tier else None, selection.local_only or named_local)
     # A strategy's choice from the usual list keeps those after it as backups; any other stands alone.
-    if selection.chosen and selection.chosen not in sources:
-        ordered = [(snapshot.resolve(selection.chosen), "custom_strategy")]
-    first = list(sources).index(selection.chosen) if selection.chosen in sources else 0
-
-    defaults, overrides = options_of(snapshot.settings.options), options_of(layer.options if layer else None)
+    chosen = selection.chosen
+    if chosen and chosen not in sources:
+        ordered = [(snapshot.resolve(chosen), "custom_strategy")]
+    first = list(sources).index(chosen) if chosen in sources else 0
+    if not selection.allow_fallback:
+        ordered, first = ordered[first : first + 1], 0
+    defaults = options_of(snapshot.settings.options)
+    overrides = options_of(tier.settings.options if tier else None)
     candidates = (
         Candidate(
             position,
             entry,
             source,
             defaults.merged(entry.descriptor.options).merged(overrides),
-            _refusal(snapshot, selection, policy, entry) or (_NOT_CHOSEN if position < first else None),
+            configured_refusal(entry, snapshot, policy.local_only, selection.allowed, selection.embedding)
+            or (_NOT_CHOSEN if position < first else None),
         )
-        for position, (entry, source) in enumerate(ordered if selection.allow_fallback else ordered[:1])
+        for position, (entry, source) in enumerate(ordered)
     )
-    return Plan(snapshot, selection, policy, tuple(candidates))
+    return Plan(snapshot, selection, tier, policy, tuple(candidates), _group(selection, tier))
 
 
-def _names(snapshot: Snapshot, selection: SelectionRequest) -> Iterator[tuple[str, str]]:
+def tier_request(tier: TierId, canary: bool = False) -> SelectionRequest:
+    return SelectionRequest(tier=tier, tier_source=f"tier:{tier}", canary=canary)
+
+
+def _governing_tier(snapshot: Snapshot, selection: SelectionRequest) -> Tier | None:
+    tiers = snapshot.tiers
+    if selection.tier in tiers or selection.embedding:
+        return tiers.get(selection.tier or 0)
+    if selection.model:
+        keeps_backups = selection.tier is None and selection.allow_fallback
+        return tiers.led_by(snapshot.resolve(selection.model).id) if keeps_backups else None
+    return None if snapshot.default_model else tiers.get(1)
+
+
+def _names(snapshot: Snapshot, selection: SelectionRequest, tier: Tier | None) -> Iterator[tuple[str, str]]:
     if selection.model:
         yield selection.model, "explicit_model"
     if selection.embedding:
@@ -109,26 +138,31 @@ def _names(snapshot: Snapshot, selection: SelectionRequest) -> Iterator[tuple[st
         if not selection.model and snapshot.default_embedding_model:
             yield snapshot.default_embedding_model, "primary_embedding_model"
         return
-    for position, name in enumerate(snapshot.chains.get(selection.layer or 0, ())):
-        yield name, f"{selection.layer_source}{':backup' if position else ''}"
-    for name in (snapshot.default_model,) if snapshot.default_model else snapshot.chains.get(1, ()):
+    if tier:
+        source = selection.tier_source if selection.tier == tier.id else f"tier:{tier.id}"
+        if selection.canary and tier.canary:
+            yield tier.canary, f"{source}:canary"
+        for position, name in enumerate(tier.chain if selection.model or selection.tier == tier.id else ()):
+            yield name, f"{source}{':backup' if position else ''}"
+    layer1 = snapshot.tiers.get(1)
+    for name in (snapshot.default_model,) if snapshot.default_model else layer1.chain if layer1 else ():
         yield name, "primary_chat_model"
 
 
-def _governing_layer(snapshot: Snapshot, selection: SelectionRequest) -> CallSettings | None:
-    defaults_to_layer1 = not (selection.model or selection.embedding or snapshot.default_model)
-    layers = snapshot.settings.layers
-    return layers.get(selection.layer or 0) or (layers.get(1) if defaults_to_layer1 else None)
+def _group(selection: SelectionRequest, tier: Tier | None) -> tuple[str, str] | None:
+    if not (tier and tier.canary) or selection.model or selection.chosen or selection.embedding:
+        return None
+    return ("canary", tier.canary) if selection.canary else ("primary", tier.chain[0])
 
 
-def _in_local_only_layer(snapshot: Snapshot, entry: ModelEntry) -> bool:
-    layers = snapshot.settings.layers.items()
-    return entry.free and any(layer.local_only and entry.id in snapshot.chains[n] for n, layer in layers)
+def _in_local_only_tier(snapshot: Snapshot, entry: ModelEntry) -> bool:
+    tiers = snapshot.tiers.values()
+    return entry.free and any(tier.settings.local_only and entry.id in tier.models for tier in tiers)
 
 
-def _policy(defaults: CallSettings, layer: CallSettings | None, local_only: bool) -> CallPolicy:
+def _policy(defaults: CallSettings, tier: CallSettings | None, local_only: bool) -> CallPolicy:
     def setting(name: str, default: Any) -> Any:
-        values = (getattr(layer, name, None), getattr(defaults, name))
+        values = (getattr(tier, name, None), getattr(defaults, name))
         return next((value for value in values if value is not None), default)
 
     timeout_ms = setting("timeout_ms", DEFAULT_TIMEOUT_MS)
@@ -136,34 +170,7 @@ def _policy(defaults: CallSettings, layer: CallSettings | None, local_only: bool
         timeout=timeout_ms / 1000,
         first_token_timeout=setting("first_token_timeout_ms", timeout_ms) / 1000,
         retries=setting("retries", 0),
-        local_only=bool(local_only or defaults.local_only or (layer and layer.local_only)),
+        local_only=bool(local_only or defaults.local_only or (tier and tier.local_only)),
         fail_over_on=setting("fail_over_on", ()),
         stream_recovery=setting("stream_recovery", "error"),
     )
-
-
-def _refusal(
-    snapshot: Snapshot, selection: SelectionRequest, policy: CallPolicy, entry: ModelEntry
-) -> Refusal | None:
-    refusal = entry.refusal
-    if refusal and refusal.cause == "unknown":
-        return refusal
-    if policy.local_only and not entry.local:
-        return Refusal("local_only", f"the request is local-only, and {_why_not_local(entry)}")
-    if selection.embedding:
-        return refusal or (None if entry.runtime else Refusal("capability", "a ChatModel has no embeddings"))
-    if entry.embedding:
-        return Refusal("capability", "an embedding model cannot chat")
-    allowed = selection.allowed_layers
-    if allowed is not None and not any(entry.id in snapshot.chains.get(layer, ()) for layer in allowed):
-        return Refusal("not_allowed", "it is in no layer that this caller may use")
-    return refusal
-
-
-def _why_not_local(entry: ModelEntry) -> str:
-    if entry.runtime is None:
-        return "this ChatModel does not set `local = True`"
-    if entry.forwarded:
-        return "its server forwards this model to a cloud"
-    doubtful = " (if it is, say `local: true`)" if entry.runtime.free else ""
-    return f"runtime '{entry.runtime.id}' is not local{doubtful}"

@@ -10,6 +10,8 @@ from registry.selection.plan import Candidate, Plan
 
 
 class CallScope(Protocol):
+    """Code around a call that may rule candidates out, and hears how the call ended."""
+
     def passes_over(self, plan: Plan, candidate: Candidate) -> str | None:
         """The reason to leave this candidate out, if there is one."""
 

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from math import inf
 from typing import Literal
 
 from msgspec import Struct
 
-from registry.execution.services import Services
+from registry.core.context import TierId
+from registry.core.ports import Clock
+from registry.health.board import HealthBoard
+from registry.health.monitor import HealthMonitor
 from registry.health.pool import Endpoint
-from registry.health.routes import Route
+from registry.health.routes import Route, Routes
 from registry.models.entry import ModelEntry
 from registry.models.snapshot import Snapshot
-from registry.selection.plan import SelectionRequest, make_plan
+from registry.models.tiers import Tier
+from registry.selection.plan import make_plan, tier_request
 from registry.settings.schema import BreakerSettings
+from registry.usage.writer import UsageWriter
 
 Health = Literal["healthy", "unchecked", "degraded", "down"]
 
@@ -22,6 +26,8 @@ MAX_OTHER_MODELS = 24
 
 
 class ServerStatus(Struct, frozen=True):
+    """How one model is doing on one server."""
+
     url: str
     health: Health
     breaker: str
@@ -30,6 +36,8 @@ class ServerStatus(Struct, frozen=True):
 
 
 class ModelHealth(Struct, frozen=True):
+    """How one model is doing on all its servers."""
+
     id: str
     runtime: str
     local: bool
@@ -39,8 +47,10 @@ class ModelHealth(Struct, frozen=True):
 
 
 class ChainStatus(Struct, frozen=True):
-    layer: int | None
-    """`None` for the models that are in no layer."""
+    """How one tier's models are doing."""
+
+    layer: TierId | None
+    """`None` for the models that are in no tier."""
     local_only: bool
     models: list[ModelHealth]
 
@@ -48,19 +58,30 @@ class ChainStatus(Struct, frozen=True):
 class StatusBoard:
     """Its methods block. They start the health checks that are due, and wait for none."""
 
-    def __init__(self, services: Services) -> None:
-        self._services = services
+    def __init__(
+        self,
+        routes: Routes,
+        health: HealthBoard,
+        monitor: HealthMonitor,
+        usage_writer: UsageWriter,
+        clock: Clock,
+    ) -> None:
+        self._routes = routes
+        self._health = health
+        self._monitor = monitor
+        self._usage_writer = usage_writer
+        self._clock = clock
 
     def chains(self, snapshot: Snapshot) -> list[ChainStatus]:
-        layered = {model_id for chain in snapshot.chains.values() for model_id in chain}
+        layered = {model_id for tier in snapshot.tiers.values() for model_id in tier.chain}
         others = [entry for entry in list(snapshot.entries.values()) if entry.id not in layered]
         del others[MAX_OTHER_MODELS:]
         for entry in (*map(snapshot.entries.__getitem__, layered), *others):
             if not entry.refusal:
                 self._watch(snapshot, entry)
         # Brings in the breakers that other processes opened, for the routes that exist by now.
-        self._services.usage_writer.flush()
-        chains = [self._layer(snapshot, number, chain) for number, chain in snapshot.chains.items() if chain]
+        self._usage_writer.flush()
+        chains = [self._tier(snapshot, tier) for tier in snapshot.tiers.values() if tier.chain]
         if others:
             chains.append(ChainStatus(None, False, [self._model(snapshot, entry) for entry in others]))
         return chains
@@ -69,37 +90,35 @@ class StatusBoard:
         """Whether a call to some model would be tried now."""
         return any(
             not entry.refusal
-            and not self._services.health.refusal(
-                self._watch(snapshot, entry).pool, snapshot.settings.breaker
-            )
+            and not self._health.refusal(self._watch(snapshot, entry).pool, snapshot.settings.breaker)
             for entry in list(snapshot.entries.values())
         )
 
     def _watch(self, snapshot: Snapshot, entry: ModelEntry) -> Route:
-        route = self._services.routes.of(entry)
-        self._services.monitor.check_if_due(route, snapshot.settings, also_first=True)
+        route = self._routes.of(entry)
+        self._monitor.check_if_due(route, snapshot.settings, also_first=True)
         return route
 
-    def _layer(self, snapshot: Snapshot, number: int, chain: Sequence[str]) -> ChainStatus:
-        plan = make_plan(snapshot, SelectionRequest(layer=number, layer_source=f"tier:{number}"))
+    def _tier(self, snapshot: Snapshot, tier: Tier) -> ChainStatus:
+        plan = make_plan(snapshot, tier_request(tier.id))
         models = [
             _barred(each.entry, each.refusal.reason) if each.refusal else self._model(snapshot, each.entry)
-            for each in plan.candidates[: len(chain)]
+            for each in plan.candidates[: len(tier.chain)]
         ]
-        return ChainStatus(number, plan.policy.local_only, models)
+        return ChainStatus(tier.id, plan.policy.local_only, models)
 
     def _model(self, snapshot: Snapshot, entry: ModelEntry) -> ModelHealth:
         if refusal := entry.refusal:
             return _barred(entry, refusal.reason)
-        route, settings = self._services.routes.of(entry), snapshot.settings.breaker
-        now = self._services.clock.monotonic()
+        route, settings = self._routes.of(entry), snapshot.settings.breaker
+        now = self._clock.monotonic()
         servers = [_server(route, endpoint, now, settings) for endpoint in route.pool.endpoints]
         states = {server.health for server in servers}
         health: Health = "degraded" if states & {"down", "degraded"} else "healthy"
         if len(states) == 1:
             health = servers[0].health
         problem = next((server.problem for server in servers if server.problem), None)
-        if refusal := self._services.health.refusal(route.pool, settings):
+        if refusal := self._health.refusal(route.pool, settings):
             health, problem = "down", refusal.reason
         return ModelHealth(entry.id, entry.runtime_id, entry.local, health, problem, servers)
 

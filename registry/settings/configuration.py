@@ -22,6 +22,8 @@ def nearest_origin(origins: Mapping[KeyPath, str], path: KeyPath) -> str:
 
 @dataclass(frozen=True)
 class Configuration:
+    """The settings of one load, with the origin of each."""
+
     settings: Settings
     file: Path | None = None
     """The main file: absolute, with symbolic links left in place."""

@@ -18,6 +18,8 @@ Style = Literal["plain", "quoted", "tagged", "variable", "code"]
 
 
 class Node(Struct, gc=False):
+    """One value of a file, a variable or code, with its origin."""
+
     value: Any
     """`Pairs` for a mapping, a tuple for a list, or one value: text or `None`, unless it came from code."""
     source: str

@@ -19,6 +19,8 @@ _BRACE = re.compile(r"[{}]")
 
 
 class Placeholders:
+    """Expands `${NAME:default}` in values."""
+
     def __init__(self, environ: Mapping[str, str], documents: Sequence[Node]) -> None:
         self._environ = environ
         self._documents = documents

@@ -32,6 +32,8 @@ class UnusableValueError(Exception):
 
 
 class Problems:
+    """Gathers a configuration's mistakes, so that one error can list them all."""
+
     def __init__(self) -> None:
         self._messages: dict[str, None] = {}
         self._paths: list[KeyPath] = []
@@ -89,6 +91,10 @@ def unknown_key(key: str, section: Shape, path: KeyPath, *, has_value: bool) -> 
         return f"write '{head}: VALUE'{place}, with a colon and a space."
     if not key.isascii():
         return f"a key{place} is not ASCII: it may hold a no-break space or a long dash. Retype it."
+    if not path and re.fullmatch(r"(layer|tier)([3-9]|[1-9]\d+)", relaxed(key)):
+        return (
+            f"there is no '{key}'. Name further tiers under `tiers:`, as in tiers: {{deep: {{model: NAME}}}}."
+        )
     near = near_miss(key, names) or next(
         (
             kebab(field.name)

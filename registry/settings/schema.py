@@ -2,15 +2,41 @@
 
 from __future__ import annotations
 
+import re
 from contextvars import ContextVar
 from decimal import Decimal
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, SecretStr
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PlainValidator,
+    PositiveInt,
+    SecretStr,
+    WithJsonSchema,
+)
+from pydantic_core import PydanticCustomError
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
+DEFAULT_TIMEOUT_MS = 300_000
+"""Long enough for a large local model to load from disk and answer."""
+
 Usd = Annotated[Decimal, Field(ge=0, le=1_000_000)]
-Tier = Annotated[int, Field(ge=1)]
+
+
+def _number_or_name(value: object) -> int | str:
+    text = str(value).strip()
+    if re.fullmatch(r"\+?0*[1-9][0-9]{0,8}(\.0+)?", text):
+        return int(float(text))
+    if not TIER_NAME.fullmatch(text):
+        raise PydanticCustomError("tier", "should be a tier's name, or a whole number from 1")
+    return text
+
+
+TIER_NAME = re.compile(r"[^\W\d_][\w.-]{0,63}")
+Tier = Annotated[int | str, PlainValidator(_number_or_name), WithJsonSchema({"type": "string"})]
 
 
 loading_from: ContextVar[tuple[PydanticBaseSettingsSource, ...]] = ContextVar("modelreg_sources", default=())
@@ -18,12 +44,16 @@ loading_from: ContextVar[tuple[PydanticBaseSettingsSource, ...]] = ContextVar("m
 
 
 class Section(BaseModel):
+    """The base of each group of settings."""
+
     model_config = ConfigDict(
         frozen=True, extra="forbid", defer_build=True, hide_input_in_errors=True, allow_inf_nan=False
     )
 
 
 class OptionSettings(Section):
+    """The keys under `options`."""
+
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     """Randomness of sampling."""
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
@@ -47,6 +77,8 @@ class OptionSettings(Section):
 
 
 class CapabilitySettings(Section):
+    """The keys under a model's `capabilities`."""
+
     streaming: bool | None = None
     """Whether it streams."""
     tool_calling: bool | None = None
@@ -62,7 +94,7 @@ class CapabilitySettings(Section):
 
 
 class CallSettings(Section):
-    """On a layer, or at the top level as the default for every call."""
+    """On a tier, or at the top level as the default for every call."""
 
     timeout_ms: PositiveInt | None = None
     """Limit for one attempt: the whole reply, or each wait for content when streamed. Default 300000."""
@@ -71,13 +103,13 @@ class CallSettings(Section):
     retries: Annotated[int, Field(ge=0, le=10)] | None = None
     """Further tries of the same model after a transient error. Default 0."""
     local_only: bool | None = None
-    """Use local models only. A layer can't loosen the top level's `true`."""
+    """Use local models only. A tier can't loosen the top level's `true`."""
     fail_over_on: tuple[Literal["authentication", "content_filter"], ...] | None = None
     """Further kinds of error that move a call to the next candidate."""
     stream_recovery: Literal["error", "continue", "restart"] | None = None
     """What to do when a stream breaks midway. Default error."""
     options: OptionSettings | None = None
-    """Generation options. A layer's win over a model's, and those over the top level's."""
+    """Generation options. A tier's win over a model's, and those over the top level's."""
 
 
 class ModelReference(Section):
@@ -87,13 +119,28 @@ class ModelReference(Section):
     """A model ID or alias."""
 
 
-class LayerSettings(CallSettings):
+class CanarySettings(Section):
+    """A model that is tried out on a share of a tier's calls."""
+
+    model: str
+    """The model on trial: an ID or alias."""
+    percent: Annotated[float, Field(ge=0, le=100)]
+    """The share of users, or of calls without a user, that it gets."""
+
+
+class TierSettings(CallSettings):
+    """`layer1`, `layer2` or an entry of `tiers`."""
+
     model: str | None = None
     """The primary model: an ID or alias."""
     backup: ModelReference | None = None
     """One model to try next."""
     backups: tuple[ModelReference, ...] = ()
     """Models to try next, in order."""
+    aliases: tuple[str, ...] = ()
+    """Other names that select this tier."""
+    canary: CanarySettings | None = None
+    """A model that gets a share of this tier's calls, with the tier's models behind it."""
 
     @property
     def chain(self) -> tuple[str, ...]:
@@ -102,6 +149,8 @@ class LayerSettings(CallSettings):
 
 
 class RateLimitSettings(Section):
+    """The keys under `rate-limit`."""
+
     requests_per_minute: PositiveInt | None = None
     """Calls a minute."""
     tokens_per_minute: PositiveInt | None = None
@@ -111,6 +160,8 @@ class RateLimitSettings(Section):
 
 
 class SafeModeSettings(Section):
+    """The keys under a runtime's `safe-mode`."""
+
     variable: str = "MODELREG_SAFE_MODE"
     """The environment variable that switches safe mode on."""
     replacements: dict[str, str] = {}
@@ -118,6 +169,8 @@ class SafeModeSettings(Section):
 
 
 class RuntimeSettings(Section):
+    """One entry of `runtimes`."""
+
     provider: str | None = None
     """A protocol or preset. Default: the runtime's name."""
     base_url: tuple[SecretStr, ...] = ()
@@ -151,6 +204,8 @@ class RuntimeSettings(Section):
 
 
 class PriceSettings(Section):
+    """The keys under a model's `price`."""
+
     input: Usd
     """USD per million input tokens."""
     output: Usd | None = None
@@ -162,6 +217,8 @@ class PriceSettings(Section):
 
 
 class ModelSettings(Section):
+    """One entry of `models`."""
+
     runtime: str | None = None
     """The runtime that serves it. Default: inferred from its name."""
     name: str | None = None
@@ -189,6 +246,8 @@ class ModelSettings(Section):
 
 
 class BreakerSettings(Section):
+    """The keys under `breaker`."""
+
     failure_threshold: PositiveInt = 5
     """Failures in a row that open a breaker."""
     recovery_timeout_ms: PositiveInt = 60_000
@@ -200,6 +259,8 @@ class BreakerSettings(Section):
 
 
 class IntentSettings(Section):
+    """One entry of `intent-routing.intents`."""
+
     tier: Tier | None = None
     """The tier for this intent. Required for one that modelreg does not ship."""
     words: tuple[str, ...] = ()
@@ -207,6 +268,8 @@ class IntentSettings(Section):
 
 
 class IntentRoutingSettings(Section):
+    """The keys under `intent-routing`."""
+
     enabled: bool = False
     """Choose a tier from the prompt's words."""
     intents: dict[str, IntentSettings] = {}
@@ -214,10 +277,12 @@ class IntentRoutingSettings(Section):
 
 
 class GatewayKeySettings(Section):
+    """One entry of `gateway.keys`."""
+
     key: SecretStr
     """The secret that the client sends."""
-    layers: tuple[Annotated[int, Field(ge=1, le=2)], ...] | None = None
-    """The layers that it may use. Default: all."""
+    layers: tuple[Tier, ...] | None = None
+    """The tiers that it may use, by number or name. Default: all."""
     local_only: bool = False
     """Keep its calls on local models."""
     monthly_usd: Usd | None = None
@@ -225,6 +290,8 @@ class GatewayKeySettings(Section):
 
 
 class GatewaySettings(Section):
+    """The keys under `gateway`."""
+
     keys: dict[str, GatewayKeySettings] = {}
     """Client keys, by name."""
     allowed_hosts: tuple[str, ...] = ()
@@ -232,14 +299,18 @@ class GatewaySettings(Section):
 
 
 class Settings(BaseSettings, CallSettings):
+    """The whole configuration."""
+
     model_config = SettingsConfigDict(
         frozen=True, extra="forbid", defer_build=True, hide_input_in_errors=True
     )
 
-    layer1: LayerSettings | None = None
+    layer1: TierSettings | None = None
     """Tier 1: fast and cheap."""
-    layer2: LayerSettings | None = None
+    layer2: TierSettings | None = None
     """Tier 2 and above: strong."""
+    tiers: dict[str, TierSettings] = {}
+    """Further tiers, by name."""
     default_model: str | None = None
     """The model for calls with no tier, and the last resort."""
     runtimes: dict[str, RuntimeSettings] = {}
@@ -268,8 +339,9 @@ class Settings(BaseSettings, CallSettings):
     """Settings of `modelreg serve`."""
 
     @property
-    def layers(self) -> dict[int, LayerSettings]:
-        return {number: layer for number, layer in ((1, self.layer1), (2, self.layer2)) if layer}
+    def all_tiers(self) -> dict[int | str, TierSettings]:
+        layers = {number: layer for number, layer in ((1, self.layer1), (2, self.layer2)) if layer}
+        return dict([*layers.items(), *self.tiers.items()])
 
     @classmethod
     def settings_customise_sources(

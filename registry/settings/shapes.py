@@ -20,6 +20,8 @@ _FIRST_SEGMENT = re.compile(r"(?:\[([^\]]*)\]|([^.\[]*))\.?(.*)", re.DOTALL)
 
 
 class Shape(Struct, frozen=True):
+    """What one key of the schema holds."""
+
     kind: Kind
     name: str = ""
     fields: dict[str, Shape] = {}

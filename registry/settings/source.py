@@ -28,6 +28,8 @@ USUAL_FILES = tuple(f"{folder}application{suffix}" for folder in ("config/", "")
 
 
 class FileStamp(NamedTuple):
+    """Enough of a file's status to tell that it has changed."""
+
     modified_at: float
     mtime_ns: int
     size: int
@@ -105,7 +107,7 @@ class ConfigSource:
 
         settings = source.settings()
         server = latest(variables, "MODELREG_BASE_URL") or latest(variables, "MODELREG_PROVIDER")
-        if server and not (file or settings.default_model or settings.layers or settings.models):
+        if server and not (file or settings.default_model or settings.all_tiers or settings.models):
             raise ConfigError(
                 f"{server.origin}: set MODELREG_MODEL too, to the model that this server should run."
             )

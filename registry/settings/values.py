@@ -24,7 +24,7 @@ from registry.settings.shapes import Shape
 from registry.settings.spring import BINDINGS, CONTEXA_MODEL
 
 _UNSET: Any = object()
-_LAYERS = ("layer1", "layer2")
+_LAYERS: tuple[KeyPath, ...] = (("layer1",), ("layer2",))
 _GUARDS = ("local_only", "local", "monthly_usd", "base_url", "layers")
 _JSON_WORDS = {"true": True, "false": False, "null": None}
 _JSON_NUMBER = r"-?(?:0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]+)?"
@@ -38,6 +38,8 @@ class _Unprinted(dict[str, Any]):
 
 
 class LayeredSource(PydanticBaseSettingsSource):
+    """The pydantic-settings source that merges files, variables and code."""
+
     def __init__(self, binder: Binder, placeholders: Placeholders, directory: Path, project: Path) -> None:
         super().__init__(Settings)
         self.origins: dict[KeyPath, str] = {}
@@ -88,8 +90,8 @@ class LayeredSource(PydanticBaseSettingsSource):
             if path in winners:
                 assignment, model = winners.pop(path)
                 winners.setdefault(("models", model, "runtime"), (assignment, runtime))
-        for layer in _LAYERS:
-            self._settle_backups(winners, layer)
+        for tier in dict.fromkeys([*_LAYERS, *(path[:2] for path in winners if path[0] == "tiers")]):
+            self._settle_backups(winners, tier)
         values = _Unprinted()
         for path, node in self._binder.named.items():
             self._put(values, path, {}, node)
@@ -188,18 +190,18 @@ class LayeredSource(PydanticBaseSettingsSource):
             return float(text) if number[1] or number[2] else int(text)
         return _JSON_WORDS.get(text.lower(), text)
 
-    def _settle_backups(self, winners: dict[KeyPath, tuple[Assignment, Any]], layer: str) -> None:
+    def _settle_backups(self, winners: dict[KeyPath, tuple[Assignment, Any]], tier: KeyPath) -> None:
         """`backup` and `backups` are one list, which a later source replaces whole."""
         ranks = {
-            p: winners[p][0].rank for p in ((layer, "backup", "model"), (layer, "backups")) if p in winners
+            p: winners[p][0].rank for p in ((*tier, "backup", "model"), (*tier, "backups")) if p in winners
         }
         for path, rank in ranks.items():
             assignment, value = winners[path]
             if rank < max(ranks.values()):
                 del winners[path]
-            elif value and (layer, "model") not in winners and not self._problems.any_under((layer,)):
+            elif value and (*tier, "model") not in winners and not self._problems.any_under(tier):
                 self._problems.about(
-                    assignment.node.origin, (layer,), "has backups but no 'model'. Name its primary model."
+                    assignment.node.origin, tier, "has backups but no 'model'. Name its primary model."
                 )
 
     def _put(self, values: dict[str, Any], path: KeyPath, value: Any, node: Node) -> None:

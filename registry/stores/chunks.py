@@ -55,11 +55,15 @@ _CALL = (
     "cost_nanos",
     "passed_over",
 )
-_call_row = attrgetter(*_CALL, *(f"usage.{name}" for name in _USAGE), "attempts")
+_SINCE_FORMAT_2 = ("tier", "group", "counts")
+_FORMAT_1_LENGTH = len(_CALL) + len(_USAGE) + 1
+_call_row = attrgetter(*_CALL, *(f"usage.{name}" for name in _USAGE), *_SINCE_FORMAT_2, "attempts")
 _attempt_row = attrgetter(*_ATTEMPT, *(f"usage.{name}" for name in _USAGE))
 
 
 class Chunk(Struct, frozen=True):
+    """A batch of call records as it is stored."""
+
     size: int
     latest: float
     fingerprints: bytes
@@ -104,7 +108,12 @@ def storable(value: Any) -> Any:
 
 def _record(row: list[Any]) -> CallRecord:
     attempts = [convert(_fields(_ATTEMPT, attempt), Attempt) for attempt in row[-1]]
-    return convert({**_fields(_CALL, row[:-1]), "attempts": attempts}, CallRecord)
+    fields, added = _fields(_CALL, row[: _FORMAT_1_LENGTH - 1]), row[_FORMAT_1_LENGTH - 1 : -1]
+    if added:
+        fields.update(zip(_SINCE_FORMAT_2, added, strict=True))
+    elif fields["layer"]:
+        fields["tier"] = f"layer{fields['layer']}"
+    return convert({**fields, "attempts": attempts}, CallRecord)
 
 
 def _fields(names: Sequence[str], row: list[Any]) -> dict[str, Any]:

@@ -12,26 +12,9 @@ from typing import Literal, Protocol
 from msgspec import Struct
 
 from registry.core.ledger import Ledger
+from registry.core.limits import RateLimit
 
-TOTAL_SCOPE = "total"
 ALERT_PERCENTS = (80, 100)
-
-
-def model_scope(model_id: str) -> str:
-    return f"model:{model_id}"
-
-
-def allowance_scope(name: str) -> str:
-    return f"key:{name}"
-
-
-class RateLimit(Struct, frozen=True):
-    """Limits over any 60 seconds, for the runtime or model that `scope` names."""
-
-    scope: str
-    requests_per_minute: int | None = None
-    tokens_per_minute: int | None = None
-    concurrent_calls: int | None = None
 
 
 class Reservation(Struct, frozen=True):
@@ -50,6 +33,8 @@ class Reservation(Struct, frozen=True):
 
 
 class Denial(Struct, frozen=True):
+    """The store's reason to refuse a reservation."""
+
     cause: Literal["budget", "rate_limit"]
     scope: str
     retry_after: float | None
@@ -67,27 +52,36 @@ class BudgetAlert(Struct, frozen=True):
 
 
 class Spend(Struct, frozen=True):
+    """What a scope has spent, and what calls in flight have reserved."""
+
     spent_nanos: int = 0
     reserved_nanos: int = 0
 
 
 class StoredDocument(Struct, frozen=True):
+    """A stored value, with the number of times that it was written."""
+
     revision: int
     content: bytes
 
 
 class Store(Ledger, Protocol):
-    def admit(self, reservation: Reservation) -> tuple[Denial | None, Sequence[BudgetAlert]]:
-        """Takes the claim whole, or nothing of it.
+    """The state that processes share: spend, limits, cooldowns, checkpoints and the ledger."""
 
-        A cap that settled spend alone leaves too small for the claim alerts at 100%, provided
+    def check(self, reservation: Reservation) -> Denial | None:
+        """What `admit` would decide now. It takes nothing, and gives no alert."""
+
+    def admit(self, reservation: Reservation) -> tuple[Denial | None, Sequence[BudgetAlert]]:
+        """Takes the reservation whole, or nothing of it.
+
+        A cap that settled spend alone leaves too small for the reservation alerts at 100%, provided
         that 80% of it is spent: worst cases are reserved, so spend seldom meets a cap exactly.
         """
 
     def settle(self, reservation: Reservation, nanos: int, tokens: int) -> Sequence[BudgetAlert]:
-        """Replaces the claim's worst case with what was used, also after it has expired.
+        """Replaces the reservation's worst case with what was used, also after it has expired.
 
-        Does nothing for a claim that was never admitted or is settled already.
+        Does nothing for a reservation that was never admitted or is settled already.
         """
 
     def add_spend(self, month: str, nanos_by_scope: Mapping[str, int]) -> None:
@@ -96,7 +90,7 @@ class Store(Ledger, Protocol):
     def spend(self, month: str, now: float) -> Mapping[str, Spend]: ...
 
     def share_cooldowns(self, cooldowns: Mapping[str, float], now: float) -> Mapping[str, float]:
-        """Publishes until when servers rest (the later time wins), and returns all rests not yet over."""
+        """Publishes when servers' cooldowns end (the later time wins), and returns those not yet over."""
 
     def read_document(self, key: str) -> StoredDocument | None: ...
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
+from registry.core.errors import StoreError
 from registry.core.ledger import CallRecord, MonthTotals, Tally
 from registry.stores import chunks, totals
 from registry.stores.rules import MAX_AMOUNT
@@ -17,6 +19,8 @@ PRUNE_SIZE = 8
 
 
 class ChunkedLedger(ABC):
+    """The part of the ledger that is the same on every backend."""
+
     def __init__(self, retention_days: int) -> None:
         self._retention_seconds = retention_days * 86_400
 
@@ -36,7 +40,16 @@ class ChunkedLedger(ABC):
         return {slot: tally for slot, tally in slots.items() if start <= slot < end}
 
     def month_totals(self, start: int, end: int) -> MonthTotals:
+        self._sum_old_chunks()
         return self._gather(totals.DIMENSIONS, start, end)
+
+    def _sum_old_chunks(self) -> None:
+        """Format 1 kept no totals by caller or tier. Chunk by chunk, no call waits and a kill is safe."""
+        while old := self._next_old_chunk():
+            rows: list[totals.TotalRow] = []
+            with suppress(StoreError):  # One damaged chunk must not keep every report from being made.
+                rows = totals.roll_up(list(chunks.decode(old[1], None)))
+            self._add_old_totals(old[0], [row for row in rows if row[0] in totals.SINCE_FORMAT_2])
 
     def _gather(self, dimensions: Sequence[str], start: int, end: int) -> MonthTotals:
         periods = totals.periods_between(start, end)
@@ -50,6 +63,14 @@ class ChunkedLedger(ABC):
     @abstractmethod
     def _append(self, chunk: chunks.Chunk, totals: Sequence[totals.TotalRow], prune_before: float) -> None:
         """In one atomic step, which also removes up to `PRUNE_SIZE` chunks older than `prune_before`."""
+
+    @abstractmethod
+    def _next_old_chunk(self) -> tuple[int, bytes] | None:
+        """The ID and calls of the newest chunk of format 1 that is not summed yet."""
+
+    @abstractmethod
+    def _add_old_totals(self, chunk_id: int, totals: Sequence[totals.TotalRow]) -> None:
+        """In one atomic step, which marks the chunk as summed. It does nothing if another process has."""
 
     @abstractmethod
     def _chunks_with(self, fingerprint: bytes) -> Iterator[bytes]:

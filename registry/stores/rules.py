@@ -1,4 +1,4 @@
-"""The rules that every backend applies to claims."""
+"""The rules that every backend applies to reservations."""
 
 from collections.abc import Iterable
 
@@ -6,9 +6,9 @@ from registry.stores.contract import Spend
 
 WINDOW_SECONDS = 60
 LATE_SETTLEMENT_SECONDS = 7 * 86_400
-"""For this long after its expiry, a claim can still be corrected."""
+"""For this long after its expiry, a reservation can still be corrected."""
 SWEEP_SIZE = 100
-"""How many overdue claims one admission clears."""
+"""How many overdue reservations one admission clears."""
 MAX_AMOUNT = 10**15
 """One attempt counts as no more nanos or tokens than this, so an absurd figure can't overflow a total."""
 
@@ -20,7 +20,7 @@ def alert_threshold(cap: int, percent: int) -> int:
 def with_expired_as_spent(
     found: dict[str, Spend], holds: Iterable[tuple[int, list[str]]]
 ) -> dict[str, Spend]:
-    """`holds` gives the nanos and the scopes of each claim that has expired but is not swept yet."""
+    """`holds` gives the nanos and the scopes of each reservation that has expired but is not swept yet."""
     for nanos, scopes in holds:
         for scope in scopes:
             was = found.get(scope, Spend())

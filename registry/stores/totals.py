@@ -7,15 +7,24 @@ from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from math import log
+from operator import sub
 from typing import Any
 
-from registry.core.ledger import SLOT_SECONDS, CallRecord, MonthTotals, Tally
+from registry.core.ledger import SLOT_SECONDS, CallRecord, Group, MonthTotals, Tally
 from registry.core.reply import Attempt
 
 TotalRow = tuple[Any, ...]
 """A dimension, a period, a name and then the counters of a `Tally`."""
 
-SLOT, MODEL, USER, CAUSE, LATENCY, CHATS = DIMENSIONS = ("slot", "model", "user", "cause", "latency", "chats")
+SLOT, MODEL, USER, CAUSE, LATENCY, CHATS = "slot", "model", "user", "cause", "latency", "chats"
+CALLER, TIER, GROUP, GROUP_LATENCY, COUNT = SINCE_FORMAT_2 = (
+    "caller",
+    "tier",
+    "group",
+    "group-latency",
+    "count",
+)
+DIMENSIONS = (SLOT, MODEL, USER, CAUSE, LATENCY, CHATS, *SINCE_FORMAT_2)
 
 _QUARTER_HOUR = 900
 _BIN_GROWTH = 1.02
@@ -61,6 +70,11 @@ def _roll_up_period(period: int, records: list[CallRecord]) -> list[TotalRow]:
     chats: list[_Counters] = []
     models: defaultdict[str, list[_Counters]] = defaultdict(list)
     users: defaultdict[str, list[_Counters]] = defaultdict(list)
+    callers: defaultdict[str, list[_Counters]] = defaultdict(list)
+    tiers: defaultdict[str, list[_Counters]] = defaultdict(list)
+    canary_groups: defaultdict[str, list[_Counters]] = defaultdict(list)
+    group_bins: Counter[str] = Counter()
+    counts: defaultdict[str, list[_Counters]] = defaultdict(list)
     for record in records:
         attempts = record.attempts
         if len(attempts) == 1 and not (record.error_kind or attempts[0].error_kind):
@@ -72,15 +86,24 @@ def _roll_up_period(period: int, records: list[CallRecord]) -> list[TotalRow]:
             call, chat = _count_eventful_call(record, models)
         slots[int(record.started_at) // SLOT_SECONDS].append(call)
         users[record.user_id or ""].append(call)
+        if record.allowance:
+            callers[record.allowance].append(call)
+        if record.tier:
+            tiers[record.tier].append(call)
+        if record.group:
+            canary_groups[group := " ".join((record.tier or "", *record.group))].append(call)
+            if record.error_kind is None:
+                group_bins[f"{_bin_of(record.latency_ms)} {group}"] += 1
+        for name, amount in record.counts:
+            # In the column of money, which alone stays exact at any size on Redis.
+            counts[name].append(Tally(calls=1, cost_nanos=amount))
         if record.error_kind is None and record.operation != "embed":
             chats.append(chat)
     causes = Counter([record.fallback_cause for record in records if record.fallback_cause])
-    latencies = [record.latency_ms for record in records if record.error_kind is None]
-    bins = Counter(
-        [round(log(ms if ms > _SHORTEST_MS else _SHORTEST_MS) * _BINS_PER_LOG) for ms in latencies]
-    )
+    bins = Counter([_bin_of(record.latency_ms) for record in records if record.error_kind is None])
     timeline = {str(number * SLOT_SECONDS): calls for number, calls in slots.items()}
     groups = {SLOT: timeline, CHATS: {"": chats}, MODEL: models, USER: users}
+    groups |= {CALLER: callers, TIER: tiers, GROUP: canary_groups, COUNT: counts}
     return [
         *(
             (dimension, period, name, *_add(rows))
@@ -90,7 +113,12 @@ def _roll_up_period(period: int, records: list[CallRecord]) -> list[TotalRow]:
         ),
         *((CAUSE, period, cause, count, *_ONLY_CALLS) for cause, count in causes.items()),
         *((LATENCY, period, str(number), count, *_ONLY_CALLS) for number, count in bins.items()),
+        *((GROUP_LATENCY, period, name, count, *_ONLY_CALLS) for name, count in group_bins.items()),
     ]
+
+
+def _bin_of(latency_ms: float) -> int:
+    return round(log(latency_ms if latency_ms > _SHORTEST_MS else _SHORTEST_MS) * _BINS_PER_LOG)
 
 
 def _count_attempt(attempt: Attempt) -> _Counters:
@@ -140,11 +168,32 @@ def gather(rows: Iterable[Sequence[Any]]) -> MonthTotals:
         dimension: {name: Tally.total(tallies) for name, tallies in named.items()}
         for dimension, named in groups.items()
     }
+    total = Tally.total(list(merged[SLOT].values()))
+    group_latencies: defaultdict[Group, dict[float, int]] = defaultdict(dict)
+    for name, tally in merged[GROUP_LATENCY].items():
+        number, _, group = name.partition(" ")
+        group_latencies[_group(group)][_BIN_GROWTH ** int(number)] = tally.calls
     return MonthTotals(
         timeline={int(slot): tally for slot, tally in merged[SLOT].items()},
         by_model=merged[MODEL],
         by_user=merged[USER],
+        by_caller=_with_the_rest(merged[CALLER], total),
+        by_tier=_with_the_rest(merged[TIER], total),
+        by_group={_group(name): tally for name, tally in merged[GROUP].items()},
+        group_latencies_ms=group_latencies,
+        counts={name: tally.cost_nanos for name, tally in merged[COUNT].items()},
         fallbacks_by_cause={cause: tally.calls for cause, tally in merged[CAUSE].items()},
         latencies_ms={_BIN_GROWTH ** int(number): tally.calls for number, tally in merged[LATENCY].items()},
         answered_chats=merged[CHATS].get("", Tally()),
     )
+
+
+def _with_the_rest(named: dict[str, Tally], total: Tally) -> dict[str, Tally]:
+    """Calls under no name are not stored, since the total tells of them."""
+    rest = Tally(*map(sub, total, Tally.total(list(named.values()))))
+    return {**named, "": rest} if rest.calls > 0 else named
+
+
+def _group(name: str) -> Group:
+    tier, role, model = name.split(" ", 2)
+    return tier, role, model

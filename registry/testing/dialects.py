@@ -23,6 +23,8 @@ def _vector(text: str, dimensions: int | None) -> list[float]:
 
 
 class OpenAiDialect:
+    """Words a stand-in's replies as OpenAI does."""
+
     stream_type = "text/event-stream"
     keep_alive = b": keep-alive\n\n"
     failure = _json({"error": {"message": "overloaded", "type": "server_error"}})
@@ -74,6 +76,8 @@ class OpenAiDialect:
 
 
 class OllamaDialect:
+    """Words a stand-in's replies as Ollama does."""
+
     stream_type = "application/x-ndjson"
     keep_alive = b"\n"
     failure = _json({"error": "the model runner stopped"})

@@ -20,12 +20,16 @@ _JSON = "application/json"
 
 @dataclass(frozen=True)
 class ReceivedRequest:
+    """A request that a fault server has received."""
+
     path: str
     headers: dict[str, str] = field(repr=False)
     body: Any
 
 
 class Stage(Protocol):
+    """What a fault server's handlers share with it."""
+
     text: str
     models: list[str]
     listings: int
@@ -34,6 +38,8 @@ class Stage(Protocol):
 
 
 class FaultHandler(BaseHTTPRequestHandler):
+    """Answers one connection to a fault server, or fails as scripted."""
+
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 

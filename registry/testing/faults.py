@@ -12,6 +12,8 @@ Mishap = Literal["drop", "hang", "cut", "end", "stall", "keep_alive", "trickle",
 
 @dataclass(frozen=True)
 class Act:
+    """What a fault server does with one request."""
+
     text: str | None = None
     """`None`: the server's usual answer."""
     reasoning: str = ""

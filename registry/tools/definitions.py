@@ -19,6 +19,8 @@ _NO_PARAMETERS: dict[str, Any] = {"type": "object", "properties": {}}
 
 
 class FunctionTool:
+    """A Python function as a tool: its schema, and the check of its arguments."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         # A partial's own arguments are the application's: the model may neither see nor replace them.
         bound = function.keywords if isinstance(function, partial) else {}

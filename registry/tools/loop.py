@@ -23,6 +23,8 @@ Ask = Callable[[ChatRequest, ExecutionContext], Awaitable[Reply[Any]]]
 
 
 class ToolLoop:
+    """Asks a model and runs its tools in turn, until it answers."""
+
     def __init__(self, ask: Ask, driver: Driver, clock: Clock, tools: Sequence[Any]) -> None:
         if not tools or not all(map(callable, tools)):
             raise InvalidRequestError("run_tools needs Python functions as tools. With schemas, use chat.")
@@ -32,8 +34,8 @@ class ToolLoop:
         self._functions = {function_tool(function).spec.name: function for function in tools}
 
     async def run(self, request: ChatRequest, context: ExecutionContext, max_rounds: int) -> Reply[Any]:
-        if max_rounds < 1:
-            raise InvalidRequestError("max_rounds must be at least 1.")
+        if not isinstance(max_rounds, int) or max_rounds < 1:
+            raise InvalidRequestError("max_rounds must be a whole number, at least 1.")
         replies: list[Reply[Any]] = []
         started = self._clock.monotonic()
         try:

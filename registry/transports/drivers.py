@@ -12,7 +12,8 @@ from threading import Thread
 from typing import Any, TypeVar
 
 from registry.core.errors import RequestTimeoutError
-from registry.core.ports import Clock, Runner, Transport, Workers
+from registry.core.ports import Clock, Items, Runner, Transport, Workers
+from registry.transports.generators import AsyncioItems, BlockingItems
 from registry.transports.store_thread import StoreThread
 from registry.transports.workers import TaskWorkers, ThreadWorkers
 
@@ -37,6 +38,8 @@ class _Driver:
 
 
 class BlockingDriver(_Driver):
+    """Waits on the calling thread."""
+
     async def sleep(self, seconds: float) -> None:
         time.sleep(self._clock.skip(seconds))  # noqa: ASYNC251
 
@@ -44,8 +47,15 @@ class BlockingDriver(_Driver):
         result = (
             function(*args) if timeout is None else _on_thread(lambda: _awaited(function(*args)), timeout)
         )
+        return await self.wait_for(result, None) if inspect.isawaitable(result) else result
+
+    async def wait_for(self, awaitable: Awaitable[T], timeout: float | None) -> T:
         # The caller's thread may be running a loop already, so async code gets a thread of its own.
-        return _on_thread(lambda: _awaited(result), None) if inspect.isawaitable(result) else result
+        result: T = _on_thread(lambda: _awaited(awaitable), timeout)
+        return result
+
+    def iterate(self, function: Callable[..., Any], *args: Any) -> Items:
+        return BlockingItems(function, args)
 
     async def query(self, function: Callable[..., T], *args: Any) -> T:
         return function(*args)
@@ -58,6 +68,8 @@ class BlockingDriver(_Driver):
 
 
 class AsyncioDriver(_Driver):
+    """Waits on the running event loop."""
+
     def __init__(self, transport: Callable[[], Transport], clock: Clock, store_thread: StoreThread) -> None:
         super().__init__(transport, clock)
         self._store_thread = store_thread
@@ -66,11 +78,20 @@ class AsyncioDriver(_Driver):
         await asyncio.sleep(self._clock.skip(seconds))
 
     async def call(self, function: Callable[..., Any], *args: Any, timeout: float | None = None) -> Any:
+        async def run() -> Any:
+            is_async = inspect.iscoroutinefunction(function)
+            result = function(*args) if is_async else await asyncio.to_thread(_in_thread, function, args)
+            return await result if inspect.isawaitable(result) else result
+
+        return await self.wait_for(run(), timeout)
+
+    def iterate(self, function: Callable[..., Any], *args: Any) -> Items:
+        return AsyncioItems(function, args)
+
+    async def wait_for(self, awaitable: Awaitable[T], timeout: float | None) -> T:
         try:
             async with asyncio.timeout(timeout) as limit:
-                is_async = inspect.iscoroutinefunction(function)
-                result = function(*args) if is_async else await asyncio.to_thread(_in_thread, function, args)
-                return await result if inspect.isawaitable(result) else result
+                return await awaitable
         except TimeoutError:
             if limit.expired():
                 raise RequestTimeoutError("timed out") from None

@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 
 from registry.core.errors import ProviderError, ServerError
-from registry.core.ports import Deadline, Driver, HttpRequest, HttpResponse
+from registry.core.ports import Deadline, Driver, HttpRequest, HttpResponse, Signer
 from registry.core.redaction import redact
 from registry.core.runtime import Runtime
-from registry.health.routes import RuntimeLink
-from registry.providers.codec import MAX_BODY_BYTES, WireRequest
+from registry.providers.codec import MAX_BODY_BYTES, Codec, WireRequest
 
 _MAX_ERROR_BYTES = 64 * 1024
+
+
+@dataclass(frozen=True, slots=True)
+class RuntimeLink:
+    """All that is needed to send requests to one runtime."""
+
+    runtime: Runtime
+    codec: Codec
+    headers: tuple[Mapping[str, str], ...]
+    """For each of its servers."""
+    signer: Signer | None
 
 
 async def prepare(

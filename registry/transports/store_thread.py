@@ -21,6 +21,8 @@ _BATCH = 128
 
 
 class StoreThread:
+    """Runs the store operations of async calls on one thread."""
+
     def __init__(self) -> None:
         self.after_fork()
         reset_after_fork(self)

@@ -12,6 +12,8 @@ from registry.core.ports import Runner, Work
 
 
 class ThreadWorkers:
+    """Runs a sync batch's calls on threads."""
+
     def __init__(self, limit: int, run: Runner) -> None:
         self._run = run
         self._threads = ThreadPoolExecutor(limit, "modelreg-batch")
@@ -29,6 +31,8 @@ class ThreadWorkers:
 
 
 class TaskWorkers:
+    """Runs an async batch's calls as tasks."""
+
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Any]] = set()
         self._ended: asyncio.Queue[asyncio.Task[Any]] = asyncio.Queue()

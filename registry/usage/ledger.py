@@ -13,13 +13,14 @@ from math import ceil
 from msgspec import Struct
 
 from registry.core.errors import InvalidRequestError
-from registry.core.ledger import SLOT_SECONDS, CallRecord, Tally
+from registry.core.ledger import SLOT_SECONDS, CallRecord, MonthTotals, Tally
 from registry.core.money import month_of, to_usd
 from registry.core.ports import Clock
 from registry.core.reply import Usage
 from registry.stores.contract import Spend, Store
 from registry.usage.report import (
     BudgetStatus,
+    CanaryRow,
     FallbackRate,
     Latency,
     Saving,
@@ -76,6 +77,9 @@ class UsageLedger:
             by_model=_dearest_first(totals.by_model),
             by_day=_by_day(totals.timeline, terms.zone),
             by_user=_dearest_first(totals.by_user),
+            by_caller=_dearest_first(totals.by_caller),
+            by_tier=_dearest_first(totals.by_tier),
+            canaries=_canaries(totals),
             budgets=[_status(scope, cap, spend.get(scope, Spend())) for scope, cap in terms.budgets.items()],
             fallback_rate=total.fallbacks / all_calls,
             fallbacks=[FallbackRate(cause, calls, calls / all_calls) for cause, calls in causes],
@@ -138,6 +142,18 @@ def _row(name: str | None, tally: Tally) -> UsageRow:
 def _dearest_first(tallies: Mapping[str, Tally]) -> list[UsageRow]:
     ranked = sorted(tallies.items(), key=lambda item: (-item[1].cost_nanos, -item[1].calls, item[0]))
     return [_row(name or None, tally) for name, tally in ranked]
+
+
+def _canaries(totals: MonthTotals) -> list[CanaryRow]:
+    groups = sorted(totals.by_group, key=lambda group: (group[0], group[1] == "canary", group[2]))
+    return [
+        CanaryRow(
+            *group[:2],
+            _row(group[2], totals.by_group[group]),
+            _percentiles(totals.group_latencies_ms.get(group, {})),
+        )
+        for group in groups
+    ]
 
 
 def _by_day(timeline: Mapping[int, Tally], zone: tzinfo) -> list[UsageRow]:

@@ -8,8 +8,10 @@ from msgspec import Struct
 
 
 class UsageRow(Struct, frozen=True):
+    """The calls, tokens and cost of one model, day, user, caller or tier."""
+
     name: str | None
-    """A model, a day (`2026-12-31`) or a user; `None` for the total and for calls without a user."""
+    """A model, day (`2026-12-31`), user, caller or tier; `None` for the total, and for calls with none."""
     calls: int
     """In a model's row, this and the other counts are of attempts."""
     failures: int
@@ -27,6 +29,8 @@ class UsageRow(Struct, frozen=True):
 
 
 class BudgetStatus(Struct, frozen=True):
+    """One budget, and how much of it is used."""
+
     scope: str
     """`total`, `model:ID` or `key:NAME`."""
     cap: Decimal
@@ -35,6 +39,8 @@ class BudgetStatus(Struct, frozen=True):
 
 
 class FallbackRate(Struct, frozen=True):
+    """How often one cause moved calls past their first candidate."""
+
     cause: str
     calls: int
     rate: float
@@ -58,7 +64,20 @@ class Saving(Struct, frozen=True):
     """Negative where layer 2 would have been cheaper."""
 
 
+class CanaryRow(Struct, frozen=True):
+    """The calls that a tier gave first to its primary, or first to its canary, whoever then answered."""
+
+    tier: str
+    role: str
+    """`primary` or `canary`."""
+    usage: UsageRow
+    """Named for the model."""
+    latency: Latency | None
+
+
 class UsageReport(Struct, frozen=True):
+    """One month's calls, spend, fallbacks and latency."""
+
     month: str
     timezone: str
     total: UsageRow
@@ -67,6 +86,11 @@ class UsageReport(Struct, frozen=True):
     by_day: list[UsageRow]
     """The days with calls, in order."""
     by_user: list[UsageRow]
+    by_caller: list[UsageRow]
+    """By the name of the allowance or gateway key."""
+    by_tier: list[UsageRow]
+    canaries: list[CanaryRow]
+    """For each tier with a canary, its primary and then its canary."""
     budgets: list[BudgetStatus]
     fallback_rate: float
     fallbacks: list[FallbackRate]
@@ -78,6 +102,8 @@ class UsageReport(Struct, frozen=True):
 
 
 class TrafficBucket(Struct, frozen=True):
+    """The calls of one stretch of time."""
+
     start: int
     """Seconds since the epoch."""
     seconds: int

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from registry.budget.prices import Prices
+from registry.core.limits import TOTAL_SCOPE, allowance_scope, model_scope
 from registry.core.money import to_nanos
 from registry.core.reply import Usage
 from registry.models.model_registry import DynamicModelRegistry
-from registry.stores.contract import TOTAL_SCOPE, allowance_scope, model_scope
 from registry.usage.ledger import UsageTerms
 
 
@@ -16,7 +16,7 @@ def current_terms(registry: DynamicModelRegistry, prices: Prices) -> UsageTerms:
     caps |= {model_scope(entry.id): entry.monthly_nanos for entry in snapshot.entries.values()}
     for name, key in snapshot.settings.gateway.keys.items():
         caps[allowance_scope(name)] = None if key.monthly_usd is None else to_nanos(key.monthly_usd)
-    strong = snapshot.chains.get(2)
+    strong = snapshot.tiers[2].chain if 2 in snapshot.tiers else ()
     price = prices.of(snapshot.entries[strong[0]]) if strong else None
 
     def layer2_cost(usage: Usage) -> int | None:

@@ -97,7 +97,8 @@ def trace_call(record: CallRecord) -> None:
     from opentelemetry.trace import SpanKind, set_span_in_context
 
     operation = "embeddings" if record.operation == "embed" else "chat"
-    asked = record.requested_model or (f"layer{record.layer}" if record.layer else "auto")
+    named_tier = None if record.tier in ("layer1", "layer2") else record.tier
+    asked = record.requested_model or (f"layer{record.layer}" if record.layer else named_tier or "auto")
     common = {"gen_ai.operation.name": operation, "gen_ai.request.stream": record.operation == "stream"}
     call = tracer.start_span(
         f"{operation} {asked}",
@@ -127,6 +128,7 @@ def _call_attributes(record: CallRecord) -> dict[str, Any]:
         "gen_ai.response.model": record.model_id,
         "modelreg.request_id": record.request_id,
         "modelreg.layer": record.layer,
+        "modelreg.tier": record.tier,
         "modelreg.selection_source": record.source,
         "modelreg.fallback_cause": record.fallback_cause,
         "modelreg.key": record.allowance,

@@ -25,6 +25,8 @@ _BATCH = 1000
 
 
 class UsageWriter:
+    """Writes call records and spend in batches, on a thread of its own."""
+
     def __init__(self, store: Store, meter: Meter, health: HealthBoard) -> None:
         self._store = store
         self._meter = meter

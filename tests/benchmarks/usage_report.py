@@ -11,8 +11,8 @@ from datetime import UTC
 from pathlib import Path
 from types import SimpleNamespace
 
+from registry.core.limits import RateLimit
 from registry.core.reply import Usage
-from registry.stores.contract import RateLimit
 from registry.stores.factory import open_store
 from registry.usage.ledger import UsageLedger, UsageTerms
 from tests.redis_server import RedisServer

@@ -55,7 +55,7 @@ def output_of(model):
 def tool_history(*ids, thoughts=()):
     calls = tuple(ToolCall(call_id, "weather", {"city": f"c{place}"}) for place, call_id in enumerate(ids))
     results = [Message("tool", f"r{place}", tool_call_id=call_id) for place, call_id in enumerate(ids)]
-    return (*HELLO, Message("assistant", "", calls, thoughts=thoughts), *results)
+    return (*HELLO, Message("assistant", thoughts or "", calls), *results)
 
 
 def conversation(maker):

@@ -107,4 +107,4 @@ def test_signed_thinking_and_calls_stream_as_they_come_whole(protocol):
         body += frame("contentBlockStart", start) + frame("contentBlockDelta", delta)
     reply = Reading(protocol, body + last_events(protocol, "tool_use")).finish()
     assert reply == Reading(protocol, whole(protocol, calls=[("x", "f", A)], signed=True), False).finish()
-    assert reply.thoughts == (Thought(protocol, "Hm.", "c2lnbmVk"),)
+    assert reply.message().thoughts == (Thought(protocol, "Hm.", "c2lnbmVk"),)

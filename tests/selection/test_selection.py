@@ -122,10 +122,10 @@ def test_a_key_or_a_described_model_alone_makes_no_cloud_candidate(monkeypatch):
 
 
 def test_an_allowance_binds_the_explicit_model_and_the_default(strategy):
-    context = ExecutionContext(preferred_model="strong:1", allowance=Allowance("intern", frozenset({1})))
+    context = ExecutionContext(preferred_model="strong:2", allowance=Allowance("intern", frozenset({1})))
     with pytest.raises(ModelSelectionError) as caught:
         strategy.select_model(context)
-    assert (list(caught.value.reasons), caught.value.causes) == (["strong:1", "usual:1"], {"not_allowed"})
+    assert (list(caught.value.reasons), caught.value.causes) == (["strong:2", "usual:1"], {"not_allowed"})
 
 
 def test_the_strategy_describes_its_models(strategy):

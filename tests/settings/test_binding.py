@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from pydantic import SecretStr
 
-from registry.settings.schema import LayerSettings, Settings
+from registry.settings.schema import Settings, TierSettings
 
 
 @pytest.mark.parametrize("key", ["timeout-ms", "timeoutMs", "timeout_ms", "TIMEOUT_MS", "Timeout-Ms"])
@@ -190,7 +190,7 @@ def test_code_takes_python_values_and_is_never_expanded(configure, tmp_path):
         "layer1: {model: a, retries: 1}",
         overrides={
             "layer1.timeoutMs": 5,
-            "layer2": LayerSettings(model="${B}", local_only=True),
+            "layer2": TierSettings(model="${B}", local_only=True),
             "monthly-usd": Decimal("0.10"),
             "state": Path("calls.db"),
             "runtimes": {"lab": {"api_key": SecretStr("k"), "extra_body": {"n": 1, "s": "1"}}},

@@ -15,7 +15,8 @@ REFERENCE = (ROOT / "docs/configuration.md").read_text(encoding="utf-8")
 SECTIONS = {
     "Top level": schema.Settings,
     "Call keys": schema.CallSettings,
-    "Layer": schema.LayerSettings,
+    "Tier": schema.TierSettings,
+    "Canary": schema.CanarySettings,
     "Runtime": schema.RuntimeSettings,
     "Model": schema.ModelSettings,
     "Options": schema.OptionSettings,

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from registry.stores.contract import RateLimit, Spend
+from registry.core.limits import RateLimit
+from registry.stores.contract import Spend
 from registry.stores.factory import open_store
 from tests.stores.samples import DAY, MONTH, NOW, admitted, call, reservation, total
 

@@ -55,6 +55,9 @@ def test_a_record_comes_back_whole_but_for_the_providers_words(store):
         fallback_cause="server",
         error_kind="cancelled",
         passed_over=(("c", "budget"),),
+        tier="vision",
+        group=("canary", "a b"),
+        counts=(("hedges", 2),),
     )
     assert all(asdict(record).values()), "a new field needs a value here, and a place in the stored format"
     store.append_calls([record])

@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from registry.stores.contract import BudgetAlert, Denial, RateLimit, Spend
+from registry.core.limits import RateLimit
+from registry.stores.contract import BudgetAlert, Denial, Spend
 from registry.stores.rules import MAX_AMOUNT, SWEEP_SIZE
 from tests.stores.samples import DAY, MONTH, NOW, admitted, denial, reservation, total
 

@@ -6,10 +6,12 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from registry.core.errors import StoreError
 from registry.core.ledger import Tally
-from registry.stores.contract import Denial, RateLimit, Spend, StoredDocument
+from registry.core.limits import RateLimit
+from registry.stores.contract import Denial, Spend, StoredDocument
 from tests.stores.samples import MONTH, NOW, admitted, attempt, call, denial, moment, reservation, total
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX file semantics")
@@ -37,7 +39,7 @@ def test_a_file_of_the_first_format_opens_whole(opened, path):
     assert store.share_cooldowns({}, NOW) == {"http://gpu": NOW + 9}
     assert store.read_document("run") == StoredDocument(1, b"{}")
     record = call(attempt("large", 7, error_kind="server"), attempt(), user_id="ann", fallback_cause="server")
-    assert store.find_calls("request", 5) == [record]
+    assert store.find_calls("request", 5) == [replace(record, tier="layer1")]
     month = store.month_totals(int(moment("2026-06-01T00:00Z")), int(moment("2026-07-01T00:00Z")))
     assert month.by_user["ann"] == month.timeline[NOW] == Tally(1, 0, 1, 200, 40, cost_nanos=1007)
     assert month.by_model["large"] == Tally(1, 1, 0, 100, 20, cost_nanos=7)

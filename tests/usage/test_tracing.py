@@ -46,6 +46,7 @@ def test_a_call_is_the_parent_of_its_attempts_and_tells_of_the_switch(connect, s
         "gen_ai.response.model": "b",
         "modelreg.request_id": reply.request_id,
         "modelreg.layer": 1,
+        "modelreg.tier": "layer1",
         "modelreg.selection_source": "tier:1:backup",
         "modelreg.fallback_cause": "connection",
         "modelreg.cost_usd": 0.005,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,12 @@ from registry.client.batch import DEFAULT_CONCURRENCY, MAX_CONCURRENCY
 from registry.container import RegistryContainer
 from registry.core.context import ExecutionContext
 from registry.core.errors import InvalidRequestError
+
+_JOB_FIELDS = (
+    *("preferred_model", "analysis_level", "security_task_type", "tier", "timeout_ms", "local_only"),
+    *("allow_fallback", "request_id", "user_id", "allowance", "metadata"),
+)
+"""These names, in this order, are hashed into the job ID of every results file."""
 
 
 @click.command("batch")
@@ -83,4 +88,7 @@ def _terms(container: RegistryContainer, context: ExecutionContext) -> dict[str,
     plan = container.planner().plan(context)
     if plan.selection.model and (refusal := plan.candidates[0].refusal) and refusal.cause == "unknown":
         raise InvalidRequestError(f"{plan.selection.model}: {refusal.reason}")
-    return {**asdict(context), "profiles": plan.snapshot.configuration.profiles}
+    return {
+        **{name: getattr(context, name) for name in _JOB_FIELDS},
+        "profiles": plan.snapshot.configuration.profiles,
+    }

@@ -28,6 +28,8 @@ Numbered = tuple[int, Row]
 
 
 class BatchRun:
+    """Asks the model each row that a results file still lacks."""
+
     def __init__(
         self,
         client: AsyncClient,

@@ -23,6 +23,8 @@ _MAX_LINE_BYTES = 16 * MAX_ROW_CHARACTERS
 
 
 class JobId(NamedTuple):
+    """Ties a results file to the input and options that made it."""
+
     version: str
     input: str
     options: str

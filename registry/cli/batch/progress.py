@@ -19,6 +19,8 @@ MAX_REPORTED_ROWS = 50
 
 
 class Progress:
+    """Shows how far a batch has come."""
+
     def __init__(self, output: Output) -> None:
         self._output = output
         self._reported = 0

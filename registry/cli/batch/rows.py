@@ -10,23 +10,26 @@ from typing import Any
 
 import msgspec
 
-from registry.client.prompts import read_messages
 from registry.core.context import ExecutionContext
 from registry.core.errors import InvalidRequestError
 from registry.core.messages import Message
+from registry.core.prompts import read_messages
 from registry.settings.problems import near_miss
+from registry.settings.schema import TIER_NAME
 
 FIELDS = ("prompt", "messages", "id", "system", "tier", "model", "localonly")
 _SWITCH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
 class Row(msgspec.Struct, frozen=True, array_like=True):
+    """One row of a batch's input, or what is wrong with it."""
+
     line: int
     id: Any = None
     problem: str | None = None
     prompt: str | list[Any] = ""
     system: str | None = None
-    tier: int | None = None
+    tier: int | str | None = None
     model: str | None = None
     local_only: bool = False
 
@@ -56,6 +59,8 @@ def _looks_like_the_guard(key: str) -> bool:
 
 
 class RowReader:
+    """Turns the named fields of one record into a `Row`."""
+
     def __init__(self, column: str) -> None:
         self.column = column
         self.ignored: dict[str, None] = {}
@@ -121,12 +126,14 @@ def _text(fields: dict[str, Any], name: str) -> str | None:
     return value
 
 
-def _tier(value: object) -> int | None:
+def _tier(value: object) -> int | str | None:
     if value is None:
         return None
+    if isinstance(value, str) and TIER_NAME.fullmatch(value.strip()):
+        return value.strip()
     # Spreadsheets and data frames write a column with gaps as 1.0 or 1,0.
     if not (found := re.fullmatch(r"0*([1-9][0-9]{0,5})(?:[.,]0+)?", str(value).strip())):
-        raise InvalidRequestError("`tier` must be a whole number from 1.")
+        raise InvalidRequestError("`tier` must be a tier's name, or a whole number from 1.")
     return int(found[1])
 
 

@@ -62,9 +62,12 @@ function model({ id, runtime, local, health, problem, servers }, role) {
     problem && el(`p.note.${health}`, problem));
 }
 
+const tierTitle = (tier) => (typeof tier === "number" ? `Layer ${tier}` : `Tier ${tier}`);
+const askedTier = ({ layer, tier }) => layer ?? (/^layer[12]$/.test(tier) ? null : tier);
+
 function chain({ layer, local_only, models }) {
   const role = (position) => layer && (position ? `backup ${position}` : "primary");
-  return card("", layer ? `Layer ${layer}` : "Other models", local_only && "local only",
+  return card("", layer ? tierTitle(layer) : "Other models", local_only && "local only",
     el("ol", models.map((each, position) => model(each, role(position)))));
 }
 
@@ -96,11 +99,12 @@ function budgets(all) {
   return card("", "Budgets", "this month", all.length ? el("ol", all.map(budget)) : el("p.muted", "None is set. Set one with monthly-usd."));
 }
 
-function why({ source, layer, error_kind, passed_over, failed }) {
+function why(call) {
+  const { source, error_kind, passed_over, failed } = call, layer = askedTier(call);
   const losses = new Set([...passed_over, ...failed].map(([id, cause]) => `${id}: ${words(cause)}`));
   const named = { explicit_model: "Asked for by name", primary_chat_model: "Default model", custom_strategy: "The application's choice" };
   const intent = source?.startsWith("intent:") ? `, for intent ${source.split(":")[1]}` : "";
-  const chosen = named[source] ?? (layer ? `Layer ${layer} ${source?.endsWith(":backup") ? "backup" : "primary"}${intent}` : source);
+  const chosen = named[source] ?? (layer ? `${tierTitle(layer)} ${source?.match(/:(backup|canary)$/)?.[1] ?? "primary"}${intent}` : source);
   return [
     error_kind ? el("span.down", `Unanswered: ${words(error_kind)}`) : chosen,
     losses.size && el("p.muted", [...losses].join("; ")),
@@ -112,7 +116,7 @@ function recent(records) {
     const node = el("tr", [
       el("span.muted", clock(call.started_at, "medium")),
       [call.allowance, call.user_id].filter(Boolean).join(" · ") || "–",
-      call.requested_model ?? (call.layer ? `layer${call.layer}` : "auto"),
+      call.requested_model ?? (call.layer ? `layer${call.layer}` : askedTier(call) ?? "auto"),
       call.model_id ? el(call.fallback_cause ? "span.name.degraded" : "span.name", call.model_id) : "–",
       why(call),
       count(call.usage.input_tokens + call.usage.output_tokens),
@@ -133,7 +137,7 @@ function verdict(chains) {
   const dead = chains.find((each) => each.layer && each.models.every((one) => one.health === "down"));
   const ailing = new Set(models.filter((one) => ["down", "degraded"].includes(one.health)).map((one) => one.id)).size;
   if (!models.length) return el("span.pill.down", "No model is configured");
-  if (dead) return el("span.pill.down", `Layer ${dead.layer} is down`);
+  if (dead) return el("span.pill.down", `${tierTitle(dead.layer)} is down`);
   if (ailing) return el("span.pill.degraded", ailing === 1 ? "1 model needs attention" : `${ailing} models need attention`);
   return el("span.pill.healthy", "No known fault");
 }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from registry.core.messages import Image, Message, Thought
+from registry.core.messages import Image, Message, Thought, ToolCall
 from registry.core.request import ChatRequest
 from registry.core.runtime import Target
 from registry.providers.anthropic.claude import claude
@@ -30,6 +30,8 @@ class _Page(Struct):
 
 
 class AnthropicCodec(JsonCodec):
+    """Writes requests for Anthropic's messages API."""
+
     reader_class = AnthropicReader
     key_header = "x-api-key"
     lists_every_model = False
@@ -63,17 +65,11 @@ class AnthropicCodec(JsonCodec):
         return self.chat_request("/v1/messages", body, request.options.max_tokens is not None, notes)
 
     def _blocks(self, message: Message) -> list[Block]:
-        content = [_part(part) for part in history.parts(message)]
+        content = [_part(part) for part in history.ordered_parts(message, self.runtime.id)]
         if message.role == "tool":
             result = {"type": "tool_result", "tool_use_id": message.tool_call_id}
             return [{**result, "content": content} if content else result]
-        calls = [
-            {"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments}
-            for call in message.tool_calls
-        ]
-        if not (content or calls):
-            return []
-        return [*map(_thought, history.own_thoughts(message, self.runtime.id)), *content, *calls]
+        return content
 
     def accepts_prefill(self, target: Target) -> bool:
         return claude(target.name).prefill
@@ -87,7 +83,11 @@ class AnthropicCodec(JsonCodec):
         return page_of(models, f"{_LIST}&after_id=", page.last_id if page.has_more else None)
 
 
-def _part(part: str | Image) -> Block:
+def _part(part: str | Image | Thought | ToolCall) -> Block:
+    if isinstance(part, Thought):
+        return _thought(part)
+    if isinstance(part, ToolCall):
+        return {"type": "tool_use", "id": part.id, "name": part.name, "input": part.arguments}
     if isinstance(part, str):
         return {"type": "text", "text": part}
     inline = {"type": "base64", "media_type": part.media_type, "data": part.data}

@@ -68,6 +68,8 @@ _MESSAGE = decoder(_Message)
 
 
 class AnthropicReader(Reader):
+    """Reads one reply of Anthropic's messages API."""
+
     endings: ClassVar[Mapping[str, Ending]] = {
         **dict.fromkeys(("end_turn", "stop_sequence"), "stop"),
         **dict.fromkeys(("max_tokens", "model_context_window_exceeded"), "length"),

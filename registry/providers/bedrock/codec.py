@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from registry.core.errors import BadRequestError
-from registry.core.messages import Image, Message, Thought
+from registry.core.messages import Image, Message, Thought, ToolCall
 from registry.core.request import ChatRequest
 from registry.core.runtime import Target
 from registry.providers.anthropic.claude import claude
@@ -75,6 +75,8 @@ class _CohereEmbeddings(Struct):
 
 
 class BedrockCodec(JsonCodec):
+    """Writes requests for Bedrock's Converse API."""
+
     reader_class = BedrockReader
     lists_every_model = False
 
@@ -118,16 +120,12 @@ class BedrockCodec(JsonCodec):
         return {name: section for name, section in sections.items() if section}
 
     def _blocks(self, message: Message, with_thoughts: bool) -> list[Block]:
-        blocks = [_part(part) for part in history.parts(message)]
+        maker = self.runtime.id if with_thoughts else None
+        blocks = [_part(part) for part in history.ordered_parts(message, maker)]
         if message.role == "tool":
             content = blocks or [{"text": "(empty)"}]
             return [{"toolResult": {"toolUseId": message.tool_call_id, "content": content}}]
-        blocks += [
-            {"toolUse": {"toolUseId": call.id, "name": call.name, "input": call.arguments}}
-            for call in message.tool_calls
-        ]
-        thoughts = history.own_thoughts(message, self.runtime.id) if blocks and with_thoughts else ()
-        return [*map(_thought, thoughts), *blocks]
+        return blocks
 
     def accepts_prefill(self, target: Target) -> bool:
         return claude(target.name).prefill
@@ -191,7 +189,11 @@ def _tool_config(request: ChatRequest, choice: str | None, notes: list[str]) -> 
     return config
 
 
-def _part(part: str | Image) -> Block:
+def _part(part: str | Image | Thought | ToolCall) -> Block:
+    if isinstance(part, Thought):
+        return _thought(part)
+    if isinstance(part, ToolCall):
+        return {"toolUse": {"toolUseId": part.id, "name": part.name, "input": part.arguments}}
     if isinstance(part, str):
         return {"text": part}
     data = history.inline_data(part, "Bedrock")

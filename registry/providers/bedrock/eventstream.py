@@ -18,6 +18,8 @@ _DAMAGED = "The stream holds a damaged frame."
 
 
 class EventStream:
+    """Cuts AWS's binary stream into events."""
+
     def __init__(self) -> None:
         self._buffer = bytearray()
 

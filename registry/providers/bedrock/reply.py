@@ -83,6 +83,8 @@ _REPLY = decoder(_Reply)
 
 
 class BedrockReader(Reader):
+    """Reads one reply of Bedrock's Converse API."""
+
     framing = EventStream
     endings: ClassVar[Mapping[str, Ending]] = {
         "tool_use": "tool_calls",

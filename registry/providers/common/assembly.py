@@ -9,23 +9,28 @@ from typing import Any, ClassVar
 from msgspec import structs
 
 from registry.core.errors import ContentFilterError, InvalidOutputError, ProviderError, ServerError
-from registry.core.messages import Thought, ToolCall
-from registry.core.reply import Completion, FinishReason, Usage
+from registry.core.messages import Part, Thought, ToolCall
+from registry.core.reply import Completion, FinishReason, ToolCallDelta, Usage
 from registry.providers.common.thinking import Deltas, ThinkTags
-from registry.providers.common.tool_calls import ToolCalls
+from registry.providers.common.tool_calls import Draft, ToolCalls
 from registry.providers.common.wire import mend
 
 Ending = FinishReason | type[ProviderError]
 
 _CHARACTERS_PER_TOKEN = 3
+_Position = tuple[int, int]
+"""Where a part began: after how many pieces of text, and after how much content."""
 
 
 class Assembly:
+    """Gathers the pieces of one reply."""
+
     endings: ClassVar[Mapping[str, Ending]]
     """What each of the vendor's finish reasons means. Any other is a `ServerError`."""
     keeps_reasoning = False
     """The model wants the reasoning that led to a tool call back in the next turn."""
 
+    shows_tool_deltas = False
     progress = 0
     finished = False
     _reason: FinishReason = "stop"
@@ -37,7 +42,7 @@ class Assembly:
     _progress_at_usage = 0
     _calls: ToolCalls | None = None
     _refusal: list[str] | None = None
-    _blocks: dict[int, dict[str, list[str]]] | None = None
+    _blocks: dict[int, tuple[_Position, dict[str, list[str]]]] | None = None
 
     def __init__(self, maker: str, turn: int, thinking_expected: bool) -> None:
         self._maker = maker
@@ -66,7 +71,7 @@ class Assembly:
         self._blocks = self._blocks or {}
         for field, piece in (("text", text), ("signature", signature), ("redacted", redacted)):
             if piece:
-                self._blocks.setdefault(block, {}).setdefault(field, []).append(piece)
+                self._blocks.setdefault(block, (self._position(), {}))[1].setdefault(field, []).append(piece)
 
     def add_refusal(self, text: str) -> None:
         self.progress += len(text)
@@ -79,11 +84,13 @@ class Assembly:
         draft.fragments.append(text := _as_text(arguments))
         draft.signature = signature
         self.progress += 1 + len(call_id) + len(name) + len(text) + len(signature)
+        self._added_to(self._calls, draft, text)
 
     def add_call_fragment(self, index: int | None, call_id: str, name: str, arguments: Any) -> None:
         self._calls = self._calls or ToolCalls()
-        self._calls.add_fragment(index, call_id, name, text := _as_text(arguments))
+        draft = self._calls.add_fragment(index, call_id, name, text := _as_text(arguments))
         self.progress += len(text) + len(name)
+        self._added_to(self._calls, draft, text)
 
     def set_usage(self, sent: int, made: int, cached: int = 0, written: int = 0, reasoning: int = 0) -> None:
         """The totals so far, after the content of the same event. Impossible figures count as none."""
@@ -127,25 +134,48 @@ class Assembly:
             raise self._rejection
         text, reasoning = "".join(self._tags.text), "".join(self._tags.reasoning)
         reason: FinishReason = "length" if self._reason == "length" else "stop"
-        calls: tuple[ToolCall, ...] = ()
-        thoughts = self._signed_thoughts() if self._blocks else ()
         if self._calls:
             if reason == "length":
                 raise InvalidOutputError("The token limit cut the model's tool calls. Raise max-tokens.")
-            calls, signatures = self._calls.finish(self._turn, self._maker)
-            reason, thoughts = "tool_calls", (*thoughts, *signatures)
-            if self.keeps_reasoning and reasoning:
-                thoughts += (Thought(self._maker, reasoning),)
+            reason = "tool_calls"
         elif self._reason == "tool_calls" and not text:
             raise InvalidOutputError("The model stopped to call a tool, but the reply holds no call.")
-        return Completion(text, reasoning, calls, reason, self._usage_so_far(), thoughts)
+        parts = self._ordered_parts(reasoning) if self._calls or self._blocks else ()
+        calls = tuple([part for part in parts if isinstance(part, ToolCall)])
+        return Completion(text, reasoning, calls, reason, self._usage_so_far(), parts)
 
-    def _signed_thoughts(self) -> tuple[Thought, ...]:
-        return tuple(
-            Thought(self._maker, **{field: mend("".join(pieces)) for field, pieces in block.items()})
-            for block in (self._blocks or {}).values()
+    def _leading_thoughts(self, reasoning: str) -> tuple[Thought, ...]:
+        """What a model wants back with its tool calls, and gave outside any block."""
+        return (Thought(self._maker, reasoning),) if self.keeps_reasoning and reasoning else ()
+
+    def _ordered_parts(self, reasoning: str) -> tuple[Part, ...]:
+        placed: list[tuple[_Position, Part]] = [
+            (position, Thought(self._maker, **{field: mend("".join(each)) for field, each in block.items()}))
+            for position, block in (self._blocks or {}).values()
             if block.keys() != {"text"}
-        )
+        ]
+        parts: list[Part] = []
+        if calls := self._calls:
+            parts += self._leading_thoughts(reasoning)
+            for draft in calls.drafts:
+                call, position = calls.finish(draft, self._turn), draft.position or self._position()
+                if draft.signature:
+                    placed.append((position, Thought(self._maker, "", draft.signature, "", call.id)))
+                placed.append((position, call))
+        pieces, taken = self._tags.text, 0
+        for (before, _), part in sorted(placed, key=lambda each: each[0][1]):
+            parts += "".join(pieces[taken:before]), part
+            taken = max(taken, before)
+        return tuple([part for part in (*parts, "".join(pieces[taken:])) if part != ""])
+
+    def _position(self) -> _Position:
+        return len(self._tags.text), self.progress
+
+    def _added_to(self, calls: ToolCalls, draft: Draft, arguments: str) -> None:
+        opens, draft.position = draft.position is None, draft.position or self._position()
+        if self.shows_tool_deltas and (opens or arguments):
+            call_id = calls.id_of(draft, self._turn)
+            self._out.append(ToolCallDelta(draft.place, call_id, mend(draft.name), self._mended(arguments)))
 
     def _usage_so_far(self) -> Usage | None:
         uncounted = self.progress - self._progress_at_usage

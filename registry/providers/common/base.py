@@ -24,6 +24,8 @@ Vectors = tuple[list[list[float]], Usage | None]
 
 
 class JsonCodec(Codec):
+    """The base of a codec whose requests are JSON."""
+
     reader_class: ClassVar[type[Reader]]
     key_header = "authorization"
     raw_models = False

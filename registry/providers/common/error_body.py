@@ -20,6 +20,8 @@ _WAIT_IN_WORDS = re.compile(r"(?:retry|try again) (?:in|after) (?:(\d{1,4})m(?!s
 
 @dataclass(slots=True)
 class ErrorBody:
+    """The codes and the message in a provider's error."""
+
     message: str = ""
     codes: set[str] = field(default_factory=set)
     """Every machine-readable name in it, in lower case."""

@@ -28,6 +28,8 @@ _SECTIONS = {
 
 
 class ExtraBody:
+    """Merges `extra-body` into each request."""
+
     def __init__(self, fields: Mapping[str, Any]) -> None:
         self._uncapped = _pruned(fields, _FIXED)
         self._capped = _pruned(fields, _FIXED | _CAPS)

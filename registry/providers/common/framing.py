@@ -14,6 +14,8 @@ _KEEP_ALIVES = (b"ping", b"keepalive", b"keep-alive", b"heartbeat")
 
 
 class Framing(Protocol):
+    """Cuts a streamed body into events."""
+
     def frames(self, head: bytes) -> bool | None:
         """Whether a body that starts so is a stream. `None` until enough of it has come to tell."""
 
@@ -30,6 +32,8 @@ def check_event_size(size: int) -> None:
 
 
 class Lines:
+    """Cuts a body into lines, whatever the size of its packets."""
+
     def __init__(self) -> None:
         self._open = bytearray()
         self._after_cr = False
@@ -51,6 +55,8 @@ class Lines:
 
 
 class JsonLines(Lines):
+    """Events that are one JSON value a line."""
+
     def frames(self, head: bytes) -> bool | None:
         # A document spread over several lines breaks right after its first brace.
         return head[:2] == b'{"' if len(head) > 1 else None
@@ -63,6 +69,8 @@ class JsonLines(Lines):
 
 
 class ServerSentEvents(Lines):
+    """Events in the server-sent events format."""
+
     _name = b""
 
     def __init__(self) -> None:

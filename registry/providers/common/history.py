@@ -11,7 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from registry.core.errors import BadRequestError
-from registry.core.messages import Image, Message, Thought, ToolCall
+from registry.core.messages import CacheMarker, Document, Image, Message, Part, Thought, ToolCall
 from registry.providers.common.wire import encode_json
 
 Block = dict[str, Any]
@@ -45,13 +45,14 @@ def with_tool_ids(messages: Sequence[Message], allowed: str) -> Sequence[Message
             calls.append(call if fits(call.id) and call.id not in places else replace(call, id=next(fresh)))
             places[calls[-1].id] = len(places)
             unanswered[call.id].append(calls[-1])
-        thoughts = tuple(
-            replace(thought, tool_call_id=signed[0].id)
-            if thought.tool_call_id and (signed := unanswered.get(thought.tool_call_id))
-            else thought
-            for thought in message.thoughts
-        )
-        return replace(message, tool_calls=tuple(calls), thoughts=thoughts)
+        renamed = iter(calls)
+
+        def with_new_id(part: Part) -> Part:
+            if isinstance(part, Thought) and (signed := unanswered.get(part.tool_call_id)):
+                return replace(part, tool_call_id=signed[0].id) if part.tool_call_id else part
+            return next(renamed) if isinstance(part, ToolCall) else part
+
+        return message.with_parts(map(with_new_id, message.parts))
 
     result: list[Message] = []
     for _, run in groupby([rewrite(message) for message in messages], lambda m: m.role == "tool"):
@@ -78,8 +79,8 @@ def with_instruction(messages: Sequence[Message], instruction: str) -> Sequence[
 
 def without_trailing_space(messages: Sequence[Message]) -> Sequence[Message]:
     """Claude refuses to continue an answer that ends in space."""
-    if messages and messages[-1].role == "assistant":
-        return (*messages[:-1], replace(messages[-1], content=text_only(messages[-1]).rstrip()))
+    if messages and (last := messages[-1]).role == "assistant" and text_only(last)[-1:].isspace():
+        return (*messages[:-1], last.with_parts([*last.thoughts, last.text.rstrip(), *last.tool_calls]))
     return messages
 
 
@@ -91,15 +92,28 @@ def own_reasoning(message: Message, maker: str) -> str:
     return "".join(thought.text for thought in own_thoughts(message, maker))
 
 
+def ordered_parts(message: Message, maker: str | None) -> list[str | Image | Thought | ToolCall]:
+    """Without blank text, which several protocols refuse, or the reasoning of anyone but `maker`."""
+    kept: list[str | Image | Thought | ToolCall] = []
+    for part in message.parts:
+        if isinstance(part, Document):
+            raise BadRequestError("This provider takes no document.")
+        if isinstance(part, str):
+            if part and not part.isspace():
+                kept.append(part)
+        elif not isinstance(part, CacheMarker) and not (isinstance(part, Thought) and part.maker != maker):
+            kept.append(part)
+    # A turn of reasoning alone is refused too.
+    return [] if all(isinstance(part, Thought) for part in kept) else kept
+
+
 def parts(message: Message) -> list[str | Image]:
-    """Without blank text, which several protocols refuse."""
-    content = (message.content,) if isinstance(message.content, str) else message.content
-    return [part for part in content if not isinstance(part, str) or (part and not part.isspace())]
+    return [part for part in ordered_parts(message, None) if isinstance(part, str | Image)]
 
 
 def text_only(message: Message) -> str:
-    if message.images:
-        raise BadRequestError(f"This provider takes no image in a {message.role} message.")
+    if message.images or message.documents:
+        raise BadRequestError(f"This provider takes no image or document in a {message.role} message.")
     return message.text
 
 

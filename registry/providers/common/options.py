@@ -16,6 +16,8 @@ _FIELDS = ModelOptions.__struct_fields__
 
 
 class OptionProfile(Struct, frozen=True):
+    """The options that a model takes, with their names and ranges."""
+
     names: Mapping[str, str]
     """The name on the wire of each `ModelOptions` field that the model takes. Others are dropped."""
     max_temperature: float = 2.0

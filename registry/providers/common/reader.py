@@ -10,7 +10,7 @@ from typing import ClassVar, TypeVar
 from msgspec.json import Decoder
 
 from registry.core.errors import ProviderError, ServerError
-from registry.core.reply import Completion, ReasoningDelta, TextDelta
+from registry.core.reply import Completion, Delta
 from registry.providers.codec import MAX_BODY_BYTES
 from registry.providers.common.assembly import Assembly
 from registry.providers.common.failures import error_in_success
@@ -52,7 +52,7 @@ class Reader(Assembly, ABC):
             self._surrogates = True
             return value
 
-    def feed(self, data: bytes) -> Sequence[TextDelta | ReasoningDelta]:
+    def feed(self, data: bytes) -> Sequence[Delta]:
         if self.done or not data:
             return ()
         if self._events is not None:
@@ -67,7 +67,7 @@ class Reader(Assembly, ABC):
                 self._fail(ServerError(_TOO_LONG))
         return self._sniff() if self.stream and not self._is_whole else ()
 
-    def flush(self) -> Sequence[TextDelta | ReasoningDelta]:
+    def flush(self) -> Sequence[Delta]:
         if self._closed:
             return ()
         self._closed = True

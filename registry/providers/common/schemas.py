@@ -27,6 +27,8 @@ class _UnfitError(Exception):
 
 
 class SchemaRules(Struct, frozen=True):
+    """What one vendor accepts in a JSON Schema."""
+
     keywords: frozenset[str] = frozenset()
     """Those that the vendor enforces, beyond types and structure."""
     closed: bool = True

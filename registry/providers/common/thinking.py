@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from functools import lru_cache
 
-from registry.core.reply import ReasoningDelta, TextDelta
+from registry.core.reply import Delta, ReasoningDelta, TextDelta
 
-Deltas = list[TextDelta | ReasoningDelta]
+Deltas = list[Delta]
 
 _OPEN, _CLOSE = "<think>", "</think>"
 _LOOK_AHEAD = 2
@@ -27,6 +27,8 @@ def thinks_from_the_start(model: str) -> bool:
 
 
 class ThinkTags:
+    """Splits text in `<think>` tags from the answer."""
+
     _state = _START
     _tail = ""
     """What may be the start of a tag."""

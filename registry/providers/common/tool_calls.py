@@ -5,14 +5,19 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from registry.core.errors import InvalidOutputError, ServerError
-from registry.core.messages import Thought, ToolCall
+from registry.core.messages import ToolCall
 from registry.providers.common.wire import MAX_JSON_DEPTH, MAX_TOOL_CALLS, mend, parse_arguments
 
 
 @dataclass(slots=True)
 class Draft:
+    """A tool call whose pieces are still arriving."""
+
     id: str
     name: str
+    place: int
+    repeats_an_id: bool
+    position: tuple[int, int] | None = None
     fragments: list[str] = field(default_factory=list)
     signature: str = ""
     named_again: bool = False
@@ -27,6 +32,8 @@ class Draft:
 
 
 class ToolCalls:
+    """The tool calls of one reply, while they arrive."""
+
     def __init__(self) -> None:
         self.drafts: list[Draft] = []
         self._by_id: dict[str, Draft] = {}
@@ -35,12 +42,12 @@ class ToolCalls:
     def open(self, call_id: str, name: str) -> Draft:
         if len(self.drafts) == MAX_TOOL_CALLS:
             raise ServerError(f"The reply is over the limit of {MAX_TOOL_CALLS} tool calls.")
-        self.drafts.append(draft := Draft(call_id, name))
+        self.drafts.append(draft := Draft(call_id, name, len(self.drafts), call_id in self._by_id))
         if call_id:
             self._by_id[call_id] = draft
         return draft
 
-    def add_fragment(self, index: int | None, call_id: str, name: str, arguments: str) -> None:
+    def add_fragment(self, index: int | None, call_id: str, name: str, arguments: str) -> Draft:
         draft = self._continued(index, call_id, name)
         if draft is None:
             draft = self.open(call_id, name)
@@ -58,6 +65,7 @@ class ToolCalls:
         self._by_index[None] = draft
         if len(self._by_index) <= 2 * MAX_TOOL_CALLS:
             self._by_index[index] = draft
+        return draft
 
     def _continued(self, index: int | None, call_id: str, name: str) -> Draft | None:
         here = self._by_index.get(index)
@@ -67,25 +75,22 @@ class ToolCalls:
             return here or self._by_index.get(None)
         return here if here and here.id == call_id else self._by_id.get(call_id)
 
-    def finish(self, turn: int, maker: str) -> tuple[tuple[ToolCall, ...], list[Thought]]:
+    def id_of(self, draft: Draft, turn: int) -> str:
         """An ID that is missing or repeated is made from the call's place in the conversation."""
-        calls: dict[str, ToolCall] = {}
-        thoughts = []
-        for place, draft in enumerate(self.drafts):
-            name, call_id = mend(draft.name), mend(draft.id)
-            if not name:
-                raise InvalidOutputError("The model made a tool call that names no tool.")
-            arguments = parse_arguments("".join(draft.fragments).strip() or "{}")
-            if arguments is None:
-                raise InvalidOutputError(
-                    f"The arguments for the tool '{name[:64]}' are not one whole JSON object "
-                    f"of at most {MAX_JSON_DEPTH} levels."
-                )
-            if not call_id or call_id in calls:
-                call_id = f"call_{turn}_{place}"
-                while call_id in self._by_id:
-                    call_id += "x"
-            calls[call_id] = ToolCall(call_id, name, arguments)
-            if draft.signature:
-                thoughts.append(Thought(maker, signature=draft.signature, tool_call_id=call_id))
-        return tuple(calls.values()), thoughts
+        if draft.id and not draft.repeats_an_id:
+            return mend(draft.id)
+        call_id = f"call_{turn}_{draft.place}"
+        while call_id in self._by_id:
+            call_id += "x"
+        return call_id
+
+    def finish(self, draft: Draft, turn: int) -> ToolCall:
+        if not (name := mend(draft.name)):
+            raise InvalidOutputError("The model made a tool call that names no tool.")
+        arguments = parse_arguments("".join(draft.fragments).strip() or "{}")
+        if arguments is None:
+            raise InvalidOutputError(
+                f"The arguments for the tool '{name[:64]}' are not one whole JSON object "
+                f"of at most {MAX_JSON_DEPTH} levels."
+            )
+        return ToolCall(self.id_of(draft, turn), name, arguments)

@@ -60,10 +60,14 @@ class _Page(Struct, rename="camel"):
 
 
 class Vector(Struct):
+    """One embedding in Google's replies."""
+
     values: list[float]
 
 
 class TokenCount(Struct, rename="camel"):
+    """The token count in Google's embedding replies."""
+
     prompt_token_count: int | None = None
 
 
@@ -86,6 +90,8 @@ def _profile(name: str) -> _Profile:
 
 
 class GeminiCodec(JsonCodec):
+    """Writes requests for Google's generateContent API."""
+
     reader_class = GeminiReader
     key_header = "x-goog-api-key"
     sends_call_ids = True
@@ -130,7 +136,10 @@ class GeminiCodec(JsonCodec):
     def _parts(self, message: Message, profile: _Profile) -> list[Block]:
         if message.role == "tool":
             result = self._named(message.tool_call_id, message.name) | {"response": {"output": message.text}}
-            return [{"functionResponse": result}, *map(_part, message.images)]
+            return [
+                {"functionResponse": result},
+                *(_part(part) for part in history.parts(message) if not isinstance(part, str)),
+            ]
         parts = [_part(part) for part in history.parts(message)]
         signatures = {t.tool_call_id: t.signature for t in history.own_thoughts(message, self.runtime.id)}
         for place, call in enumerate(message.tool_calls):

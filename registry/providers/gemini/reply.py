@@ -74,6 +74,8 @@ _BAD_OUTPUTS = (
 
 
 class GeminiReader(Reader):
+    """Reads one reply of Gemini or Vertex."""
+
     endings: ClassVar[Mapping[str, Ending]] = {
         "STOP": "stop",
         "MAX_TOKENS": "length",

@@ -51,6 +51,8 @@ class _Embedded(Struct, rename="camel"):
 
 
 class VertexCodec(GeminiCodec):
+    """Writes Gemini's requests under a Vertex project's path."""
+
     lists_every_model = False
     sends_call_ids = False
 

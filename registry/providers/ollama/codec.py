@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from msgspec import Struct
 
+from registry.core.errors import BadRequestError
 from registry.core.messages import Message
 from registry.core.request import ChatRequest, ToolSpec
 from registry.core.runtime import Target
@@ -88,6 +89,8 @@ _LINE = decoder(_Line)
 
 
 class OllamaReader(Reader):
+    """Reads one reply of Ollama's chat API."""
+
     framing = JsonLines
     endings: ClassVar[Mapping[str, Ending]] = {"stop": "stop", "length": "length"}
     keeps_reasoning = True
@@ -115,6 +118,8 @@ class OllamaReader(Reader):
 
 
 class OllamaCodec(JsonCodec):
+    """Writes requests for Ollama's own API."""
+
     reader_class = OllamaReader
     raw_models = True
 
@@ -141,6 +146,8 @@ class OllamaCodec(JsonCodec):
 
     def _message(self, message: Message) -> dict[str, Any]:
         wire: dict[str, Any] = {"role": message.role, "content": message.text}
+        if message.documents:
+            raise BadRequestError("Ollama takes no document.")
         if images := message.images:
             wire["images"] = [inline_data(image, "Ollama") for image in images]
         if message.tool_calls:

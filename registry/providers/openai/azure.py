@@ -8,6 +8,8 @@ from registry.providers.openai.profiles import Quirks
 
 
 class AzureCodec(OpenAICodec):
+    """Writes OpenAI's requests for an Azure deployment."""
+
     key_header = "api-key"
 
     def quirks(self) -> Quirks:

@@ -16,7 +16,7 @@ from registry.core.request import ChatRequest, OutputSpec
 from registry.core.runtime import Runtime, Target
 from registry.providers.codec import ListedModel, ModelPage, WireRequest
 from registry.providers.common.base import JsonCodec, Vectors, checked_vectors, decode_body
-from registry.providers.common.history import own_reasoning, text_only, with_tool_ids
+from registry.providers.common.history import own_reasoning, parts, text_only, with_tool_ids
 from registry.providers.common.reader import Reader
 from registry.providers.common.schemas import (
     OPENAI_RULES,
@@ -64,6 +64,8 @@ class _Embeddings(Struct):
 
 
 class OpenAICodec(JsonCodec):
+    """Writes requests for chat completions and embeddings."""
+
     reader_class = OpenAIReader
     raw_models = True
 
@@ -130,7 +132,7 @@ class OpenAICodec(JsonCodec):
         wire: dict[str, Any] = {"role": role, "content": content}
         if not isinstance(content, str):
             with_images = role == "user" and message.images
-            wire["content"] = [_part(part) for part in content] if with_images else text_only(message)
+            wire["content"] = [_part(part) for part in parts(message)] if with_images else text_only(message)
         if role == "tool":
             wire["tool_call_id"] = message.tool_call_id
         elif message.name:

@@ -41,6 +41,8 @@ class Quirks(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Profile(Struct, frozen=True):
+    """What one model takes over OpenAI's protocol."""
+
     options: OptionProfile
     schemas: bool
     json_mode: bool

@@ -13,6 +13,8 @@ _STREAMED_FIELDS = ("text", "summary", "signature", "data")
 
 
 class ReasoningDetails:
+    """Gathers the signed reasoning blocks of one OpenRouter reply."""
+
     def __init__(self, maker: str) -> None:
         self._maker = maker
         self._blocks: list[dict[str, Any]] = []

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from registry.core.errors import ContentFilterError, ContextLengthError, InvalidOutputError, ServerError
-from registry.core.reply import Completion
+from registry.core.messages import Thought
 from registry.core.request import ChatRequest
 from registry.core.tokens import utf8_length
 from registry.providers.common.assembly import Ending
@@ -92,6 +92,8 @@ def _was_cut(request: ChatRequest, tokens_read: int) -> bool:
 
 
 class OpenAIReader(Reader):
+    """Reads one chat completion."""
+
     endings: ClassVar[Mapping[str, Ending]] = {
         **dict.fromkeys(("stop", "eos", "eos_token", "end_turn", "stop_sequence", "STOP"), "stop"),
         **dict.fromkeys(("length", "model_length", "max_tokens"), "length"),
@@ -115,11 +117,8 @@ class OpenAIReader(Reader):
         self._read_chunk(data, whole=True)
         return self._has_choices or self._rejection is not None
 
-    def _completion(self) -> Completion:
-        completion = super()._completion()
-        if self.details and completion.tool_calls:
-            return structs.replace(completion, thoughts=self.details.thoughts())
-        return completion
+    def _leading_thoughts(self, reasoning: str) -> tuple[Thought, ...]:
+        return self.details.thoughts() if self.details else super()._leading_thoughts(reasoning)
 
     def _read_chunk(self, data: bytes, whole: bool) -> None:
         chunk = self.decode(_CHUNK, data)

@@ -20,6 +20,8 @@ _TIMEOUT_SECONDS = 1.0
 
 
 class RedisScripts:
+    """One application's connection to Redis."""
+
     def __init__(self, url: str, application_name: str | None) -> None:
         name = quote(application_name or "default", safe="", errors="backslashreplace")
         self._prefix = f"modelreg:v1:{name}"

@@ -37,6 +37,8 @@ class _Seen(Struct):
 
 
 class RedisStore(ChunkedLedger):
+    """The `Store` on Redis."""
+
     def __init__(self, url: str, application_name: str | None, retention_days: int) -> None:
         super().__init__(retention_days)
         self._redis = RedisScripts(url, application_name)
@@ -47,12 +49,11 @@ class RedisStore(ChunkedLedger):
     def __str__(self) -> str:
         return str(self._redis)
 
+    def check(self, reservation: Reservation) -> Denial | None:
+        return self._admit(reservation, only_check=True)[0]
+
     def admit(self, reservation: Reservation) -> tuple[Denial | None, Sequence[BudgetAlert]]:
-        _, (denial, alerts) = self._in_month(reservation.month, "admit", _arguments(reservation))
-        if not denial:
-            return None, _alerts(reservation, alerts)
-        cause, scope, wait = denial
-        return Denial(cause, scope, None if wait == inf else float(wait)), _alerts(reservation, alerts)
+        return self._admit(reservation, only_check=False)
 
     def settle(self, reservation: Reservation, nanos: int, tokens: int) -> Sequence[BudgetAlert]:
         used = {"used_nanos": _nanos(nanos), "used_tokens": min(tokens, rules.MAX_AMOUNT)}
@@ -100,6 +101,14 @@ class RedisStore(ChunkedLedger):
             yield {"writer": self._writer, "mark": f"{self._writes}:{hash(content)}"}
             self._writes += 1
 
+    def _admit(self, reservation: Reservation, only_check: bool) -> tuple[Denial | None, list[BudgetAlert]]:
+        arguments = _arguments(reservation) | {"only_check": only_check}
+        _, (denial, alerts) = self._in_month(reservation.month, "admit", arguments)
+        if not denial:
+            return None, _alerts(reservation, alerts)
+        cause, scope, wait = denial
+        return Denial(cause, scope, None if wait == inf else float(wait)), _alerts(reservation, alerts)
+
     def _run(self, operation: str, *binary: bytes, **arguments: Any) -> Any:
         return self._redis.run("records", operation, arguments, *binary)
 
@@ -112,7 +121,7 @@ class RedisStore(ChunkedLedger):
             position = {"month": month, "generation": seen.generation, "writes": seen.writes}
             if reply := self._redis.run("reservations", operation, arguments | position):
                 return self._remember(month, seen, reply)
-            # The claims that were in flight are gone, so they count as spent in full.
+            # The reservations that were in flight are gone, so they count as spent in full.
             totals = {scope: str(s.spent_nanos + s.reserved_nanos) for scope, s in seen.spend.copy().items()}
             reply = self._redis.run("reservations", "restore", position | {"totals": totals})
             self._remember(month, seen, reply)
@@ -142,6 +151,13 @@ class RedisStore(ChunkedLedger):
                 **pruning,
                 **once,
             )
+
+    def _next_old_chunk(self) -> tuple[int, bytes] | None:
+        found = self._run("next_old_chunk")
+        return (found[0], found[1]) if found else None
+
+    def _add_old_totals(self, chunk_id: int, totals: Sequence[TotalRow]) -> None:
+        self._run("add_old_totals", id=chunk_id, totals=totals)
 
     def _chunks_with(self, fingerprint: bytes) -> Iterator[bytes]:
         read: set[bytes] = set()  # Chunks written meanwhile push others on to the next page.

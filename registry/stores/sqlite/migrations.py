@@ -40,6 +40,10 @@ MIGRATIONS = {
             PRIMARY KEY (dimension, period, name)
         ) WITHOUT ROWID
     """,
+    "tiers_callers_and_days": """
+        CREATE TABLE unsummed (up_to INTEGER NOT NULL);
+        INSERT INTO unsummed SELECT coalesce(max(id), 0) FROM chunks
+    """,
 }
 
 

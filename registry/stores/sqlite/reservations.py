@@ -8,7 +8,8 @@ from sqlite3 import Connection
 
 from msgspec import Struct, json
 
-from registry.stores.contract import ALERT_PERCENTS, BudgetAlert, Denial, RateLimit, Reservation, Spend
+from registry.core.limits import RateLimit
+from registry.stores.contract import ALERT_PERCENTS, BudgetAlert, Denial, Reservation, Spend
 from registry.stores.rules import (
     LATE_SETTLEMENT_SECONDS,
     MAX_AMOUNT,
@@ -28,7 +29,7 @@ _WINDOW = "FROM rate_windows WHERE scope = ? AND second >= ? AND latest > ?"
 
 
 class _Hold(Struct):
-    """What a claim has taken, for whichever process finds it expired."""
+    """What a reservation has taken, for whichever process finds it expired."""
 
     month: str
     nanos: int
@@ -52,18 +53,35 @@ class _Hold(Struct):
 _decode_hold = json.Decoder(_Hold).decode
 
 
+def check(db: Connection, reservation: Reservation) -> Denial | None:
+    _sweep(db, reservation.at)
+    return _longest(_denials(db, reservation))
+
+
 def admit(db: Connection, reservation: Reservation) -> tuple[Denial | None, list[BudgetAlert]]:
     _sweep(db, reservation.at)
-    denials: list[Denial] = []
+    if not (denials := _denials(db, reservation)):
+        _take(db, reservation)
     alerts: list[BudgetAlert] = []
+    for denial in denials:
+        if denial.cause == "budget" and denial.retry_after is None:
+            spent, cap = (
+                _spend_of(db, reservation.month, denial.scope)[0],
+                reservation.caps[denial.scope] or 0,
+            )
+            if spent >= alert_threshold(cap, ALERT_PERCENTS[0]):
+                alerts += _new_alerts(db, reservation.month, denial.scope, ALERT_PERCENTS, spent, cap)
+    return _longest(denials), alerts
+
+
+def _denials(db: Connection, reservation: Reservation) -> list[Denial]:
+    denials: list[Denial] = []
     for scope, cap in reservation.caps.items():
         if cap is None or not reservation.nanos:
             continue
         spent, reserved = _spend_of(db, reservation.month, scope)
         if spent + reservation.nanos > cap:
             denials.append(Denial("budget", scope, None))
-            if spent >= alert_threshold(cap, ALERT_PERCENTS[0]):
-                alerts += _new_alerts(db, reservation.month, scope, ALERT_PERCENTS, spent, cap)
         elif spent + reserved + reservation.nanos > cap:
             denials.append(Denial("budget", scope, 0.0))
     for limit in reservation.limits:
@@ -71,10 +89,11 @@ def admit(db: Connection, reservation: Reservation) -> tuple[Denial | None, list
             denials.append(Denial("rate_limit", limit.scope, None if wait == inf else wait))
         elif _is_full(db, limit):
             denials.append(Denial("rate_limit", limit.scope, 0.0))
-    if denials:
-        return max(denials, key=lambda d: inf if d.retry_after is None else d.retry_after), alerts
-    _take(db, reservation)
-    return None, alerts
+    return denials
+
+
+def _longest(denials: list[Denial]) -> Denial | None:
+    return max(denials, key=lambda each: inf if each.retry_after is None else each.retry_after, default=None)
 
 
 def settle(db: Connection, reservation: Reservation, nanos: int, tokens: int) -> list[BudgetAlert]:
@@ -113,7 +132,7 @@ def spend(db: Connection, month: str, now: float) -> dict[str, Spend]:
 
 
 def _sweep(db: Connection, now: float) -> None:
-    """A claim falls due twice: to become spent, and then to be forgotten."""
+    """A reservation falls due twice: to become spent, and then to be forgotten."""
     overdue = db.execute("SELECT * FROM claims WHERE due <= ? LIMIT ?", (now, SWEEP_SIZE)).fetchall()
     for due, claim_id, expired, encoded in overdue:
         db.execute("DELETE FROM claims WHERE due = ? AND id = ?", (due, claim_id))
@@ -136,7 +155,7 @@ def _take(db: Connection, reservation: Reservation) -> None:
         if _has_window(limit):
             tokens = 0 if limit.tokens_per_minute is None else reservation.tokens
             db.execute(_ADD_REQUEST, (limit.scope, second, reservation.at, tokens))
-            # One window more is kept, for a claim that waited for the lock and so carries an earlier time.
+            # One window more is kept, for a call that waited for the lock and so has an earlier time.
             stale = second - 2 * WINDOW_SECONDS
             db.execute("DELETE FROM rate_windows WHERE scope = ? AND second < ?", (limit.scope, stale))
 

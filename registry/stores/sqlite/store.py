@@ -26,6 +26,8 @@ _SUM_TOTALS = f"""SELECT dimension, name, {", ".join(f"sum({column})" for column
 
 
 class SqliteStore(ChunkedLedger):
+    """The `Store` on SQLite."""
+
     def __init__(self, path: Path | None, application_name: str | None, retention_days: int) -> None:
         super().__init__(retention_days)
         self.path = path
@@ -34,6 +36,9 @@ class SqliteStore(ChunkedLedger):
 
     def __str__(self) -> str:
         return str(self._database)
+
+    def check(self, reservation: Reservation) -> Denial | None:
+        return self._database.write(reservations.check, reservation)
 
     def admit(self, reservation: Reservation) -> tuple[Denial | None, Sequence[BudgetAlert]]:
         return self._database.write(reservations.admit, reservation)
@@ -92,6 +97,21 @@ class SqliteStore(ChunkedLedger):
                 db.execute("DELETE FROM chunks WHERE id <= ?", (last - MEMORY_CALLS,))
 
         self._database.write(append)
+
+    def _next_old_chunk(self) -> tuple[int, bytes] | None:
+        query = (
+            "SELECT id, calls FROM chunks WHERE id <= (SELECT up_to FROM unsummed) ORDER BY id DESC LIMIT 1"
+        )
+        return next(iter(self._read_report(_rows, query)), None)
+
+    def _add_old_totals(self, chunk_id: int, totals: Sequence[TotalRow]) -> None:
+        def add(db: Connection) -> None:
+            if db.execute(
+                "UPDATE unsummed SET up_to = ? - 1 WHERE up_to >= ?", (chunk_id, chunk_id)
+            ).rowcount:
+                db.executemany(_ADD_TOTAL, totals)
+
+        self._database.write(add)
 
     def _chunks_with(self, fingerprint: bytes) -> Iterator[bytes]:
         query = """SELECT id, calls FROM chunks WHERE id < ? AND (? = x'' OR instr(fingerprints, ?))

@@ -3,8 +3,8 @@
 import json
 from collections import Counter, defaultdict
 
+from registry.core.limits import TOTAL_SCOPE
 from registry.core.money import to_nanos
-from registry.stores.contract import TOTAL_SCOPE
 from tests.benchmarks.soak.load import PRICE
 
 

@@ -1,7 +1,7 @@
 -- Every script runs in this frame, and adds its functions to `operations`.
 -- KEYS[1] is the application's prefix. ARGV is an operation's name, its arguments in MessagePack,
 -- and then any binary ones, which Redis's MessagePack library can't read.
-local FORMAT = '1'
+local FORMAT = '2'
 local call, pack, unpack_from = redis.call, cmsgpack.pack, cmsgpack.unpack
 local operations = {}
 
@@ -12,6 +12,8 @@ end
 local format = call('GET', key('format'))
 if not format then
   call('SET', key('format'), FORMAT)
+elseif format == '1' then
+  call('MSET', key('format'), FORMAT, key('unsummed'), call('GET', key('last-chunk')) or 0)
 elseif format ~= FORMAT then
   return redis.error_reply('FORMAT ' .. format .. ' is not the one that this modelreg reads. Upgrade modelreg.')
 end

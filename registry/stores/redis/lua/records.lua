@@ -35,12 +35,12 @@ local ID_LENGTH = 16
 -- Whole dollars are carried out of a total's nanos into one more counter, to stay exact past 2^53.
 local NANOS, DOLLARS = 8, 11
 
-function operations.append(args)
-  if is_repeat(args) then return end
-  local id = string.format('%0' .. ID_LENGTH .. 'd', call('INCR', key('last-chunk')))
-  call('HSET', key('calls'), id, ARGV[4])
-  call('ZADD', key('chunks'), args.latest, id .. ARGV[3])
-  for _, row in ipairs(args.totals) do
+local function chunk_id(number)
+  return string.format('%0' .. ID_LENGTH .. 'd', number)
+end
+
+local function add_totals(rows)
+  for _, row in ipairs(rows) do
     local totals = key('totals:' .. row[1] .. ':' .. row[2])
     local stored = call('HGET', totals, row[3])
     local counters = stored and unpack_from(stored) or {}
@@ -49,11 +49,34 @@ function operations.append(args)
     counters[DOLLARS], counters[NANOS] = counters[DOLLARS] + (counters[NANOS] - nanos) / 1e9, nanos
     call('HSET', totals, row[3], pack(counters))
   end
+end
+
+function operations.append(args)
+  if is_repeat(args) then return end
+  local id = chunk_id(call('INCR', key('last-chunk')))
+  call('HSET', key('calls'), id, ARGV[4])
+  call('ZADD', key('chunks'), args.latest, id .. ARGV[3])
+  add_totals(args.totals)
   local before = string.format('(%.17g', args.prune_before)
   for _, member in ipairs(call('ZRANGEBYSCORE', key('chunks'), '-inf', before, 'LIMIT', 0, args.prune_size)) do
     call('HDEL', key('calls'), string.sub(member, 1, ID_LENGTH))
     call('ZREM', key('chunks'), member)
   end
+end
+
+-- `unsummed` is the newest chunk of format 1 that the totals by caller and tier still lack.
+function operations.next_old_chunk()
+  for number = tonumber(call('GET', key('unsummed'))) or 0, 1, -1 do
+    local calls = call('HGET', key('calls'), chunk_id(number))
+    if calls then return {number, calls} end
+  end
+  call('DEL', key('unsummed'))
+end
+
+function operations.add_old_totals(args)
+  if (tonumber(call('GET', key('unsummed'))) or 0) < args.id then return end
+  add_totals(args.totals)
+  call('SET', key('unsummed'), args.id - 1)
 end
 
 -- The IDs, among one page of chunks, of those that hold the fingerprint; nil past the last page.

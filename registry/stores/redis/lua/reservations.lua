@@ -104,7 +104,7 @@ local function overdue_holds(now, limit)
   return holds
 end
 
--- A claim falls due twice: to become spent, and then to be forgotten.
+-- A reservation falls due twice: to become spent, and then to be forgotten.
 local function sweep(args)
   for _, due in ipairs(overdue_holds(args.at, args.sweep_size)) do
     local hold = due.hold
@@ -165,7 +165,7 @@ local function add_request(limit, window, args)
   local row = window[i]
   row[LATEST], row[REQUESTS] = math.max(row[LATEST], args.at), row[REQUESTS] + 1
   if limit.tokens then row[TOKENS] = row[TOKENS] + args.tokens end
-  -- One window more is kept, for a claim that was slow to arrive and so carries an earlier time.
+  -- One window more is kept, for a reservation that was slow to arrive and so carries an earlier time.
   while window[1][SECOND] < second - 2 * args.window_seconds do table.remove(window, 1) end
   write_window(limit, window, args)
 end
@@ -186,7 +186,7 @@ operations.admit = guarded(function(book, args)
     local spent = amount(book, 'spent:' .. budget.scope)
     if excess(budget.cap, spent, args.nanos) > 0 then
       deny('budget', budget.scope, math.huge)
-      if excess(budget.marks[1][2], spent) >= 0 then
+      if not args.only_check and excess(budget.marks[1][2], spent) >= 0 then
         for _, mark in ipairs(budget.marks) do alert(alerts, book, budget, mark[1], spent) end
       end
     elseif excess(budget.cap, spent, amount(book, 'reserved:' .. budget.scope), args.nanos) > 0 then
@@ -198,6 +198,7 @@ operations.admit = guarded(function(book, args)
     local wait = windows[i] and window_wait(limit, windows[i], args) or 0
     if wait > 0 or is_full(limit, args.at) then deny('rate_limit', limit.scope, wait) end
   end
+  if args.only_check then return args.scopes, {denial, alerts} end
   if not denial and call('HSETNX', book, 'claim:' .. args.id, pack({nanos = args.held, scopes = args.scopes})) == 1 then
     count_write(book)
     call('ZADD', key('due'), args.expires_at, args.month .. ' ' .. args.id)
@@ -252,7 +253,7 @@ operations.add_spend = guarded(function(book, args)
   return scopes, {}
 end)
 
--- Also lists the claims that have expired but are not swept yet.
+-- Also lists the reservations that have expired but are not swept yet.
 operations.spend = guarded(function(book, args)
   local expired = {}
   for _, due in ipairs(overdue_holds(args.now, -1)) do

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from registry.core.errors import InvalidRequestError
-from registry.core.messages import Image, Message, Role, ToolCall
+from registry.core.messages import Image, Message, Part, Role, ToolCall
 
 Prompt = str | Sequence[Message | Mapping[str, Any]]
 
@@ -31,10 +31,20 @@ def read_messages(prompt: Prompt) -> tuple[Message, ...]:
     messages = []
     for position, item in enumerate(prompt):
         try:
-            messages.append(item if isinstance(item, Message) else _message(item))
+            messages.append(_checked(item) if isinstance(item, Message) else _message(item))
         except InvalidRequestError as error:
             raise InvalidRequestError(f"messages[{position}]: {error}") from None
     return tuple(messages)
+
+
+def _checked(message: Message) -> Message:
+    if message.role not in ("user", "assistant", "system", "tool"):
+        raise InvalidRequestError("a Message's role is system, user, assistant or tool.")
+    if (calls := message.tool_calls) != () and not (
+        isinstance(calls, tuple | list) and all(isinstance(call, ToolCall) for call in calls)
+    ):
+        raise InvalidRequestError("a Message's tool_calls are ToolCall values.")
+    return message
 
 
 def _message(item: Any) -> Message:
@@ -65,10 +75,10 @@ def _message(item: Any) -> Message:
     return Message(role, content or "", tuple(map(_tool_call, calls)), call_id, name)
 
 
-def _part(part: Any) -> str | Image:
+def _part(part: Any) -> Part:
+    if isinstance(part, Part):
+        return part
     match part:
-        case str() | Image():
-            return part
         case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return text
         case {"type": "image_url", "image_url": str(url)}:

@@ -1,0 +1,27 @@
+"""What an advisor sees of one attempt."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from registry.core.request import ChatRequest, EmbeddingRequest
+from registry.selection.plan import Candidate, Plan
+
+
+class ModelAttempt:
+    """One try of a call on one model. Each try has its own, so nothing here reaches the next model."""
+
+    def __init__(self, plan: Plan, candidate: Candidate, request: ChatRequest | EmbeddingRequest) -> None:
+        self.plan = plan
+        self.entry = entry = candidate.entry
+        self.model_id = entry.id
+        self.provider = entry.descriptor.provider
+        self.local = entry.local
+        self.request = request
+        """As the advisors before have left it, with this model's options."""
+        self.adjustments: list[str] = []
+        """Add a few words for each change. They are recorded with the attempt."""
+        self.metadata: dict[str, Any] = {}
+        """Added to the reply's metadata, if this attempt answers."""
+        self.state: dict[Any, Any] = {}
+        """For what an advisor keeps from one of this attempt's hooks to the next."""

@@ -1,0 +1,174 @@
+"""A request's way down, and its reply's way back: advisors, the strategy, and the attempt loop."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import inf
+from typing import Any
+
+from registry.advisors.answers import answered_plan
+from registry.advisors.chain import AdvisedCall, AdvisorChain
+from registry.core.blocking import run_blocking
+from registry.core.context import ExecutionContext
+from registry.core.ports import Deadline, Driver
+from registry.core.prompts import Prompt, read_messages
+from registry.core.reply import Completion, Embeddings, Reply, StreamEvent
+from registry.core.request import ChatRequest, EmbeddingRequest
+from registry.execution.call import Call
+from registry.execution.chat_job import ChatJob
+from registry.execution.embedding_job import EmbeddingJob
+from registry.execution.services import Services
+from registry.health.routes import Routes
+from registry.selection.planner import Planner
+from registry.selection.selector import Selector
+
+
+@dataclass(frozen=True, slots=True)
+class Dispatcher:
+    """Makes calls under one driver. Both clients are thin faces on this."""
+
+    driver: Driver
+    advisors: AdvisorChain
+    selector: Selector
+    planner: Planner
+    routes: Routes
+    services: Services
+
+    async def chat(self, request: ChatRequest, context: ExecutionContext, output: Any = None) -> Reply[Any]:
+        call = ChatCall(self, request, context, output)
+        await call.advance()
+        assert call.reply is not None
+        return call.reply
+
+    def complete(self, request: ChatRequest | Prompt, context: ExecutionContext, canary: bool) -> Completion:
+        """For a model that the registry or the strategy handed out. The strategy is not asked again."""
+        if not isinstance(request, ChatRequest):
+            request = ChatRequest(read_messages(request))
+        call = ChatCall(self, request, context)
+        call.drawn_canary = canary
+        run_blocking(call.advance())
+        assert call.reply is not None
+        return call.reply.as_completion()
+
+    async def embed(self, request: EmbeddingRequest, context: ExecutionContext) -> Embeddings:
+        deadline, advice = self.begin(context)
+        if advice is None:
+            return await self._embed(EmbeddingJob(request), context, deadline)
+        try:
+            request, given = await advice.before_embedding(request)
+            job = EmbeddingJob(request)
+            job.advice, job.given = advice, given
+            result = await advice.after_embedding(await self._embed(job, advice.context, deadline))
+        except BaseException as error:
+            advice.end(error)
+            raise
+        advice.end(None)
+        return result
+
+    def begin(self, context: ExecutionContext) -> tuple[Deadline, AdvisedCall | None]:
+        clock, limit, advisors = self.services.clock, context.timeout_ms, self.advisors.current()
+        deadline = Deadline(clock, inf if limit is None else clock.monotonic() + limit / 1000)
+        return deadline, AdvisedCall(advisors, context, self.driver, deadline) if advisors else None
+
+    async def _embed(self, job: EmbeddingJob, context: ExecutionContext, deadline: Deadline) -> Embeddings:
+        plan = self.planner.plan(context, embedding=True)
+        if job.advice and job.advice.answered_by:
+            plan = answered_plan(plan, job.advice.answered_by)
+        call = Call(self.services, self.driver, plan, context, job, deadline)
+        await call.advance()
+        recorder, attempts = call.recorder, tuple(call.recorder.attempts)
+        return Embeddings(
+            job.vectors,
+            attempts[-1].model_id,
+            job.usage,
+            recorder.cost,
+            attempts,
+            recorder.metadata,
+            recorder.request_id,
+        )
+
+
+class ChatCall:
+    """One chat, whole or streamed. Nothing happens until the first `advance`."""
+
+    reply: Reply[Any] | None = None
+    drawn_canary: bool | None = None
+    """Set where the strategy was asked beforehand."""
+    _call: Call | None = None
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        request: ChatRequest,
+        context: ExecutionContext,
+        output: Any = None,
+        streams: bool = False,
+    ) -> None:
+        self._dispatcher = dispatcher
+        self._messages = request.messages
+        self._context = context
+        self.job = ChatJob(request, dispatcher.routes.of, output, streams)
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return self._call.recorder.describe(self._call.recorder.chosen) if self._call else {}
+
+    async def advance(self) -> Sequence[StreamEvent] | None:
+        """The next events for a caller who streams, or `None` once `reply` is set."""
+        job = self.job
+        try:
+            call = self._call or await self._start()
+            if (events := await call.advance()) is not None:
+                return events
+            reply = self._reply_of(call)
+            self.reply = await job.advice.after(reply) if job.advice else reply
+        except BaseException as error:
+            if job.advice:
+                job.advice.end(error)
+            raise
+        if job.advice:
+            job.advice.end(None)
+        return None
+
+    def abandon(self) -> None:
+        if self._call:
+            self._call.abandon()
+        if self.job.advice:
+            self.job.advice.end(GeneratorExit())
+
+    async def _start(self) -> Call:
+        dispatcher, job, context = self._dispatcher, self.job, self._context
+        deadline, advice = dispatcher.begin(context)
+        if advice:
+            job.advice, context = advice, advice.context
+            job.request, job.given = await advice.before(job.request)
+        if advice and advice.answered_by:
+            plan = answered_plan(dispatcher.planner.plan(context, job.request), advice.answered_by)
+        elif self.drawn_canary is not None:
+            plan = dispatcher.planner.plan(context, job.request, canary=self.drawn_canary)
+        else:
+            plan = await dispatcher.selector.select(context, job.request, dispatcher.driver)
+        self._call = Call(dispatcher.services, dispatcher.driver, plan, context, job, deadline)
+        return self._call
+
+    def _reply_of(self, call: Call) -> Reply[Any]:
+        recorder, work = call.recorder, self.job.shown
+        assert work is not None
+        completion, extracted, last = work.completion, work.extracted, recorder.attempts[-1]
+        return Reply(
+            completion.text,
+            completion.reasoning,
+            list(completion.tool_calls),
+            completion.finish_reason,
+            last.model_id,
+            last.usage,
+            recorder.cost,
+            tuple(recorder.attempts),
+            recorder.metadata,
+            recorder.request_id,
+            extracted.value if extracted else None,
+            extracted.source if extracted else None,
+            # The caller's own messages: what an advisor adds would else pile up with each turn.
+            (*self._messages, completion.message()),
+        )
