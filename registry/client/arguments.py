@@ -15,7 +15,15 @@ from registry.core.request import ChatRequest, EmbeddingRequest, ToolSpec
 
 ToolLike = Callable[..., Any] | Mapping[str, Any] | ToolSpec
 
-_RANGES = {"temperature": (0, 2), "top_p": (0, 1), "max_tokens": (1, 10**7), "top_k": (0, 10**7)}
+_RANGES = {
+    "temperature": (0, 2),
+    "top_p": (0, 1),
+    "max_tokens": (1, 10**7),
+    "top_k": (0, 10**7),
+    "min_p": (0, 1),
+    "top_logprobs": (0, 20),
+    "reasoning_budget": (0, 10**7),
+}
 
 
 class ChatOptions(TypedDict, total=False):
@@ -34,6 +42,13 @@ class ChatOptions(TypedDict, total=False):
     presence_penalty: float | None
     frequency_penalty: float | None
     reasoning_effort: str | None
+    reasoning_budget: int | None
+    min_p: float | None
+    parallel_tool_calls: bool | None
+    prompt_cache_key: str | None
+    logprobs: bool | None
+    top_logprobs: int | None
+    chat_template_kwargs: dict[str, Any] | None
 
 
 def read_request(prompt: Prompt, output: Any, arguments: Mapping[str, Any]) -> ChatRequest:

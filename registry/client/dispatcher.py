@@ -171,4 +171,6 @@ class ChatCall:
             extracted.source if extracted else None,
             # The caller's own messages: what an advisor adds would else pile up with each turn.
             (*self._messages, completion.message()),
+            completion.annotations,
+            completion.logprobs,
         )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, MutableMapping, Set
+from collections.abc import Collection, Iterator, MutableMapping, Set
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -64,6 +64,12 @@ class Allowance:
     name: str
     layers: frozenset[TierId] | None = None
     monthly_usd: Decimal | None = None
+    daily_usd: Decimal | None = field(default=None, kw_only=True)
+    models: frozenset[str] | None = field(default=None, kw_only=True)
+    """Models that it may use, besides those of its `layers`."""
+    requests_per_minute: int | None = field(default=None, kw_only=True)
+    tokens_per_minute: int | None = field(default=None, kw_only=True)
+    concurrent_calls: int | None = field(default=None, kw_only=True)
     inner: Allowance | None = field(default=None, kw_only=True, repr=False)
     """One that a call brought inside this one. Both bind."""
 
@@ -74,7 +80,14 @@ class Allowance:
             for tier in layers:
                 _require("Each of an Allowance's layers", tier, (int, str), "a tier's number or name")
             object.__setattr__(self, "layers", frozenset(layers))
-        object.__setattr__(self, "monthly_usd", _dollars("monthly_usd", self.monthly_usd))
+        if (models := self.models) is not None:
+            _require_texts("An Allowance's models", models)
+            object.__setattr__(self, "models", frozenset(models))
+        for name in ("monthly_usd", "daily_usd"):
+            object.__setattr__(self, name, _dollars(name, getattr(self, name)))
+        for name in ("requests_per_minute", "tokens_per_minute", "concurrent_calls"):
+            if (limit := getattr(self, name)) is not None and not (isinstance(limit, int) and limit > 0):
+                raise InvalidRequestError(f"An Allowance's {name} must be a whole number above 0.")
 
     def each(self) -> tuple[Allowance, ...]:
         return (self, *self.inner.each()) if self.inner else (self,)
@@ -103,6 +116,9 @@ class ExecutionContext:
     user_id: str | None = None
     allowance: Allowance | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
+    identifiers: Collection[str] = field(default=(), repr=False)
+    """Texts that the application knows to be identifiers in this request."""
+    use_cache: bool = True
 
     @property
     def request(self) -> ChatRequest | None:
@@ -117,6 +133,8 @@ class ExecutionContext:
             allowance=outer.allowance.around(self.allowance) if outer.allowance else self.allowance,
             user_id=outer.user_id if self.user_id is None else self.user_id,
             request_id=self.request_id or outer.request_id,
+            identifiers=tuple(dict.fromkeys((*self.identifiers, *outer.identifiers))),
+            use_cache=self.use_cache and outer.use_cache,
         )
 
 
@@ -149,9 +167,11 @@ def read_context(context: ExecutionContext | None) -> ExecutionContext:
         raise InvalidRequestError("timeout_ms must be a number above 0.")
     if type(context.metadata) is not dict:
         _require("metadata", context.metadata, MutableMapping, "a dict")
-    if not (type(context.local_only) is type(context.allow_fallback) is bool):
-        for name in ("local_only", "allow_fallback"):
+    if not (type(context.local_only) is type(context.allow_fallback) is type(context.use_cache) is bool):
+        for name in ("local_only", "allow_fallback", "use_cache"):
             _require(name, getattr(context, name), (int, NoneType), "True or False")
+    if context.identifiers != ():
+        _require_texts("identifiers", context.identifiers)
     if context.allowance is not None:
         _require("allowance", context.allowance, Allowance, "an Allowance")
     return context if outer is None or outer is context else context.within(outer)
@@ -167,6 +187,12 @@ def _dollars(name: str, amount: object) -> Decimal | None:
     ):
         raise InvalidRequestError(f"An Allowance's {name} must be an amount from 0, such as Decimal('20').")
     return Decimal(str(amount))
+
+
+def _require_texts(name: str, texts: Any) -> None:
+    _require(name, texts, (Set, list, tuple), "a list of strings")
+    for text in texts:
+        _require(f"Each of {name}", text, str, "a string")
 
 
 def _require(name: str, value: object, kind: type | tuple[type, ...], wanted: str) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from enum import StrEnum
-from typing import Self
+from typing import Any, Self
 
 from msgspec import Struct, structs
 
@@ -33,6 +33,7 @@ class ModelCapabilities(Mergeable, frozen=True):
     context_window: int | None = None
     max_output_tokens: int | None = None
     reasoning: bool | None = None
+    documents: bool | None = None
 
 
 class ModelOptions(Mergeable, frozen=True):
@@ -48,6 +49,14 @@ class ModelOptions(Mergeable, frozen=True):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     reasoning_effort: str | None = None
+    reasoning_budget: int | None = None
+    """Tokens of thinking, for a model that takes a number."""
+    min_p: float | None = None
+    parallel_tool_calls: bool | None = None
+    prompt_cache_key: str | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
 
     def merged(self, newer: Self) -> Self:
         # Each call merges options, and most often one side has none.

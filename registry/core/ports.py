@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from msgspec import Struct
@@ -130,6 +131,9 @@ class Driver(Protocol):
     def transport(self) -> Transport: ...
 
     async def sleep(self, seconds: float) -> None: ...
+
+    async def wait_until_done(self, future: Future[Any], timeout: float | None) -> bool:
+        """Waits for what another thread or task will finish. False if the time runs out first."""
 
     async def call(self, function: Callable[..., Any], *args: Any, timeout: float | None = None) -> Any:
         """Runs code that may block or be async: an application's model or tool, or a cloud SDK."""

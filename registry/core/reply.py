@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from decimal import Decimal
+from math import exp
 from typing import Any, Generic, Literal, TypeVar
 
 from msgspec import Struct
@@ -22,6 +24,10 @@ class Usage(Struct, frozen=True, gc=False):
     cache_write_tokens: int = 0
     reasoning_tokens: int = 0
     estimated: bool = False
+    hour_cache_write_tokens: int = 0
+    """The part of `cache_write_tokens` that is kept for an hour, and costs more."""
+    service_tier: str | None = None
+    """As the provider reports it, such as `priority`."""
 
     def __add__(self, other: Usage) -> Usage:
         return Usage(
@@ -31,10 +37,25 @@ class Usage(Struct, frozen=True, gc=False):
             self.cache_write_tokens + other.cache_write_tokens,
             self.reasoning_tokens + other.reasoning_tokens,
             self.estimated or other.estimated,
+            self.hour_cache_write_tokens + other.hour_cache_write_tokens,
+            other.service_tier or self.service_tier,
         )
 
 
 NO_USAGE = Usage()
+
+
+class TokenLogprob(Struct, frozen=True):
+    """One token of an answer with its log probability, and the likeliest tokens in its place."""
+
+    token: str
+    logprob: float
+    top: tuple[tuple[str, float], ...] = ()
+
+
+def confidence_of(logprobs: Sequence[TokenLogprob]) -> float | None:
+    """The geometric mean of the tokens' probabilities, from 0 to 1."""
+    return exp(min(sum([each.logprob for each in logprobs]) / len(logprobs), 0)) if logprobs else None
 
 
 class Completion(Struct, frozen=True):
@@ -48,6 +69,9 @@ class Completion(Struct, frozen=True):
     """`None` where the provider reported none."""
     parts: tuple[Part, ...] = ()
     """The answer in the model's order, where it has signed reasoning or text after a call."""
+    annotations: tuple[dict[str, Any], ...] = ()
+    """Citations and the like, each as its provider wrote it."""
+    logprobs: tuple[TokenLogprob, ...] = ()
 
     def message(self) -> Message:
         """This answer as the next turn. `text` and `tool_calls` win over `parts` where they were changed."""
@@ -98,10 +122,26 @@ class Reply(Struct, Generic[OutputT]):
     """Which stage found the JSON of `output`."""
     messages: tuple[Message, ...]
     """The conversation with this answer at its end, ready for the next turn."""
+    annotations: tuple[dict[str, Any], ...] = ()
+    logprobs: tuple[TokenLogprob, ...] = ()
+
+    @property
+    def confidence(self) -> float | None:
+        """From the tokens' log probabilities, where they were asked for and given."""
+        return confidence_of(self.logprobs)
 
     def as_completion(self) -> Completion:
         calls, parts = tuple(self.tool_calls), self.messages[-1].parts
-        return Completion(self.text, self.reasoning, calls, self.finish_reason, self.usage, parts)
+        return Completion(
+            self.text,
+            self.reasoning,
+            calls,
+            self.finish_reason,
+            self.usage,
+            parts,
+            self.annotations,
+            self.logprobs,
+        )
 
 
 class Embeddings(Struct):

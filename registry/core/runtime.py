@@ -71,6 +71,7 @@ class Runtime:
     project: str | None = None
     location: str | None = None
     api_version: str | None = None
+    api: str | None = None
     rate_limit: RateLimit | None = None
     replacements: Mapping[str, str] = field(default_factory=dict, repr=False)
     """Safe mode's table; empty while it is off."""
@@ -85,3 +86,7 @@ class Target:
     capabilities: ModelCapabilities = field(default_factory=ModelCapabilities)
     rejected_options: frozenset[str] = frozenset()
     """`ModelOptions` fields that this model's server has refused before."""
+    api: str | None = None
+    """`responses` or `chat_completions`, where the model or its runtime says so."""
+    extra_body: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """The model's own, which wins over its runtime's."""

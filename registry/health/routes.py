@@ -91,7 +91,12 @@ class Routes:
         return Route(
             entry,
             link,
-            Target(entry.name, entry.descriptor.capabilities),
+            Target(
+                entry.name,
+                entry.descriptor.capabilities,
+                api=entry.api or (runtime.api if runtime else None),
+                extra_body=entry.extra_body,
+            ),
             self._health.pool_for(
                 entry, partial(link.codec.is_listed, entry.name) if link and listed else None
             ),

@@ -87,6 +87,9 @@ class EntryFactory:
             embedding=settings.type == "embedding",
             price=settings.price,
             monthly_nanos=None if settings.monthly_usd is None else to_nanos(settings.monthly_usd),
+            daily_nanos=None if settings.daily_usd is None else to_nanos(settings.daily_usd),
+            api=settings.api,
+            extra_body=settings.extra_body,
             rate_limit=rate_limit(model_scope(model_id), settings.rate_limit),
         )
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from registry.core.bindings import LlmRuntimeBinding
 from registry.core.descriptors import ModelDescriptor, ModelStatus
@@ -29,7 +31,10 @@ class ModelEntry:
     embedding: bool = False
     price: PriceSettings | None = None
     monthly_nanos: int | None = None
+    daily_nanos: int | None = None
     rate_limit: RateLimit | None = None
+    api: str | None = None
+    extra_body: Mapping[str, Any] = field(default_factory=dict, repr=False)
     forwarded: bool = False
     """Its server only passes prompts on to a cloud, as Ollama does for `-cloud` models."""
     hint: str = ""

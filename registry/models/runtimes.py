@@ -136,6 +136,7 @@ class _Resolver:
             or (None if key or identity else self._missing_key(local)),
             headers=headers,
             extra_body=settings.extra_body,
+            api=settings.api,
             ca_file=settings.ca_file,
             connect_timeout=settings.connect_timeout_ms / 1000,
             rate_limit=rate_limit(f"runtime:{self._name}", settings.rate_limit),

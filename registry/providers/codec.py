@@ -26,6 +26,8 @@ class WireRequest(Struct, frozen=True):
     method: str = "POST"
     adjustments: tuple[str, ...] = ()
     """Such as `dropped temperature` or `renamed max_tokens to max_completion_tokens`."""
+    own_limit: bool = False
+    """The protocol needs a token limit and nobody set one, so the codec chose it."""
 
 
 class ListedModel(Struct, frozen=True):

@@ -36,6 +36,8 @@ class ChatDemand:
     """A chat request with one candidate's options."""
 
     outlasts_timeout = False
+    own_limit = False
+    """Set by `bounded` where the token limit is ours, and not the user's or the model's."""
     too_small = 0
     """The largest context window that has refused this request."""
 
@@ -69,6 +71,7 @@ class ChatDemand:
         wanted, limit = request.options.max_tokens, route.target.capabilities.max_output_tokens
         if wanted is None and under_budget:
             allowed, why = min(limit or BUDGETED_MAX_TOKENS, BUDGETED_MAX_TOKENS), "to bound the cost"
+            self.own_limit = allowed != limit
         elif wanted and limit and wanted > limit:
             allowed, why = limit, "the model's limit"
         else:

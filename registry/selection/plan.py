@@ -46,6 +46,9 @@ class CallPolicy:
     local_only: bool
     fail_over_on: tuple[str, ...]
     stream_recovery: str
+    hedge_after_ms: int | str = "off"
+    cache_ttl_ms: int = 0
+    identifiers: str = "off"
 
     def fails_over_on(self, error: RegistryError) -> bool:
         """A refused key or prompt is news for the caller, not an outage to route around."""
@@ -173,4 +176,7 @@ def _policy(defaults: CallSettings, tier: CallSettings | None, local_only: bool)
         local_only=bool(local_only or defaults.local_only or (tier and tier.local_only)),
         fail_over_on=setting("fail_over_on", ()),
         stream_recovery=setting("stream_recovery", "error"),
+        hedge_after_ms=setting("hedge_after_ms", "off"),
+        cache_ttl_ms=cache.ttl_ms if (cache := setting("cache", None)) else 0,
+        identifiers=setting("identifiers", "off"),
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from contextvars import ContextVar
+from datetime import datetime
 from decimal import Decimal
 from typing import Annotated, Any, Literal
 
@@ -33,6 +34,13 @@ def _number_or_name(value: object) -> int | str:
     if not TIER_NAME.fullmatch(text):
         raise PydanticCustomError("tier", "should be a tier's name, or a whole number from 1")
     return text
+
+
+def _delay(value: object) -> int | str:
+    text = str(value).strip().lower()
+    if not re.fullmatch(r"auto|off|[1-9][0-9]{0,8}", text):
+        raise PydanticCustomError("delay", "should be auto, off, or a whole number of milliseconds")
+    return int(text) if text.isdecimal() else text
 
 
 TIER_NAME = re.compile(r"[^\W\d_][\w.-]{0,63}")
@@ -91,6 +99,15 @@ class CapabilitySettings(Section):
     """Longest answer that it can give."""
     reasoning: bool | None = None
     """Whether it thinks before answering."""
+    documents: bool | None = None
+    """Whether it reads PDFs."""
+
+
+class CacheSettings(Section):
+    """The keys under `cache`."""
+
+    ttl_ms: NonNegativeInt
+    """How long an answer is kept. 0 switches the cache off."""
 
 
 class CallSettings(Section):
@@ -110,6 +127,14 @@ class CallSettings(Section):
     """What to do when a stream breaks midway. Default error."""
     options: OptionSettings | None = None
     """Generation options. A tier's win over a model's, and those over the top level's."""
+    hedge_after_ms: (
+        Annotated[int | str, PlainValidator(_delay), WithJsonSchema({"type": "string"})] | None
+    ) = None
+    """A call with no content by then also starts on another server or model. `auto`, `off` or a number."""
+    cache: CacheSettings | None = None
+    """Answers a repeated request from the state store."""
+    identifiers: Literal["off", "mask", "keep_local"] | None = None
+    """What to do with a request that holds an identifier. Default off."""
 
 
 class ModelReference(Section):
@@ -128,6 +153,17 @@ class CanarySettings(Section):
     """The share of users, or of calls without a user, that it gets."""
 
 
+class EscalateSettings(Section):
+    """The keys under a tier's `escalate`."""
+
+    to: Tier
+    """The stronger tier."""
+    below_confidence: Annotated[float, Field(gt=0, le=1)] | None = None
+    """An answer with less confidence than this is sent on."""
+    policy: str | None = None
+    """A file from `modelreg tune --cascade`, which decides that."""
+
+
 class TierSettings(CallSettings):
     """`layer1`, `layer2` or an entry of `tiers`."""
 
@@ -141,6 +177,8 @@ class TierSettings(CallSettings):
     """Other names that select this tier."""
     canary: CanarySettings | None = None
     """A model that gets a share of this tier's calls, with the tier's models behind it."""
+    escalate: EscalateSettings | None = None
+    """Sends a doubtful answer's request on to a stronger tier."""
 
     @property
     def chain(self) -> tuple[str, ...]:
@@ -197,6 +235,8 @@ class RuntimeSettings(Section):
     """Google Cloud location, for Vertex."""
     api_version: str | None = None
     """API version, for Azure OpenAI."""
+    api: Literal["responses", "chat_completions"] | None = None
+    """Which of OpenAI's two APIs to use. Default: chosen by the model's name."""
     rate_limit: RateLimitSettings | None = None
     """Limits for all of its models together."""
     safe_mode: SafeModeSettings | None = None
@@ -241,6 +281,12 @@ class ModelSettings(Section):
     """Its price, instead of the built-in one."""
     monthly_usd: Usd | None = None
     """Monthly budget for this model."""
+    daily_usd: Usd | None = None
+    """Daily budget for this model."""
+    api: Literal["responses", "chat_completions"] | None = None
+    """Which of OpenAI's two APIs to use. Default: chosen by the model's name."""
+    extra_body: dict[str, Any] = Field(default={}, repr=False)
+    """Vendor fields added to each request for this model."""
     rate_limit: RateLimitSettings | None = None
     """Limits for this model."""
 
@@ -287,6 +333,14 @@ class GatewayKeySettings(Section):
     """Keep its calls on local models."""
     monthly_usd: Usd | None = None
     """Monthly budget for this key."""
+    daily_usd: Usd | None = None
+    """Daily budget for this key."""
+    models: tuple[str, ...] | None = None
+    """Models that it may use, besides those of its `layers`."""
+    rate_limit: RateLimitSettings | None = None
+    """Limits for this key."""
+    expires: datetime | None = None
+    """The date or time from which it is refused. UTC, unless it says otherwise."""
 
 
 class GatewaySettings(Section):
@@ -296,6 +350,35 @@ class GatewaySettings(Section):
     """Client keys, by name."""
     allowed_hosts: tuple[str, ...] = ()
     """Further Host headers that the gateway accepts."""
+    allowed_origins: tuple[str, ...] = ()
+    """Web pages that may call the gateway from a browser, such as https://app.example.org."""
+    access_log: bool = True
+    """Write one JSON line for each request."""
+
+
+class PerUserSettings(Section):
+    """The keys under `per-user`."""
+
+    monthly_usd: Usd | None = None
+    """Each user's monthly budget."""
+    daily_usd: Usd | None = None
+    """Each user's daily budget."""
+
+
+class RoutingSettings(Section):
+    """The keys under `routing`."""
+
+    policy: str | None = None
+    """A file from `modelreg tune`, which picks the layer for a request with no tier and no model."""
+
+
+class IdentifierRuleSettings(Section):
+    """The keys under `identifier-rules`."""
+
+    terms: tuple[str, ...] = Field(default=(), repr=False)
+    """Further texts that count as identifiers."""
+    patterns: dict[str, str] = {}
+    """Further kinds of identifier by name, each with its regular expression."""
 
 
 class Settings(BaseSettings, CallSettings):
@@ -327,8 +410,18 @@ class Settings(BaseSettings, CallSettings):
     """Time between background health checks; 0 turns them off."""
     monthly_usd: Usd | None = None
     """Monthly budget for all models together."""
+    daily_usd: Usd | None = None
+    """Daily budget for all models together."""
+    per_user: PerUserSettings | None = None
+    """A budget for each user ID."""
+    routing: RoutingSettings | None = None
+    """Routing by a learned policy."""
+    identifier_rules: IdentifierRuleSettings | None = None
+    """What counts as an identifier, besides the built-in kinds."""
+    cache_size_mb: PositiveInt = 256
+    """The most that the response cache may hold."""
     budget_timezone: str = "UTC"
-    """The time zone in which a month starts."""
+    """The time zone in which a day or a month starts."""
     application_name: str | None = None
     """Names the default state file. A change needs a restart."""
     state: SecretStr | None = None

@@ -25,7 +25,7 @@ from registry.settings.spring import BINDINGS, CONTEXA_MODEL
 
 _UNSET: Any = object()
 _LAYERS: tuple[KeyPath, ...] = (("layer1",), ("layer2",))
-_GUARDS = ("local_only", "local", "monthly_usd", "base_url", "layers")
+_GUARDS = ("local_only", "local", "monthly_usd", "daily_usd", "base_url", "layers", "identifiers")
 _JSON_WORDS = {"true": True, "false": False, "null": None}
 _JSON_NUMBER = r"-?(?:0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]+)?"
 
@@ -138,7 +138,7 @@ class LayeredSource(PydanticBaseSettingsSource):
             return _typed(shape, "") if keeps_empty else _UNSET
         if shape.name == "state" and text.strip().lower() in ("memory", ":memory:"):
             text = "memory"
-        elif shape.name in ("state", "ca_file") and "://" not in text:
+        elif shape.name in ("state", "ca_file", "policy") and "://" not in text:
             # A file must name one budget, from whichever folder each process is started.
             start = self._directory if node.style in ("variable", "code") else self._project
             text = str(start / os.path.expanduser(text))  # noqa: PTH111 - Path's raises for an unknown user

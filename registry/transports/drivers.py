@@ -8,6 +8,7 @@ import inspect
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from threading import Thread
 from typing import Any, TypeVar
 
@@ -43,6 +44,9 @@ class BlockingDriver(_Driver):
     async def sleep(self, seconds: float) -> None:
         time.sleep(self._clock.skip(seconds))  # noqa: ASYNC251
 
+    async def wait_until_done(self, future: Future[Any], timeout: float | None) -> bool:
+        return bool(wait([future], timeout).done)
+
     async def call(self, function: Callable[..., Any], *args: Any, timeout: float | None = None) -> Any:
         result = (
             function(*args) if timeout is None else _on_thread(lambda: _awaited(function(*args)), timeout)
@@ -76,6 +80,20 @@ class AsyncioDriver(_Driver):
 
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(self._clock.skip(seconds))
+
+    async def wait_until_done(self, future: Future[Any], timeout: float | None) -> bool:
+        # Not `wrap_future`: a waiter that is cancelled would cancel the future for all who share it.
+        loop, done = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake(_: object) -> None:
+            with suppress(RuntimeError):  # That loop has ended, and its waiter with it.
+                loop.call_soon_threadsafe(done.set)
+
+        future.add_done_callback(wake)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await done.wait()
+        return future.done()
 
     async def call(self, function: Callable[..., Any], *args: Any, timeout: float | None = None) -> Any:
         async def run() -> Any:
