@@ -12,18 +12,27 @@ from typing import Any, Literal, TypeVar
 from msgspec import Struct, structs
 
 from registry.core.errors import InvalidRequestError
+from registry.core.serializable import Serializable
 
 T = TypeVar("T")
 Role = Literal["system", "user", "assistant", "tool"]
 
+INVALID_JSON = "INVALID_JSON"
+"""The one key of a past call's arguments that were not a JSON object. Its value is their text."""
 
-class Image(Struct, frozen=True):
+
+class Image(Struct, Serializable, frozen=True, tag="image"):
     """Either base64 `data` with its `media_type`, or a `url` that the provider fetches."""
 
     data: str = ""
     media_type: str = ""
     url: str = ""
     detail: str | None = None
+
+    def __post_init__(self) -> None:
+        # Browsers and people write `image/jpg`, which Claude and Bedrock refuse.
+        label = str(self.media_type).lower()
+        structs.force_setattr(self, "media_type", "image/jpeg" if label == "image/jpg" else label)
 
     @classmethod
     def from_bytes(cls, content: bytes, media_type: str) -> Image:
@@ -40,7 +49,7 @@ class Image(Struct, frozen=True):
         return f"Image({self.media_type or 'url'})"
 
 
-class Document(Struct, frozen=True):
+class Document(Struct, Serializable, frozen=True, tag="document"):
     """A PDF or a text file in a message, as base64 `data`."""
 
     data: str
@@ -62,13 +71,13 @@ class Document(Struct, frozen=True):
         return f"Document({self.media_type})"
 
 
-class CacheMarker(Struct, frozen=True):
+class CacheMarker(Struct, Serializable, frozen=True, tag="cache_marker"):
     """Asks the provider to cache the prompt up to this place. `ttl` is the provider's, such as `1h`."""
 
     ttl: str | None = None
 
 
-class ToolCall(Struct, frozen=True):
+class ToolCall(Struct, Serializable, frozen=True, tag="tool_call"):
     """A model's request to run one tool."""
 
     id: str
@@ -76,7 +85,7 @@ class ToolCall(Struct, frozen=True):
     arguments: dict[str, Any]
 
 
-class Thought(Struct, frozen=True):
+class Thought(Struct, Serializable, frozen=True, tag="thought"):
     """Reasoning that its maker wants back in the next turn, and that no other provider may get."""
 
     maker: str
@@ -89,7 +98,7 @@ class Thought(Struct, frozen=True):
 Part = str | Image | Document | Thought | ToolCall | CacheMarker
 
 
-class Message(Struct, frozen=True):
+class Message(Struct, Serializable, frozen=True):
     """One turn of a conversation. `content` is text, or parts in order."""
 
     role: Role
@@ -98,6 +107,8 @@ class Message(Struct, frozen=True):
     """They follow `content`, unless it gives them places of their own."""
     tool_call_id: str = ""
     name: str = ""
+    replaceable: bool = False
+    """True on the system message that `system=` made, which the next `system=` replaces."""
 
     def __post_init__(self) -> None:
         if isinstance(self.content, str):
@@ -128,9 +139,8 @@ class Message(Struct, frozen=True):
         if calls and content[-len(calls) :] == calls:
             content = content[: -len(calls)]
         lone = content[0] if len(content) == 1 else None if content else ""
-        return Message(
-            self.role, lone if isinstance(lone, str) else content, calls, self.tool_call_id, self.name
-        )
+        held = lone if isinstance(lone, str) else content
+        return Message(self.role, held, calls, self.tool_call_id, self.name, self.replaceable)
 
     @property
     def text(self) -> str:

@@ -1,17 +1,29 @@
-"""Reads what callers pass as a prompt: a string, `Message` values, or OpenAI-style messages."""
+"""Reads what callers pass as a prompt: a string, `Message` values or their JSON, or OpenAI-style messages."""
 
 from __future__ import annotations
 
+import mimetypes
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
 
 from registry.core.errors import InvalidRequestError
-from registry.core.messages import Image, Message, Part, Role, ToolCall
+from registry.core.messages import (
+    INVALID_JSON,
+    CacheMarker,
+    Document,
+    Image,
+    Message,
+    Part,
+    Role,
+    Thought,
+    ToolCall,
+)
 
 Prompt = str | Sequence[Message | Mapping[str, Any]]
 
+_Typed = Image | Document | Thought | ToolCall | CacheMarker
 _ROLES: dict[str, Role] = {
     "system": "system",
     "developer": "system",
@@ -49,7 +61,7 @@ def _checked(message: Message) -> Message:
 
 def _message(item: Any) -> Message:
     if type(item) is not dict and not isinstance(item, Mapping):
-        raise InvalidRequestError("a message is a Message, or a dict with 'role' and 'content'.")
+        raise InvalidRequestError("a message is an object with 'role' and 'content'.")
     written, content = item.get("role"), item.get("content")
     role = _ROLES.get(written) if isinstance(written, str) else None
     if role is None:
@@ -69,34 +81,93 @@ def _message(item: Any) -> Message:
     if item.get("function_call") or item.get("audio"):
         raise InvalidRequestError("'function_call' and 'audio' are not supported.")
     if isinstance(content, list | tuple):
-        content = tuple(map(_part, content))
+        content = tuple([each for part in content for each in _parts(part)])
     elif not isinstance(content, str) and (content is not None or role != "assistant"):
         raise InvalidRequestError("'content' must be a string or a list of parts.")
-    return Message(role, content or "", tuple(map(_tool_call, calls)), call_id, name)
+    if marker := _cache_marker(item):
+        content = (*(content if isinstance(content, tuple) else filter(None, [content])), *marker)
+    replaceable = item.get("replaceable") is True
+    return Message(role, content or "", tuple(map(_tool_call, calls)), call_id, name, replaceable)
+
+
+def _parts(part: Any) -> tuple[Part, ...]:
+    return (part,) if isinstance(part, Part) else (_part(part), *_cache_marker(part))
 
 
 def _part(part: Any) -> Part:
-    if isinstance(part, Part):
-        return part
     match part:
         case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return text
         case {"type": "image_url", "image_url": str(url)}:
-            return _image(url, None)
+            return read_media(url)
         case {"type": "image_url", "image_url": {"url": str(url)} as image}:
-            return _image(url, image.get("detail"))
-    raise InvalidRequestError("a part of 'content' must be of type 'text' or 'image_url'.")
+            return read_media(url, detail=image.get("detail"))
+        case {"type": "file", "file": {"file_data": str(data)} as file}:
+            return read_file(data, str(file.get("filename") or ""))
+        case {"type": "file"}:
+            raise InvalidRequestError(
+                "a file needs its content as 'file_data'. A 'file_id' is known to one provider alone."
+            )
+        case {"type": "image" | "document" | "thought" | "tool_call" | "cache_marker"}:
+            return _own_part(part)
+    raise InvalidRequestError("a part of 'content' must be of type 'text', 'image_url' or 'file'.")
 
 
-def _image(url: str, detail: str | None) -> Image:
-    if url.startswith(("https://", "http://")):
+def _own_part(written: Mapping[str, Any]) -> Part:
+    """A part as we write it in JSON."""
+    try:
+        part: _Typed = msgspec.convert(written, _Typed)
+    except msgspec.ValidationError as error:
+        raise InvalidRequestError(f"a part of type '{written.get('type')}' is not valid: {error}") from None
+    if unknown := written.keys() - {"type", "cache_control", *part.__struct_fields__}:
+        name = str(min(unknown, key=str))[:80]
+        raise InvalidRequestError(
+            f"a part has the unknown key {name!r}. Send images as 'image_url', and documents as 'file'."
+        )
+    return part
+
+
+def _cache_marker(holder: Mapping[str, Any]) -> tuple[CacheMarker, ...]:
+    match holder.get("cache_control"):
+        case None:
+            return ()
+        case {"ttl": str(ttl)}:
+            return (CacheMarker(ttl),)
+        case {}:
+            return (CacheMarker(),)
+    raise InvalidRequestError("""'cache_control' is an object, such as {"type": "ephemeral"}.""")
+
+
+def read_media(url: str, name: str = "", detail: str | None = None) -> Image | Document:
+    """An image's address, or the data URL of an image, a PDF or a text file."""
+    if url[:8].lower().startswith(("https://", "http://")):
         return Image(url=url, detail=detail)
     header, _, data = url.partition(",")
-    if not (header.startswith("data:image/") and header.endswith(";base64") and data):
+    header = header.lower()
+    if not (header.startswith("data:") and header.endswith(";base64") and data):
         raise InvalidRequestError(
-            "an image's URL is http(s), or data:image/…;base64,…. For a file, use Image.from_file."
+            "an image's URL is http(s), or data:image/…;base64,…. Send a file's content, not its path "
+            "(in Python: Image.from_file)."
         )
-    return Image(data, header.removeprefix("data:").partition(";")[0], detail=detail)
+    return media_part(data, header.removeprefix("data:").partition(";")[0], name, detail)
+
+
+def read_file(data: str, name: str) -> Image | Document:
+    """OpenAI's `file_data`: a data URL, or bare base64 whose type follows from the file's name."""
+    if not data or data[:8].lower().startswith(("https://", "http://")):
+        raise InvalidRequestError("a file's data is base64, or data:application/pdf;base64,….")
+    if data[:5].lower() == "data:":
+        return read_media(data, name)
+    return media_part(data, mimetypes.guess_type(name)[0] or "application/pdf", name)
+
+
+def media_part(data: str, media_type: str, name: str = "", detail: str | None = None) -> Image | Document:
+    """`data` is base64."""
+    if media_type.startswith("image/"):
+        return Image(data, media_type, detail=detail)
+    if media_type == "application/pdf" or media_type.startswith("text/"):
+        return Document(data, media_type, name)
+    raise InvalidRequestError(f"a file is an image, a PDF or text, and not {media_type[:80]!r}.")
 
 
 def _tool_call(call: Any) -> ToolCall:
@@ -104,13 +175,19 @@ def _tool_call(call: Any) -> ToolCall:
         case ToolCall():
             return call
         case {"id": str(call_id), "function": {"name": str(name)} as function}:
-            arguments = function.get("arguments") or {}
-            try:
-                arguments = msgspec.json.decode(arguments) if isinstance(arguments, str) else arguments
-            except (ValueError, msgspec.DecodeError, RecursionError):
-                arguments = None
-            if isinstance(arguments, dict):
-                return ToolCall(call_id, name, arguments)
-    raise InvalidRequestError(
-        "a tool call needs 'id', and a 'function' with 'name' and a JSON object as 'arguments'."
-    )
+            return ToolCall(call_id, name, past_arguments(function.get("arguments")))
+        case {"id": str(call_id), "name": str(name), "arguments": arguments}:
+            return ToolCall(call_id, name, past_arguments(arguments))
+    raise InvalidRequestError("a tool call needs 'id', and a 'function' with 'name' and 'arguments'.")
+
+
+def past_arguments(arguments: Any) -> dict[str, Any]:
+    """Text that is no JSON object is wrapped in one. Refusing it would end the conversation for good."""
+    if not arguments or isinstance(arguments, dict):
+        return arguments or {}
+    if not isinstance(arguments, str):
+        raise InvalidRequestError("a tool call's 'arguments' are a JSON object, or its text.")
+    try:
+        return msgspec.json.decode(arguments, type=dict[str, Any])
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        return {INVALID_JSON: arguments}

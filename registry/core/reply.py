@@ -10,12 +10,13 @@ from typing import Any, Generic, Literal, TypeVar
 from msgspec import Struct
 
 from registry.core.messages import Message, Part, ToolCall
+from registry.core.serializable import Serializable
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 OutputT = TypeVar("OutputT")
 
 
-class Usage(Struct, frozen=True, gc=False):
+class Usage(Struct, Serializable, frozen=True, gc=False):
     """`input_tokens` includes both cache figures, and `output_tokens` includes reasoning."""
 
     input_tokens: int = 0
@@ -45,7 +46,7 @@ class Usage(Struct, frozen=True, gc=False):
 NO_USAGE = Usage()
 
 
-class TokenLogprob(Struct, frozen=True):
+class TokenLogprob(Struct, Serializable, frozen=True):
     """One token of an answer with its log probability, and the likeliest tokens in its place."""
 
     token: str
@@ -58,7 +59,7 @@ def confidence_of(logprobs: Sequence[TokenLogprob]) -> float | None:
     return exp(min(sum([each.logprob for each in logprobs]) / len(logprobs), 0)) if logprobs else None
 
 
-class Completion(Struct, frozen=True):
+class Completion(Struct, Serializable, frozen=True):
     """One model's answer."""
 
     text: str = ""
@@ -84,7 +85,7 @@ class Completion(Struct, frozen=True):
         return turn.with_parts([*turn.thoughts, *filter(None, [self.text]), *self.tool_calls])
 
 
-class Attempt(Struct, frozen=True, gc=False):
+class Attempt(Struct, Serializable, frozen=True, gc=False):
     """The record of one try of one model."""
 
     model_id: str
@@ -103,7 +104,7 @@ class Attempt(Struct, frozen=True, gc=False):
     """What was renamed, dropped or added to suit this model."""
 
 
-class Reply(Struct, Generic[OutputT]):
+class Reply(Struct, Serializable, Generic[OutputT]):
     """A call's answer, with who gave it, why, and at what cost."""
 
     text: str
@@ -144,7 +145,7 @@ class Reply(Struct, Generic[OutputT]):
         )
 
 
-class Embeddings(Struct):
+class Embeddings(Struct, Serializable):
     """One vector for each text, with who made them and at what cost."""
 
     vectors: list[list[float]]
