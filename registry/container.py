@@ -29,6 +29,7 @@ from registry.models.model_registry import DynamicModelRegistry
 from registry.models.runtime_catalog import BeanCatalog, LlmRuntimeCatalog
 from registry.models.snapshot import Snapshot
 from registry.providers import presets
+from registry.selection.automatic import AutomaticRouter
 from registry.selection.bound_models import Complete, ServedModel
 from registry.selection.explain import Explainer
 from registry.selection.guards import Guards, HealthGuard, LimitGuard
@@ -125,7 +126,7 @@ class RegistryContainer(containers.DeclarativeContainer):
         clock=clock,
     )
     catalog: providers.Provider[LlmRuntimeCatalog] = providers.Callable(getattr, registry, "catalog")
-    planner = Singleton(Planner, registry, intent_classifier)
+    planner = Singleton(Planner, registry, providers.Factory(AutomaticRouter, intent_classifier))
 
     # State that outlives a reload.
     events = Singleton(Observers, observers, (trace_call,))

@@ -119,14 +119,25 @@ class ExecutionContext:
     identifiers: Collection[str] = field(default=(), repr=False)
     """Texts that the application knows to be identifiers in this request."""
     use_cache: bool = True
+    outer: tuple[ExecutionContext, ...] = field(default=(), repr=False, compare=False)
+    """Set by modelreg: the contexts around this one, whose tiers' rules on locality bind it too."""
 
     @property
     def request(self) -> ChatRequest | None:
         """For a strategy: the request that a client is choosing a model for. Otherwise `None`."""
         return selecting_for.get()
 
-    def within(self, outer: ExecutionContext) -> ExecutionContext:
-        """A copy, with the same `metadata`, that loosens none of `outer`'s rules."""
+    @property
+    def chooses(self) -> bool:
+        """Whether it names a tier or a model."""
+        return bool(self.tier or self.preferred_model or self.analysis_level or self.security_task_type)
+
+    def within(self, outer: ExecutionContext, *, keep_tier_rules: bool = False) -> ExecutionContext:
+        """A copy, with the same `metadata`, that loosens none of `outer`'s rules.
+
+        One that names its own tier or model leaves the rules of `outer`'s tier, unless told to keep them.
+        """
+        ruling = (outer,) if outer.chooses and (keep_tier_rules or not self.chooses) else outer.outer
         return replace(
             self,
             local_only=self.local_only or outer.local_only,
@@ -135,6 +146,7 @@ class ExecutionContext:
             request_id=self.request_id or outer.request_id,
             identifiers=tuple(dict.fromkeys((*self.identifiers, *outer.identifiers))),
             use_cache=self.use_cache and outer.use_cache,
+            outer=tuple({id(each): each for each in (*self.outer, *ruling)}.values()),
         )
 
 
@@ -170,6 +182,8 @@ def read_context(context: ExecutionContext | None) -> ExecutionContext:
     if not (type(context.local_only) is type(context.allow_fallback) is type(context.use_cache) is bool):
         for name in ("local_only", "allow_fallback", "use_cache"):
             _require(name, getattr(context, name), (int, NoneType), "True or False")
+    if context.outer != ():
+        _require("outer", context.outer, tuple, "left unset")
     if context.identifiers != ():
         _require_texts("identifiers", context.identifiers)
     if context.allowance is not None:

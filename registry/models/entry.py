@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from registry.core.bindings import LlmRuntimeBinding
-from registry.core.descriptors import ModelDescriptor, ModelStatus
+from registry.core.descriptors import ModelCapabilities, ModelDescriptor, ModelStatus
 from registry.core.limits import RateLimit
 from registry.core.ports import ChatModel, EmbeddingModel
 from registry.core.refusal import Refusal
 from registry.core.runtime import Runtime
+from registry.models.published import published_capabilities
 from registry.settings.schema import PriceSettings
 
 
-@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class ModelEntry:
     """One model of a snapshot: where it runs, and its settings."""
 
@@ -38,6 +40,15 @@ class ModelEntry:
     forwarded: bool = False
     """Its server only passes prompts on to a cloud, as Ollama does for `-cloud` models."""
     hint: str = ""
+    learned: ModelCapabilities | None = None
+    """What its server has said of it."""
+
+    @cached_property
+    def capabilities(self) -> ModelCapabilities:
+        """All that is known: the descriptor's word, else its server's, else the price table's."""
+        source = self.runtime.provider.price_source if self.runtime and not self.runtime.free else None
+        known = published_capabilities(source, self.name) if source else ModelCapabilities()
+        return known.merged(self.learned or known).merged(self.descriptor.capabilities)
 
     @property
     def runtime_id(self) -> str:

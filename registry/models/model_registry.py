@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import re
 from collections.abc import Callable
 from functools import lru_cache
 from threading import RLock
@@ -11,21 +10,21 @@ from typing import cast
 
 from msgspec import structs
 
-from registry.core.descriptors import ModelDescriptor, ModelStatus
+from registry.core.descriptors import ModelCapabilities, ModelDescriptor, ModelStatus
 from registry.core.errors import ConfigError, ModelSelectionError
 from registry.core.forking import reset_after_fork
 from registry.core.ports import ChatModel, Clock
+from registry.models.edits import require_safe_edit
+from registry.models.entry import ModelEntry
 from registry.models.runtime_catalog import BindingCatalog, LlmRuntimeCatalog
 from registry.models.runtimes import Providers
 from registry.models.snapshot import Snapshot
 from registry.models.watcher import Watcher
-from registry.settings.configuration import Configuration
 from registry.settings.source import ConfigSource
 
 log = logging.getLogger("modelreg")
 
 _CACHED_LIVE_MODELS = 4096
-_FILE_AND_LINE = re.compile(r"(.+):\d+")
 
 
 class DynamicModelRegistry:
@@ -115,6 +114,11 @@ class DynamicModelRegistry:
             else:
                 self._unavailable.discard(entry.id)
 
+    def learn_capabilities(self, model_id: str, capabilities: ModelCapabilities) -> None:
+        """Keeps what a model's server has said of it. The configuration's own word still wins."""
+        with self._lock:
+            self._snapshot.learn(model_id, capabilities)
+
     def refresh_models(self) -> None:
         """Rereads configuration and catalog now. On a `ConfigError`, the last good ones stay."""
         with self._lock:
@@ -152,25 +156,12 @@ class DynamicModelRegistry:
         return snapshot
 
     def _replace(self, new: Snapshot) -> None:
-        before, after = self._snapshot.configuration, new.configuration
-        lost = _yaml_files(before) - _yaml_files(after) if before.profiles == after.profiles else set()
-        if not _yaml_files(after, models_only=True):
-            lost |= _yaml_files(before, models_only=True)
-        if lost:
-            raise ConfigError(
-                f"{min(lost)}: the file is gone, empty or cut short. If that is meant, restart."
-            )
-        for key in ("state", "application_name"):
-            if getattr(before.settings, key) != getattr(after.settings, key):
-                raise after.error((key,), f"changing `{key.replace('_', '-')}` needs a restart.")
+        require_safe_edit(self._snapshot, new)
+        for old in list(self._snapshot.entries.values()):
+            if old.learned and (entry := new.entries.get(old.id)) and _place(entry) == _place(old):
+                new.learn(old.id, old.learned)
         self._snapshot, self.reload_error = new, None
 
 
-def _yaml_files(configuration: Configuration, models_only: bool = False) -> set[str]:
-    """The files that give any setting, or that name a model."""
-    return {
-        place[1]
-        for path, origin in configuration.origins.items()
-        if not models_only or path[0] in ("models", "default_model") or path[-1] == "model"
-        if (place := _FILE_AND_LINE.fullmatch(origin))
-    }
+def _place(entry: ModelEntry) -> object:
+    return entry.name, entry.runtime and entry.runtime.servers

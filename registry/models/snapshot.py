@@ -11,15 +11,17 @@ from msgspec import structs
 
 from registry.core.bindings import LlmRuntimeBinding
 from registry.core.context import SecurityTaskType, TierId
-from registry.core.descriptors import ModelDescriptor
+from registry.core.descriptors import ModelCapabilities, ModelDescriptor
 from registry.core.errors import did_you_mean
 from registry.core.money import to_nanos
 from registry.models.entries import EntryFactory
 from registry.models.entry import ModelEntry
+from registry.models.references import check_references
 from registry.models.runtime_catalog import LlmRuntimeCatalog, bean_of, primary_of
 from registry.models.runtimes import Providers, Runtimes
-from registry.models.tiers import Tiers, tier_name, tier_path
+from registry.models.tiers import Tiers, tier_path
 from registry.settings.configuration import Configuration
+from registry.settings.problems import near_miss
 
 REMEMBERED_NAMES = 1024
 """How many names that requests brought, and that the configuration lacks, are kept ready."""
@@ -43,7 +45,9 @@ class Snapshot:
         self.revision = 0
         """Counts the changes that code has made since loading, for whoever caches from here."""
         self._factory = EntryFactory(configuration, self.runtimes)
-        self._ids: dict[str, str] = {}
+        self.names: dict[str, str] = {}
+        """Each ID and alias, with the ID that it stands for."""
+        self._ids_in_any_case: dict[str, str] = {}
         self._ids_by_runtime: dict[str, str] = {}
         self._ids_by_place: dict[tuple[str, str], str] = {}
         self._unlisted = lru_cache(REMEMBERED_NAMES)(self._guess)
@@ -51,23 +55,32 @@ class Snapshot:
         self._add_bindings(catalog)
         self.ids_by_bean = {id(entry.bean): entry.id for entry in self.entries.values() if entry.bean}
         self.tiers = Tiers(configuration, self._list)
-        self._check_tier_names()
         self.default_model = self._list(settings.default_model) if settings.default_model else self._primary()
         embedding = primary_of([binding for binding in self.bindings if binding.type == "embedding"])
         self.default_embedding_model = embedding.canonical_id() if embedding else None
+        check_references(self)
 
     @property
     def bindings(self) -> list[LlmRuntimeBinding]:
         return [entry.binding for entry in list(self.entries.values()) if entry.binding]
 
     def find(self, selector: str) -> ModelEntry | None:
-        """A registered model, by its ID, runtime ID, bean name or alias."""
-        model_id = self._ids.get(selector) or self._ids_by_runtime.get(selector)
+        """A registered model, by its ID, runtime ID, bean name or alias, in any letter case."""
+        model_id = self.names.get(selector) or self._ids_by_runtime.get(selector)
+        model_id = model_id or self._ids_in_any_case.get(selector.casefold())
         return self.entries[model_id] if model_id else None
 
     def resolve(self, selector: str) -> ModelEntry:
         """As `find`, but any other name gets an entry by the provider rules."""
         return self.find(selector) or self._registered_twin(self._unlisted(selector))
+
+    def private_near_miss(self, name: str) -> str | None:
+        """The name of a model on the premises that one slip turns into this one."""
+        if len(self.names) > _MAX_NAMES_TO_SUGGEST_FROM:
+            return None
+        return near_miss(
+            name, [each for each, model_id in list(self.names.items()) if self.entries[model_id].free]
+        )
 
     def register(self, descriptor: ModelDescriptor, *, replace_status: bool = False) -> ModelEntry:
         entry = self.resolve(descriptor.model_id)
@@ -80,6 +93,11 @@ class Snapshot:
         self._add(entry := replace(entry, descriptor=merged))
         self.revision += 1
         return entry
+
+    def learn(self, model_id: str, capabilities: ModelCapabilities) -> None:
+        if (entry := self.entries.get(model_id)) and entry.learned != capabilities:
+            self._add(replace(entry, learned=capabilities))
+            self.revision += 1
 
     def adopt_default(self, name: str, runtime_id: str) -> None:
         runtime = self.runtimes.named(runtime_id)
@@ -105,33 +123,20 @@ class Snapshot:
     def _add_selectors(self, binding: LlmRuntimeBinding) -> None:
         model_id = binding.canonical_id()
         for alias in filter(None, (binding.bean_name, *binding.aliases)):
-            if (owner := self._ids.setdefault(alias, model_id)) != model_id:
+            if (owner := self.names.setdefault(alias, model_id)) != model_id:
                 problem = f"the alias '{alias}' names both '{owner}' and '{model_id}'. Keep it on one."
                 raise self.configuration.error(("models", model_id, "aliases"), problem)
+            self._ids_in_any_case.setdefault(alias.casefold(), model_id)
         # Many models may share a runtime, whose ID then stands for its primary or first one.
         if binding.runtime_id and (binding.primary or binding.runtime_id not in self._ids_by_runtime):
             self._ids_by_runtime[binding.runtime_id] = model_id
 
     def _add(self, entry: ModelEntry) -> None:
         self.entries[entry.id] = entry
-        self._ids[entry.id] = entry.id
+        self.names[entry.id] = entry.id
+        self._ids_in_any_case.setdefault(entry.id.casefold(), entry.id)
         if entry.runtime:
-            self._ids_by_place.setdefault((entry.runtime.id, entry.name), entry.id)
-
-    def _check_tier_names(self) -> None:
-        settings, tiers = self.settings, self.tiers
-        for name, tier in settings.task_types.items():
-            tiers.require(tier, ("task_types", name))
-        for name, intent in settings.intent_routing.intents.items():
-            tiers.require(intent.tier or 1, ("intent_routing", "intents", name, "tier"))
-        for name, key in settings.gateway.keys.items():
-            for tier in key.layers or ():
-                tiers.require(tier_name(tier), ("gateway", "keys", name, "layers"))
-        for name, model_id in self._ids.items():
-            named = tiers.id_of(name)
-            if named and named in tiers and tiers[named].chain[:1] != (model_id,):
-                problem = f"'{name}' names both the tier '{tier_name(named)}' and the model '{model_id}'."
-                raise self.configuration.error(tier_path(named), f"{problem} Rename one.")
+            self._ids_by_place.setdefault((entry.runtime.id, entry.name.casefold()), entry.id)
 
     def _list(self, name: str, tier: TierId | None = None) -> str:
         entry = self.resolve(name)
@@ -141,7 +146,8 @@ class Snapshot:
         if entry.descriptor.tier is None:
             entry = replace(entry, descriptor=entry.descriptor.merged(ModelDescriptor(entry.id, tier=tier)))
         self._add(entry)
-        self._ids[name] = entry.id
+        self.names[name] = entry.id
+        self._ids_in_any_case.setdefault(name.casefold(), entry.id)
         return entry.id
 
     def _primary(self) -> str | None:
@@ -158,13 +164,13 @@ class Snapshot:
 
     def _guess(self, name: str) -> ModelEntry:
         entry = self._factory.from_name(name)
-        if entry.runtime is None and len(self._ids) <= _MAX_NAMES_TO_SUGGEST_FROM:
-            return replace(entry, hint=did_you_mean(name, list(self._ids)))
+        if entry.runtime is None and len(self.names) <= _MAX_NAMES_TO_SUGGEST_FROM:
+            return replace(entry, hint=did_you_mean(name, list(self.names)))
         return entry
 
     def _registered_twin(self, entry: ModelEntry) -> ModelEntry:
         """`openai/gpt-4o` is the registered `gpt-4o`, with its budget, limits and status."""
-        twin = self._ids_by_place.get((entry.runtime.id, entry.name)) if entry.runtime else None
+        twin = self._ids_by_place.get((entry.runtime.id, entry.name.casefold())) if entry.runtime else None
         return self.entries[twin] if twin else entry
 
 

@@ -6,26 +6,26 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from registry.core.context import ExecutionContext
+from registry.models.snapshot import Snapshot
 from registry.selection.plan import Candidate, Plan
 
 _REQUEST_KEYS = ("requestedModelId", "preferredModel", "runtimeModelId", "modelId")
 _TWO_WAY_KEYS = ("requestedModelId", "runtimeModelId")
+_DISPLACED = "callerModelKeys"
+"""In a context alone: each two-way key that held the caller's own request, with that and what replaced it."""
 _OUTCOME_KEYS = (
+    _DISPLACED,
     "requestedModelSourceKey",
     "selectedModelId",
     "selectedModelProvider",
     "modelSelectionSource",
     "modelSelectionFailure",
+    "routingScore",
+    "cacheHit",
     "safeModeReplacements",
     "streamSeams",
     "streamRestarts",
 )
-
-
-class _Written(str):
-    """An outcome under a key that is also an input. It is no request, even when copied elsewhere."""
-
-    displaced: object = None
 
 
 class HasReason(Protocol):
@@ -35,13 +35,14 @@ class HasReason(Protocol):
     def reason(self) -> str: ...
 
 
-def requested_model(context: ExecutionContext) -> tuple[object, str | None]:
+def requested_model(context: ExecutionContext, snapshot: Snapshot) -> tuple[object, str | None]:
     """The explicit model as the caller gave it, and the key that held it."""
     if _is_set(context.preferred_model):
         return context.preferred_model, "executionContext.preferredModel"
     if context.metadata:
+        metadata = dict(context.metadata)  # A call that shares the context may be writing to it.
         for key in _REQUEST_KEYS:
-            if _is_set(value := _callers_own(context.metadata.get(key))):
+            if key in metadata and _is_set(value := _callers_own(metadata, key, snapshot)):
                 return value, f"executionContext.metadata.{key}"
     return None, None
 
@@ -58,6 +59,8 @@ def describe(plan: Plan, chosen: Candidate | None, setbacks: Mapping[Candidate, 
         outcome["selectedModelId"] = outcome["runtimeModelId"] = chosen.entry.id
         outcome["selectedModelProvider"] = chosen.entry.descriptor.provider
         outcome["modelSelectionSource"] = chosen.source
+    if plan.routing_score is not None:
+        outcome["routingScore"] = plan.routing_score
     outcome["modelSelectionFallbackUsed"] = bool(earlier)
     outcome["modelSelectionCandidates"] = considered
     if earlier:
@@ -67,34 +70,51 @@ def describe(plan: Plan, chosen: Candidate | None, setbacks: Mapping[Candidate, 
     return outcome
 
 
-def write_outcome(context: ExecutionContext, outcome: Mapping[str, Any]) -> None:
-    metadata = context.metadata
-    if "modelSelectionCandidates" in metadata:
-        _erase_outcome(metadata, keep=outcome)
-    # One update, so that a thread which shares the context never reads an outcome as a request.
-    update = dict(outcome)
-    for key in _TWO_WAY_KEYS:
-        if key in outcome:
-            update[key] = written = _Written(outcome[key])
-            if key in metadata:
-                written.displaced = _callers_own(metadata.get(key))
-    metadata.update(update)
-
-
-def _erase_outcome(metadata: dict[str, Any], keep: Mapping[str, Any]) -> None:
-    for key in _OUTCOME_KEYS:
-        if key not in keep:
-            metadata.pop(key, None)
-    for key in _TWO_WAY_KEYS:
-        if key not in keep and isinstance(value := metadata.get(key), _Written):
-            if value.displaced is None:
-                metadata.pop(key, None)
+def write_outcome(
+    context: ExecutionContext, outcome: Mapping[str, Any], snapshot: Snapshot | None = None
+) -> None:
+    metadata, update = context.metadata, outcome
+    if metadata:
+        before, update, displaced = dict(metadata), dict(outcome), {}
+        for key in _TWO_WAY_KEYS:
+            own = _callers_own(before, key, snapshot) if key in before else None
+            if own is None:
+                if key not in outcome:
+                    metadata.pop(key, None)
+            elif key in outcome:
+                displaced[key] = [own, outcome[key]]
             else:
-                metadata[key] = value.displaced
+                update[key] = own
+        if displaced:
+            update[_DISPLACED] = displaced
+    # One update, so that a thread which shares the context never reads an outcome as a request.
+    had_an_outcome = "modelSelectionCandidates" in metadata
+    metadata.update(update)
+    for key in _OUTCOME_KEYS if had_an_outcome else ():
+        if key not in update:
+            metadata.pop(key, None)
 
 
-def _callers_own(value: object) -> object:
-    return value.displaced if isinstance(value, _Written) else value
+def _callers_own(metadata: Mapping[str, Any], key: str, snapshot: Snapshot | None) -> object:
+    """The value under `key`, unless selection wrote it. The keys beside it tell, however they were copied."""
+    value = metadata[key]
+    match metadata.get(_DISPLACED):
+        case {**displaced} if isinstance(pair := displaced.get(key), list) and len(pair) == 2:
+            return pair[0] if value == pair[1] else value
+    if key == "runtimeModelId":
+        return None if value == metadata.get("selectedModelId") else value
+    if key != "requestedModelId" or "requestedModelSourceKey" not in metadata:
+        return value
+    # An explicit model leads the candidates, so a value that names another one was put there since.
+    led = (
+        metadata.get("modelSelectionFallbackUsed") or metadata.get("modelSelectionSource") == "explicit_model"
+    )
+    match metadata.get("modelSelectionCandidates"):
+        case [first, *_] if (
+            led and snapshot and isinstance(value, str) and first not in (value, snapshot.resolve(value).id)
+        ):
+            return value
+    return None
 
 
 def _is_set(value: object) -> bool:

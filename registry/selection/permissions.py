@@ -2,33 +2,50 @@
 
 from __future__ import annotations
 
+import re
+
 from registry.core.context import Allowance, TierId
 from registry.core.refusal import Refusal
 from registry.models.entry import ModelEntry
 from registry.models.snapshot import Snapshot
 
-AllowedTiers = tuple[frozenset[TierId], ...]
-"""The `layers` of each allowance that binds a caller."""
+_EMBEDDING_FAMILY = re.compile(
+    r"embed|minilm|mpnet|voyage|paraphrase|(?<![a-z\d])(?:bge|gte|e5)(?![a-z])", re.I
+)
+
+AllowedTiers = tuple[tuple[frozenset[TierId] | None, frozenset[str] | None], ...]
+"""The `layers` and `models` of each allowance that limits a caller's choice."""
 
 
 def allowed_tiers(allowance: Allowance | None) -> AllowedTiers:
-    return tuple([each.layers for each in allowance.each() if each.layers is not None]) if allowance else ()
+    if allowance is None:
+        return ()
+    every = allowance.each()
+    return tuple([(each.layers, each.models) for each in every if (each.layers, each.models) != (None, None)])
 
 
 def may_use_tier(tier: TierId | None, snapshot: Snapshot, allowed: AllowedTiers) -> bool:
-    return all(tier in _ids(tiers, snapshot) for tiers in allowed)
+    """A caller with a list of models may ask a tier that holds one of them."""
+    members = set(snapshot.tiers[tier].models) if tier and tier in snapshot.tiers else set()
+    return all(
+        tier in _tier_ids(tiers, snapshot) or members & _model_ids(models, snapshot)
+        for tiers, models in allowed
+    )
 
 
 def permission_refusal(
     entry: ModelEntry, snapshot: Snapshot, local_only: bool, allowed: AllowedTiers
 ) -> Refusal | None:
     if local_only and not entry.local:
-        return Refusal("local_only", f"the request is local-only, and {_why_not_local(entry)}")
-    for tiers in allowed:
-        if not any(
-            entry.id in snapshot.tiers[tier].models for tier in _ids(tiers, snapshot) & snapshot.tiers.keys()
-        ):
-            return Refusal("not_allowed", "it is in no tier that this caller may use")
+        return not_local(entry, "the request is local-only")
+    for tiers, models in allowed:
+        # Embedding models are in no tier, so only a list of models limits them.
+        if entry.id in _model_ids(models, snapshot) or (entry.embedding and models is None):
+            continue
+        configured = _tier_ids(tiers, snapshot) & snapshot.tiers.keys()
+        if not any(entry.id in snapshot.tiers[tier].models for tier in configured):
+            place = "it is in no tier" if models is None else "it is no model"
+            return Refusal("not_allowed", f"{place} that this caller may use")
     return None
 
 
@@ -40,14 +57,30 @@ def configured_refusal(
         return unusable
     if entry.embedding and not embedding:
         return Refusal("capability", "an embedding model cannot chat")
-    if embedding and entry.bean and not entry.embedding:
-        return Refusal("capability", "a ChatModel has no embeddings")
-    # Embedding models are in no tier, so an allowance's tiers say nothing of them.
-    return permission_refusal(entry, snapshot, local_only, () if embedding else allowed) or unusable
+    if embedding and not entry.embedding:
+        if not can_embed(entry):
+            return Refusal(
+                "capability", "it is not known to embed. If it does, give it `type: embedding` in `models`"
+            )
+        allowed = tuple([each for each in allowed if each[1] is not None])
+    return permission_refusal(entry, snapshot, local_only, allowed) or unusable
 
 
-def _ids(tiers: frozenset[TierId], snapshot: Snapshot) -> set[TierId]:
-    return {tier if isinstance(tier, int) else snapshot.tiers.id_of(tier) or tier for tier in tiers}
+def can_embed(entry: ModelEntry) -> bool:
+    """Many servers give vectors from any chat model, and those would spoil an index without an error."""
+    return entry.embedding or (entry.bean is None and _EMBEDDING_FAMILY.search(entry.name) is not None)
+
+
+def not_local(entry: ModelEntry, rule: str) -> Refusal:
+    return Refusal("local_only", f"{rule}, and {_why_not_local(entry)}")
+
+
+def _tier_ids(tiers: frozenset[TierId] | None, snapshot: Snapshot) -> set[TierId]:
+    return {tier if isinstance(tier, int) else snapshot.tiers.id_of(tier) or tier for tier in tiers or ()}
+
+
+def _model_ids(models: frozenset[str] | None, snapshot: Snapshot) -> set[str]:
+    return {snapshot.resolve(name).id for name in models or ()}
 
 
 def _why_not_local(entry: ModelEntry) -> str:

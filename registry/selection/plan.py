@@ -14,6 +14,7 @@ from registry.models.entries import options_of
 from registry.models.entry import ModelEntry
 from registry.models.snapshot import Snapshot
 from registry.models.tiers import Tier
+from registry.selection.locality import fallback_refusal, in_local_only_tier, misspelling_refusal
 from registry.selection.permissions import AllowedTiers, configured_refusal
 from registry.settings.schema import DEFAULT_TIMEOUT_MS, CallSettings
 
@@ -32,6 +33,9 @@ class SelectionRequest(NamedTuple):
     allowed: AllowedTiers = ()
     embedding: bool = False
     canary: bool = False
+    with_default: bool = True
+    identifiers: str = "off"
+    """The least strict rule on identifiers that the plan may have."""
     chosen: str | None = None
     """The choice of an application's own strategy."""
 
@@ -70,6 +74,8 @@ class Candidate:
     options: ModelOptions
     refusal: Refusal | None
     """Set where the configuration alone rules it out."""
+    identifiers: str = "off"
+    """The strictest rule on identifiers among the request's, and those of the tier that it comes from."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -84,22 +90,28 @@ class Plan:
     candidates: tuple[Candidate, ...]
     group: tuple[str, str] | None = None
     """Where the tier's canary could have this request: `canary` or `primary`, and that model."""
+    routing_score: float | None = None
+
+
+class _Source(NamedTuple):
+    entry: ModelEntry
+    name: str
+    listed_by: Tier | None
 
 
 def make_plan(snapshot: Snapshot, selection: SelectionRequest) -> Plan:
     tier = _governing_tier(snapshot, selection)
-    sources: dict[str, tuple[ModelEntry, str]] = {}
-    for name, source in _names(snapshot, selection, tier):
+    sources: dict[str, _Source] = {}
+    for name, source, listed_by in _names(snapshot, selection, tier):
         entry = snapshot.resolve(name)
-        sources.setdefault(entry.id, (entry, source))
+        sources.setdefault(entry.id, _Source(entry, source, listed_by))
     ordered = list(sources.values())
-    # Naming a model of a local-only tier, and no tier, must not be a way around that tier.
-    named_local = selection.tier is None and any(_in_local_only_tier(snapshot, e) for e, _ in ordered[:1])
-    policy = _policy(snapshot.settings, tier.settings if tier else None, selection.local_only or named_local)
+    leads = selection.tier is None and any(in_local_only_tier(snapshot, each.entry) for each in ordered[:1])
+    policy = _policy(snapshot.settings, tier.settings if tier else None, selection, leads)
     # A strategy's choice from the usual list keeps those after it as backups; any other stands alone.
     chosen = selection.chosen
     if chosen and chosen not in sources:
-        ordered = [(snapshot.resolve(chosen), "custom_strategy")]
+        ordered = [_Source(snapshot.resolve(chosen), "custom_strategy", None)]
     first = list(sources).index(chosen) if chosen in sources else 0
     if not selection.allow_fallback:
         ordered, first = ordered[first : first + 1], 0
@@ -108,15 +120,19 @@ def make_plan(snapshot: Snapshot, selection: SelectionRequest) -> Plan:
     candidates = (
         Candidate(
             position,
-            entry,
-            source,
-            defaults.merged(entry.descriptor.options).merged(overrides),
-            configured_refusal(entry, snapshot, policy.local_only, selection.allowed, selection.embedding)
-            or (_NOT_CHOSEN if position < first else None),
+            each.entry,
+            each.name,
+            defaults.merged(each.entry.descriptor.options).merged(overrides),
+            _refusal(snapshot, selection, policy, each) or (_NOT_CHOSEN if position < first else None),
+            _identifiers(snapshot, policy, each),
         )
-        for position, (entry, source) in enumerate(ordered)
+        for position, each in enumerate(ordered)
     )
     return Plan(snapshot, selection, tier, policy, tuple(candidates), _group(selection, tier))
+
+
+def strictest(*identifier_rules: str | None) -> str:
+    return max(filter(None, identifier_rules), key=("off", "mask", "keep_local").index, default="off")
 
 
 def tier_request(tier: TierId, canary: bool = False) -> SelectionRequest:
@@ -133,37 +149,68 @@ def _governing_tier(snapshot: Snapshot, selection: SelectionRequest) -> Tier | N
     return None if snapshot.default_model else tiers.get(1)
 
 
-def _names(snapshot: Snapshot, selection: SelectionRequest, tier: Tier | None) -> Iterator[tuple[str, str]]:
+def _names(
+    snapshot: Snapshot, selection: SelectionRequest, tier: Tier | None
+) -> Iterator[tuple[str, str, Tier | None]]:
     if selection.model:
-        yield selection.model, "explicit_model"
+        yield selection.model, "explicit_model", None
     if selection.embedding:
         # Vectors of different models don't mix, so there is never a second candidate.
         if not selection.model and snapshot.default_embedding_model:
-            yield snapshot.default_embedding_model, "primary_embedding_model"
+            yield snapshot.default_embedding_model, "primary_embedding_model", None
         return
     if tier:
         source = selection.tier_source if selection.tier == tier.id else f"tier:{tier.id}"
         if selection.canary and tier.canary:
-            yield tier.canary, f"{source}:canary"
+            yield tier.canary, f"{source}:canary", tier
         for position, name in enumerate(tier.chain if selection.model or selection.tier == tier.id else ()):
-            yield name, f"{source}{':backup' if position else ''}"
+            yield name, f"{source}{':backup' if position else ''}", tier
+    if not selection.with_default:
+        return
     layer1 = snapshot.tiers.get(1)
     for name in (snapshot.default_model,) if snapshot.default_model else layer1.chain if layer1 else ():
-        yield name, "primary_chat_model"
+        yield name, "primary_chat_model", None if snapshot.default_model else layer1
 
 
 def _group(selection: SelectionRequest, tier: Tier | None) -> tuple[str, str] | None:
-    if not (tier and tier.canary) or selection.model or selection.chosen or selection.embedding:
+    if (
+        not (tier and tier.canary)
+        or selection.model
+        or selection.chosen
+        or selection.embedding
+        or not selection.with_default
+    ):
         return None
     return ("canary", tier.canary) if selection.canary else ("primary", tier.chain[0])
 
 
-def _in_local_only_tier(snapshot: Snapshot, entry: ModelEntry) -> bool:
-    tiers = snapshot.tiers.values()
-    return entry.free and any(tier.settings.local_only and entry.id in tier.models for tier in tiers)
+def _refusal(
+    snapshot: Snapshot, selection: SelectionRequest, policy: CallPolicy, source: _Source
+) -> Refusal | None:
+    entry, name = source.entry, selection.model
+    named = snapshot.resolve(name) if name and selection.tier is None else None
+    if source.name == "explicit_model" and name and (slip := misspelling_refusal(snapshot, name, entry)):
+        return slip
+    refusal = configured_refusal(entry, snapshot, policy.local_only, selection.allowed, selection.embedding)
+    # A model that only lacks its key here may have it where the service runs, so this comes first.
+    if source.name != "custom_strategy" and (refusal is None or refusal.cause == "credentials"):
+        return fallback_refusal(snapshot, entry, source.listed_by, named) or refusal
+    return refusal
 
 
-def _policy(defaults: CallSettings, tier: CallSettings | None, local_only: bool) -> CallPolicy:
+def _identifiers(snapshot: Snapshot, policy: CallPolicy, source: _Source) -> str:
+    """A model that no chain gave takes the rules of every tier that it is in."""
+    tiers = (
+        [source.listed_by]
+        if source.listed_by
+        else [t for t in snapshot.tiers.values() if source.entry.id in t.models]
+    )
+    return strictest(policy.identifiers, *(tier.settings.identifiers for tier in tiers))
+
+
+def _policy(
+    defaults: CallSettings, tier: CallSettings | None, selection: SelectionRequest, local_only: bool
+) -> CallPolicy:
     def setting(name: str, default: Any) -> Any:
         values = (getattr(tier, name, None), getattr(defaults, name))
         return next((value for value in values if value is not None), default)
@@ -173,10 +220,12 @@ def _policy(defaults: CallSettings, tier: CallSettings | None, local_only: bool)
         timeout=timeout_ms / 1000,
         first_token_timeout=setting("first_token_timeout_ms", timeout_ms) / 1000,
         retries=setting("retries", 0),
-        local_only=bool(local_only or defaults.local_only or (tier and tier.local_only)),
+        local_only=bool(
+            local_only or selection.local_only or defaults.local_only or (tier and tier.local_only)
+        ),
         fail_over_on=setting("fail_over_on", ()),
         stream_recovery=setting("stream_recovery", "error"),
         hedge_after_ms=setting("hedge_after_ms", "off"),
         cache_ttl_ms=cache.ttl_ms if (cache := setting("cache", None)) else 0,
-        identifiers=setting("identifiers", "off"),
+        identifiers=strictest(setting("identifiers", "off"), selection.identifiers),
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import lru_cache
 from hashlib import sha256
 
@@ -13,10 +14,10 @@ from registry.core.request import ChatRequest
 from registry.models.model_registry import DynamicModelRegistry
 from registry.models.snapshot import REMEMBERED_NAMES, Snapshot, constant_name
 from registry.models.tiers import Tier, tier_name
-from registry.routing.intent import IntentClassifier, RuleBasedClassifier
+from registry.selection.automatic import AutomaticRoute, AutomaticRouter
 from registry.selection.metadata import requested_model
-from registry.selection.permissions import allowed_tiers
-from registry.selection.plan import Plan, SelectionRequest, make_plan
+from registry.selection.permissions import allowed_tiers, can_embed
+from registry.selection.plan import CallPolicy, Plan, SelectionRequest, make_plan, strictest, tier_request
 
 MAX_MODEL_NAME_LENGTH = 2048
 """Bedrock's limit for an ARN, the longest kind of name."""
@@ -26,13 +27,10 @@ _LEVELS = {level.name: level.tier for level in AnalysisLevel}
 class Planner:
     """Turns a context into its plan."""
 
-    def __init__(self, registry: DynamicModelRegistry, classifier: IntentClassifier | None) -> None:
+    def __init__(self, registry: DynamicModelRegistry, router: AutomaticRouter) -> None:
         self._registry = registry
-        self._classifier = classifier
+        self._router = router
         self._plan = lru_cache(REMEMBERED_NAMES)(_plan_at_revision)
-        self._rules = lru_cache(1)(
-            lambda snapshot: RuleBasedClassifier(snapshot.settings.intent_routing.intents)
-        )
         self._cached_for: Snapshot | None = None
 
     def plan(
@@ -47,46 +45,90 @@ class Planner:
         if snapshot is not self._cached_for:
             self._plan.cache_clear()
             self._cached_for = snapshot
-        given, model_source_key = requested_model(context)
-        model = None if given is None else _model_name(given)
+        given, model_source_key = requested_model(context, snapshot)
         tier, source = _tier(context, snapshot)
-        local_only = bool(context.local_only)
-        if model and not embedding and (named := snapshot.tiers.get(snapshot.tiers.id_of(model) or 0)):
-            local_only = local_only or bool(named.settings.local_only)
-            model = named.chain[0] if tier and named.chain else None
-            tier, source = (tier, source) if tier else (named.id, f"tier:{named.id}")
-        if tier is None and model is None and request and snapshot.settings.intent_routing.enabled:
-            intent = (self._classifier or self._rules(snapshot)).classify(request.prompt)
-            tier, source = _tier_id(intent.tier, snapshot), f"intent:{intent.name}"
         selection = SelectionRequest(
-            model,
+            None if given is None else _model_name(given),
             model_source_key,
             tier,
             source,
-            local_only,
+            bool(context.local_only),
             bool(context.allow_fallback),
             allowed_tiers(context.allowance),
             embedding,
         )
+        for outer in context.outer:
+            selection = _under(self.plan(outer, canary=False).policy, selection)
+        if selection.model:
+            selection = _as_meant(snapshot, selection)
+        route = None
+        if request and selection.tier is None and selection.model is None and self._router.is_on(snapshot):
+            route = self._router.route(snapshot, request)
+            selection = self._routed(snapshot, selection, route)
         plan = self._plan(snapshot, snapshot.revision, selection)
         if plan.group and plan.tier and _goes_to_canary(plan.tier, context.user_id, canary):
-            return self._changed(plan, selection._replace(canary=True))
-        return plan
+            plan = self._changed(plan, selection._replace(canary=True))
+        return replace(plan, routing_score=route.score) if route and route.score is not None else plan
+
+    def escalated(self, plan: Plan, to: TierId) -> Plan:
+        """The stronger tier's own models, under every rule of the plan that the request began with."""
+        tier = _tier_id(to, plan.snapshot)
+        wanted = SelectionRequest(tier=tier, tier_source=f"tier:{tier}:escalation", with_default=False)
+        return self.within(wanted, plan)
 
     def starting_with(self, plan: Plan, model_id: str) -> Plan:
         return self._changed(plan, plan.selection._replace(chosen=model_id))
 
     def within(self, wanted: SelectionRequest, own: Plan) -> Plan:
         """The plan that a strategy made for another context, under the rules of the caller's own."""
-        tightened = wanted._replace(
-            local_only=wanted.local_only or own.policy.local_only,
+        tightened = _under(own.policy, wanted)._replace(
             allow_fallback=wanted.allow_fallback and own.selection.allow_fallback,
             allowed=(*wanted.allowed, *own.selection.allowed),
         )
         return self._changed(own, tightened)
 
+    def _routed(
+        self, snapshot: Snapshot, selection: SelectionRequest, route: AutomaticRoute
+    ) -> SelectionRequest:
+        """Layer 1 takes a request whose own rules leave it no model where it was routed."""
+        routed = selection._replace(tier=_tier_id(route.tier, snapshot), tier_source=route.source)
+        if all(each.refusal for each in self._plan(snapshot, snapshot.revision, routed).candidates):
+            on_layer1 = _under(
+                self._plan(snapshot, snapshot.revision, routed).policy, routed._replace(tier=1)
+            )
+            if not all(
+                each.refusal for each in self._plan(snapshot, snapshot.revision, on_layer1).candidates
+            ):
+                return on_layer1
+        return routed
+
     def _changed(self, plan: Plan, selection: SelectionRequest) -> Plan:
         return self._plan(plan.snapshot, plan.snapshot.revision, selection)
+
+
+def _under(policy: CallPolicy, selection: SelectionRequest) -> SelectionRequest:
+    return selection._replace(
+        local_only=selection.local_only or policy.local_only,
+        identifiers=strictest(selection.identifiers, policy.identifiers),
+    )
+
+
+def _as_meant(snapshot: Snapshot, selection: SelectionRequest) -> SelectionRequest:
+    """A tier's name as the model means that tier. On `embed`, a chat model only lends its rules."""
+    name, tiers = selection.model or "", snapshot.tiers
+    if selection.embedding and can_embed(snapshot.resolve(name)) and not tiers.id_of(name):
+        return selection
+    if tier_id := tiers.id_of(name):
+        if selection.tier is None:
+            return selection._replace(model=None, tier=tier_id, tier_source=f"tier:{tier_id}")
+        named = make_plan(snapshot, tier_request(tier_id))
+        primary = named.tier.chain[0] if named.tier and named.tier.chain and not selection.embedding else None
+        return _under(named.policy, selection)._replace(model=primary)
+    if selection.embedding and snapshot.default_embedding_model and (entry := snapshot.find(name)):
+        chat = make_plan(snapshot, SelectionRequest(model=name))
+        if entry.descriptor.tier or entry.id == snapshot.default_model:
+            return _under(chat.policy, selection)._replace(model=None)
+    return selection
 
 
 def _goes_to_canary(tier: Tier, user_id: object, settled: bool | None) -> bool:

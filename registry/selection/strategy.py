@@ -64,7 +64,7 @@ class DynamicModelSelectionStrategy:
         plan = self._planner.plan(context, request, canary=pending.canary if pending else None)
         # A call reserves in the store next, and must not block its event loop on it here.
         chosen, refusals = self._first_to_pass(plan, context, request, with_store=pending is None)
-        write_outcome(context, describe(plan, chosen, refusals))
+        write_outcome(context, describe(plan, chosen, refusals), plan.snapshot)
         model = SelectedModel(self._complete, chosen.entry.id if chosen else "", plan, context)
         error = None if chosen else nothing_to_call(plan, refusals)
         if pending:
@@ -84,8 +84,8 @@ class DynamicModelSelectionStrategy:
         return self._first_to_pass(plan, context, None, with_store=False)[0] is not None
 
     def get_model_capabilities(self, model_id: str) -> ModelCapabilities | None:
-        descriptor = self.registry.get_descriptor(model_id)
-        return descriptor.capabilities if descriptor else None
+        entry = self.registry.snapshot().find(model_id)
+        return entry.capabilities if entry else None
 
     def _first_to_pass(
         self, plan: Plan, context: ExecutionContext, request: ChatRequest | None, with_store: bool

@@ -8,7 +8,7 @@ import json
 from itertools import pairwise
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, BeforeValidator
 
 from registry.settings import schema
 from registry.settings.shapes import kebab
@@ -41,6 +41,8 @@ def _section(strict: dict[str, Any], descriptions: dict[tuple[str, str], str]) -
         owner = next(base.__name__ for base in model.__mro__ if (base.__name__, name) in descriptions)
         default = {"default": field["default"]} if field.get("default") not in (None, [], {}) else {}
         properties[kebab(name)] = {"description": descriptions[owner, name], **default, **_loosened(field)}
+        if any(isinstance(each, BeforeValidator) for each in model.model_fields[name].metadata):
+            properties[kebab(name)]["anyOf"].append({"enum": ["off", False]})
     # Nothing is required, since a profile or a variable may supply the rest.
     types = ["object", "null", "string"] if "model" in properties else ["object", "null"]
     return {"type": types, "properties": properties, "additionalProperties": False}

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     NonNegativeInt,
@@ -34,6 +35,14 @@ def _number_or_name(value: object) -> int | str:
     if not TIER_NAME.fullmatch(text):
         raise PydanticCustomError("tier", "should be a tier's name, or a whole number from 1")
     return text
+
+
+def _none_if_off(value: object) -> object:
+    return None if str(value).strip().lower() in ("off", "none") else value
+
+
+Budget = Annotated[Usd | None, BeforeValidator(_none_if_off)]
+Limit = Annotated[PositiveInt | None, BeforeValidator(_none_if_off)]
 
 
 def _delay(value: object) -> int | str:
@@ -189,11 +198,11 @@ class TierSettings(CallSettings):
 class RateLimitSettings(Section):
     """The keys under `rate-limit`."""
 
-    requests_per_minute: PositiveInt | None = None
+    requests_per_minute: Limit = None
     """Calls a minute."""
-    tokens_per_minute: PositiveInt | None = None
+    tokens_per_minute: Limit = None
     """Tokens a minute."""
-    concurrent_calls: PositiveInt | None = None
+    concurrent_calls: Limit = None
     """Calls at once."""
 
 
@@ -279,9 +288,9 @@ class ModelSettings(Section):
     """What it can do. Unset means unknown."""
     price: PriceSettings | None = None
     """Its price, instead of the built-in one."""
-    monthly_usd: Usd | None = None
+    monthly_usd: Budget = None
     """Monthly budget for this model."""
-    daily_usd: Usd | None = None
+    daily_usd: Budget = None
     """Daily budget for this model."""
     api: Literal["responses", "chat_completions"] | None = None
     """Which of OpenAI's two APIs to use. Default: chosen by the model's name."""
@@ -331,9 +340,9 @@ class GatewayKeySettings(Section):
     """The tiers that it may use, by number or name. Default: all."""
     local_only: bool = False
     """Keep its calls on local models."""
-    monthly_usd: Usd | None = None
+    monthly_usd: Budget = None
     """Monthly budget for this key."""
-    daily_usd: Usd | None = None
+    daily_usd: Budget = None
     """Daily budget for this key."""
     models: tuple[str, ...] | None = None
     """Models that it may use, besides those of its `layers`."""
@@ -359,9 +368,9 @@ class GatewaySettings(Section):
 class PerUserSettings(Section):
     """The keys under `per-user`."""
 
-    monthly_usd: Usd | None = None
+    monthly_usd: Budget = None
     """Each user's monthly budget."""
-    daily_usd: Usd | None = None
+    daily_usd: Budget = None
     """Each user's daily budget."""
 
 
@@ -408,9 +417,9 @@ class Settings(BaseSettings, CallSettings):
     """When a failing server is rested."""
     health_interval_ms: NonNegativeInt = 300_000
     """Time between background health checks; 0 turns them off."""
-    monthly_usd: Usd | None = None
+    monthly_usd: Budget = None
     """Monthly budget for all models together."""
-    daily_usd: Usd | None = None
+    daily_usd: Budget = None
     """Daily budget for all models together."""
     per_user: PerUserSettings | None = None
     """A budget for each user ID."""
