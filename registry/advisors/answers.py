@@ -20,6 +20,13 @@ def answered_plan(plan: Plan, advisor: str) -> Plan:
 
 @lru_cache(64)
 def _candidate(name: str) -> Candidate:
+    return Candidate(0, _entry(name), name, NO_OPTIONS, None)
+
+
+def _entry(name: str) -> ModelEntry:
     descriptor = ModelDescriptor(name, provider="advisor")
-    entry = ModelEntry(id=name, descriptor=descriptor, name=name, rule="an advisor", bean=_IN_THIS_PROCESS)
-    return Candidate(0, entry, name, NO_OPTIONS, None)
+    return ModelEntry(id=name, descriptor=descriptor, name=name, rule="an advisor", bean=_IN_THIS_PROCESS)
+
+
+STAND_IN = _entry("advisor:stored")
+"""Takes a model's place before the guards where an advisor has its answer: free, local and never down."""

@@ -4,12 +4,19 @@ from __future__ import annotations
 
 from typing import Any
 
+from registry.core.refusal import Refusal
+from registry.core.reply import Completion
 from registry.core.request import ChatRequest, EmbeddingRequest
 from registry.selection.plan import Candidate, Plan
 
 
 class ModelAttempt:
     """One try of a call on one model. Each try has its own, so nothing here reaches the next model."""
+
+    refusal: Refusal | None = None
+    """Set by `before_attempt` to pass this model over. Later advisors then don't see the attempt."""
+    answer: Completion | None = None
+    """Set by `before_attempt` to an earlier answer of this model, which is then not asked or paid."""
 
     def __init__(self, plan: Plan, candidate: Candidate, request: ChatRequest | EmbeddingRequest) -> None:
         self.plan = plan
@@ -19,6 +26,8 @@ class ModelAttempt:
         self.local = entry.local
         self.request = request
         """As the advisors before have left it, with this model's options."""
+        self.vectors: dict[int, list[float]] = {}
+        """As `answer`, for embeddings: by a text's position. Only the other texts are sent."""
         self.adjustments: list[str] = []
         """Add a few words for each change. They are recorded with the attempt."""
         self.metadata: dict[str, Any] = {}

@@ -26,7 +26,7 @@ log = logging.getLogger("modelreg")
 
 HOOKS = (
     *("before", "after", "before_embedding", "after_embedding"),
-    *("before_attempt", "after_attempt", "stream_filter", "ended"),
+    *("before_attempt", "after_attempt", "stream_filter", "ended", "for_call"),
 )
 
 
@@ -39,6 +39,10 @@ class StreamFilter(Protocol):
         """At the end of a whole answer: all that was held back."""
 
 
+class DriverAdvisor:
+    """Marks an advisor whose async methods await only the call's driver, and keep its deadline."""
+
+
 ShippedAdvisor = Callable[[Snapshot], object | None]
 """Gives one of our own advisors for a configuration, or `None` where that leaves it off."""
 
@@ -48,7 +52,7 @@ def checked_advisor(advisor: T) -> T:
         raise ConfigError(
             f"An advisor is an object, not a class, with some of these methods: {', '.join(HOOKS)}."
         )
-    for hook in ("stream_filter", "ended"):
+    for hook in ("stream_filter", "ended", "for_call"):
         if inspect.iscoroutinefunction(getattr(advisor, hook, None)):
             raise ConfigError(f"{type(advisor).__name__}.{hook} can't be async.")
     return advisor
@@ -82,13 +86,19 @@ class AdvisedCall:
     def __init__(
         self, advisors: Sequence[object], context: ExecutionContext, driver: Driver, deadline: Deadline
     ) -> None:
-        self._advisors = advisors
         self._entered: Sequence[object] = ()
         self._callers_context = context
         # A copy for each call, so that an advisor's change does not outlive it in a reused context.
         self.context = replace(context)
-        self._driver = driver
-        self._deadline = deadline
+        self.driver = driver
+        self.deadline = deadline
+        self.counts: dict[str, int] = {}
+        """For the call's record in the ledger."""
+        made = (each.for_call(self) if hasattr(each, "for_call") else each for each in advisors)
+        self._advisors: Sequence[object] = [each for each in made if each is not None]
+
+    def time_left(self) -> float | None:
+        return None if self.deadline.at == inf else self.deadline.remaining()
 
     async def before(self, request: ChatRequest) -> tuple[ChatRequest, Completion | None]:
         return await self._enter("before", request, Completion)
@@ -100,6 +110,8 @@ class AdvisedCall:
         for advisor in () if self.answered_by else self._advisors:
             changed = await self._run(advisor, "before_attempt", (type(attempt.request),), attempt)
             attempt.request = changed or attempt.request
+            if attempt.refusal:
+                return
 
     def stream_filters(self, attempt: ModelAttempt) -> list[StreamFilter]:
         hooks = (getattr(advisor, "stream_filter", None) for advisor in reversed(self._advisors))
@@ -155,8 +167,9 @@ class AdvisedCall:
             return None
         result = method(*arguments, self.context)
         if result is not None and inspect.isawaitable(result):
-            left = None if self._deadline.at == inf else self._deadline.remaining()
-            result = await self._driver.wait_for(result, left)
+            # Ours wait only through the driver, so the blocking one needs no thread for them.
+            is_ours = isinstance(advisor, DriverAdvisor)
+            result = await (result if is_ours else self.driver.wait_for(result, self.time_left()))
         if result is not None and not isinstance(result, allowed):
             name, kinds = type(advisor).__name__, " or a ".join(kind.__name__ for kind in allowed)
             raise ConfigError(f"{name}.{hook} returned a {type(result).__name__}. Return None, or a {kinds}.")
