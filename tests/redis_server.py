@@ -9,7 +9,7 @@ import pytest
 
 
 class RedisServer:
-    """Keeps nothing over a restart, unless `options` such as `"--appendonly", "yes"` say so."""
+    """It has an append-only file, as budgets need, unless `options` say otherwise."""
 
     def __init__(self, folder, *options):
         self._folder = folder
@@ -30,6 +30,7 @@ class RedisServer:
     def start(self):
         log = self._folder / "redis.log"
         command = ["redis-server", "--bind", "127.0.0.1", "--port", str(self.port), "--save", ""]
+        command += ["--appendonly", "yes", "--appendfsync", "no"]
         with log.open("wb") as output:
             self.process = subprocess.Popen([*command, *self._options], cwd=self._folder, stdout=output)
         deadline = time.monotonic() + 30

@@ -47,7 +47,7 @@ class ChatDemand:
         self.request = request if options is request.options else structs.replace(request, options=options)
 
     def refusal(self) -> Refusal | None:
-        can, request = self.candidate.entry.descriptor.capabilities, self.request
+        can, request = self.candidate.entry.capabilities, self.request
         if can.tool_calling is False and request.tools:
             return Refusal("capability", "it cannot call tools")
         if can.multimodal is False and any(message.images for message in request.messages):

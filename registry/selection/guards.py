@@ -14,6 +14,7 @@ from registry.core.ports import Clock, Driver
 from registry.core.refusal import Refusal
 from registry.health.board import HealthBoard, ServerLease
 from registry.health.routes import Route, Routes
+from registry.models.entry import ModelEntry
 from registry.selection.demand import Demand
 from registry.selection.plan import Candidate, Plan
 from registry.selection.scope import CallScope
@@ -33,6 +34,8 @@ class AttemptReservation:
     tried: frozenset[int] = frozenset()
     """The servers that this round has already used."""
     last_resort = False
+    stand_in: ModelEntry | None = None
+    """Takes the model's place before the guards, where an advisor has its answer already."""
 
     route: Route
     lease: ServerLease | None = None
@@ -99,11 +102,11 @@ class HealthGuard(Guard):
         self._health = health
 
     def check(self, attempt: AttemptReservation) -> Refusal | None:
-        attempt.route = self._routes.of(attempt.candidate.entry)
+        attempt.route = self._routes.of(attempt.stand_in or attempt.candidate.entry)
         return self._health.refusal(attempt.route.pool, attempt.plan.snapshot.settings.breaker)
 
     async def reserve(self, attempt: AttemptReservation, driver: Driver) -> Refusal | None:
-        attempt.route = self._routes.of(attempt.candidate.entry)
+        attempt.route = self._routes.of(attempt.stand_in or attempt.candidate.entry)
         settings = attempt.plan.snapshot.settings.breaker
         lease = self._health.acquire(attempt.route.pool, settings, attempt.tried, attempt.last_resort)
         if isinstance(lease, Refusal):

@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from registry.core.ledger import Ledger
 from registry.core.limits import RateLimit
+from registry.stores.cache import CacheStore
 
 ALERT_PERCENTS = (80, 100)
 
@@ -67,6 +68,9 @@ class StoredDocument(Struct, frozen=True):
 
 class Store(Ledger, Protocol):
     """The state that processes share: spend, limits, cooldowns, checkpoints and the ledger."""
+
+    @property
+    def cache(self) -> CacheStore: ...
 
     def check(self, reservation: Reservation) -> Denial | None:
         """What `admit` would decide now. It takes nothing, and gives no alert."""

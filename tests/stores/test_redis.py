@@ -14,6 +14,12 @@ from registry.stores.contract import Spend
 from tests.stores.samples import MONTH, admitted, denial, reservation, total
 
 
+@pytest.fixture
+def redis_server(redis_server):
+    redis_server.restart("--appendonly", "no")
+    return redis_server
+
+
 def spend(store, nanos):
     store.settle(admitted(store, nanos, 100), nanos, 0)
 

@@ -19,6 +19,7 @@ from registry.stores import rules
 from registry.stores.chunks import Chunk
 from registry.stores.contract import ALERT_PERCENTS, BudgetAlert, Denial, Reservation, Spend, StoredDocument
 from registry.stores.ledger import PRUNE_SIZE, ChunkedLedger
+from registry.stores.redis.cache import RedisCache
 from registry.stores.redis.scripts import RedisScripts
 from registry.stores.totals import TotalRow
 
@@ -42,6 +43,7 @@ class RedisStore(ChunkedLedger):
     def __init__(self, url: str, application_name: str | None, retention_days: int) -> None:
         super().__init__(retention_days)
         self._redis = RedisScripts(url, application_name)
+        self.cache = RedisCache(self._redis)
         self._seen: dict[str, _Seen] = {}
         self.after_fork()
         reset_after_fork(self)

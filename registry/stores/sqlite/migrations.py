@@ -42,7 +42,11 @@ MIGRATIONS = {
     """,
     "tiers_callers_and_days": """
         CREATE TABLE unsummed (up_to INTEGER NOT NULL);
-        INSERT INTO unsummed SELECT coalesce(max(id), 0) FROM chunks
+        INSERT INTO unsummed SELECT coalesce(max(id), 0) FROM chunks;
+        CREATE TABLE cache (key BLOB PRIMARY KEY, expires REAL NOT NULL, content BLOB NOT NULL);
+        CREATE INDEX cache_by_expiry ON cache (expires);
+        CREATE TABLE cache_size (bytes INTEGER NOT NULL);
+        INSERT INTO cache_size VALUES (0)
     """,
 }
 

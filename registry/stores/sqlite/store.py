@@ -12,6 +12,7 @@ from registry.stores.chunks import Chunk
 from registry.stores.contract import BudgetAlert, Denial, Reservation, Spend, StoredDocument
 from registry.stores.ledger import PRUNE_SIZE, ChunkedLedger
 from registry.stores.sqlite import reservations
+from registry.stores.sqlite.cache import SqliteCache, drop_expired
 from registry.stores.sqlite.database import Database
 from registry.stores.totals import TotalRow
 
@@ -33,6 +34,7 @@ class SqliteStore(ChunkedLedger):
         self.path = path
         self._database = Database(path, application_name)
         self._reports = Database(path, application_name) if path else self._database
+        self.cache = SqliteCache(self._database)
 
     def __str__(self) -> str:
         return str(self._database)
@@ -93,6 +95,7 @@ class SqliteStore(ChunkedLedger):
                 "DELETE FROM chunks WHERE id IN (SELECT id FROM chunks WHERE latest < ? LIMIT ?)",
                 (prune_before, PRUNE_SIZE),
             )
+            drop_expired(db, chunk.latest)
             if self.path is None:
                 db.execute("DELETE FROM chunks WHERE id <= ?", (last - MEMORY_CALLS,))
 
