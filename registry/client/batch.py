@@ -114,7 +114,7 @@ class Batch:
         shared = self._context
         has_own = isinstance(item, tuple) and len(item) == 2 and isinstance(item[1], ExecutionContext)
         prompt, context = item if has_own else (item, shared)
-        context = context.within(shared)
+        context = context.within(shared, keep_tier_rules=True)
         context.metadata = copy(context.metadata)
         context.allow_fallback = context.allow_fallback and shared.allow_fallback
         return prompt.copy() if isinstance(prompt, list) else prompt, context

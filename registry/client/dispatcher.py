@@ -58,7 +58,7 @@ class Dispatcher:
         try:
             request, given = await advice.before_embedding(request)
             job = EmbeddingJob(request)
-            job.advice, job.given = advice, given
+            job.advice, job.given, advice.counts = advice, given, job.counts
             result = await advice.after_embedding(await self._embed(job, advice.context, deadline))
         except BaseException as error:
             advice.end(error)
@@ -141,7 +141,7 @@ class ChatCall:
         dispatcher, job, context = self._dispatcher, self.job, self._context
         deadline, advice = dispatcher.begin(context)
         if advice:
-            job.advice, context = advice, advice.context
+            job.advice, context, advice.counts = advice, advice.context, job.counts
             job.request, job.given = await advice.before(job.request)
         if advice and advice.answered_by:
             plan = answered_plan(dispatcher.planner.plan(context, job.request), advice.answered_by)

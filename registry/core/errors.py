@@ -9,6 +9,8 @@ RegistryError
 ├── StoreError
 ├── ToolLoopError
 └── ProviderError, one subclass for each `error_kind`
+    ├── InvalidOutputError
+    │   └── TruncatedAnswerError
     └── StreamInterruptedError
 """
 
@@ -33,6 +35,10 @@ class RegistryError(Exception):
     request_id: str | None = None
     messages: tuple[Message, ...] = ()
     """From a tool loop: the conversation so far, from which it can go on without running a tool again."""
+    partial_text = ""
+    """What there is of an answer that was cut."""
+    raw_answer: str | None = None
+    """The text of the last whole answer that would not do."""
     error_kind: str = "error"
 
 
@@ -165,15 +171,19 @@ class ContentFilterError(ProviderError):
 
 
 class InvalidOutputError(ProviderError):
-    """The answer is not the JSON or the tool call that was asked for."""
+    """The answer is empty, was refused by `accept`, or is not the JSON or the tool call asked for."""
 
     error_kind = "invalid_output"
+    feedback = ""
+    """The reason in full, for the model. Unlike the message, it may quote the answer."""
+
+
+class TruncatedAnswerError(InvalidOutputError):
+    """A token limit cut the answer: a limit that modelreg chose, or any limit on JSON."""
 
 
 class StreamInterruptedError(ProviderError):
     """A stream broke after the caller had seen part of it. `error_kind` is that of the break."""
-
-    partial_text = ""
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

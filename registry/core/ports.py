@@ -51,14 +51,18 @@ class Clock:
 class Deadline:
     """A moment on a clock. Whoever waits asks again before each wait, since it can be moved."""
 
-    __slots__ = ("at", "clock")
+    __slots__ = ("at", "clock", "latest")
 
     def __init__(self, clock: Clock, at: float) -> None:
         self.clock = clock
-        self.at = at
+        self.at = self.latest = at
 
     def remaining(self) -> float:
         return self.at - self.clock.monotonic()
+
+    def postpone(self, seconds: float) -> None:
+        """Makes up for a delay of our own, but never past the moment that it was first set to."""
+        self.at = min(self.at + seconds, self.latest)
 
 
 class HttpRequest(Struct):
@@ -70,6 +74,8 @@ class HttpRequest(Struct):
     body: bytes
     runtime: Runtime
     server: Server
+    sent: bool = True
+    """A transport clears this for as long as it knows that none of the request has left."""
 
     def __repr__(self) -> str:
         return f"HttpRequest({self.method} {self.server.url})"

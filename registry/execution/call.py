@@ -91,6 +91,7 @@ class Call:
             work = await self._job.prepare(self._plan, turn.candidate)
             reservation = AttemptReservation(self._plan, turn.candidate, self._context, work, self._scope)
             reservation.tried, reservation.last_resort = turn.tried, turn.last_resort
+            reservation.stand_in = work.stand_in
             if refusal := await self._services.guards.reserve(reservation, self._driver):
                 self._schedule.refused(turn.candidate, refusal)
                 continue

@@ -93,7 +93,7 @@ class ChatJob:
         if isinstance(error, BadRequestError) and (option := error.rejected_option):
             was_set = getattr(work.request.options, option, None) is not None
             return (was_set or option == "max_tokens") and route.learn_rejected(option)
-        if work.rejected is None or work.given or work.candidate in self._corrections:
+        if work.rejected is None or self.given or work.candidate in self._corrections:
             return False
         from registry.output.structured import correction
 

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import json, structs
 
+from registry.advisors.answers import STAND_IN
 from registry.advisors.attempt import ModelAttempt
 from registry.advisors.chain import AdvisedCall, StreamFilter
+from registry.core.refusal import Refusal
 from registry.core.reply import Completion, Delta, Restart, StreamEvent, TextDelta, ToolCallDelta
 from registry.core.request import ChatRequest
 from registry.execution.continuation import OverlapTrimmer, continuation_messages
@@ -16,6 +18,7 @@ from registry.execution.job import Exchange
 from registry.execution.own_chat import BeanChat, GivenAnswer
 from registry.execution.server_chat import Deltas, ServerChat
 from registry.health.routes import Route
+from registry.models.entry import ModelEntry
 from registry.selection.demand import ChatDemand
 from registry.selection.plan import Plan
 
@@ -32,6 +35,7 @@ class ChatWork(ChatDemand):
     output: Any = None
     given: Completion | None = None
     """An advisor's answer, which stands in for the model's."""
+    stand_in: ModelEntry | None = None
     restart: Restart | None = None
     """To go before this attempt's first events."""
 
@@ -56,6 +60,11 @@ class ChatWork(ChatDemand):
         await advice.before_attempt(self.advised)
         assert isinstance(self.advised.request, ChatRequest)
         self.request = self.advised.request
+        if self.advised.answer:
+            self.given, self.stand_in = self.advised.answer, STAND_IN
+
+    def refusal(self) -> Refusal | None:
+        return (self.advised.refusal if self.advised else None) or super().refusal()
 
     def exchange(self, route: Route, under_budget: bool) -> Exchange:
         request, adjustments = self.bounded(route, under_budget)

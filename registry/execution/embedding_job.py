@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
+from registry.advisors.answers import STAND_IN
 from registry.advisors.attempt import ModelAttempt
 from registry.advisors.chain import AdvisedCall
 from registry.core.errors import ConfigError, InvalidRequestError, ProviderError, RegistryError, ServerError
@@ -17,6 +19,7 @@ from registry.execution.http_exchange import HttpExchange
 from registry.execution.job import AttemptTimer, Exchange
 from registry.execution.own_chat import OwnExchange
 from registry.health.routes import Route
+from registry.models.entry import ModelEntry
 from registry.selection.plan import CallPolicy, Candidate, Plan
 from registry.transports.requests import RuntimeLink, read_body
 
@@ -53,14 +56,14 @@ class EmbeddingJob:
                 left.texts
             ):
                 raise ConfigError("An advisor's before_attempt must keep the number of texts to embed.")
-            work.request = advised.request
+            work.leave_out(advised.request, advised.vectors)
         return work
 
     def deliver(self, work: EmbeddingWork, events: Sequence[StreamEvent]) -> None:
         """Embeddings give no events."""
 
     def answered(self, work: EmbeddingWork) -> None:
-        self.vectors += work.vectors
+        self.vectors += work.vectors_in_order()
         self.usage += work.usage
         self.notes = work.advised.metadata if work.advised else {}
 
@@ -80,6 +83,7 @@ class EmbeddingWork:
 
     outlasts_timeout = True
     advised: ModelAttempt | None = None
+    stand_in: ModelEntry | None = None
 
     def __init__(self, request: EmbeddingRequest, width: int, given: Vectors | None) -> None:
         self.request = request
@@ -88,8 +92,24 @@ class EmbeddingWork:
         self._width = width
         self._given = given
 
+    def leave_out(self, request: EmbeddingRequest, known: Mapping[int, list[float]]) -> None:
+        """Asks only for the texts whose vectors no advisor has."""
+        texts = tuple([text for position, text in enumerate(request.texts) if position not in known])
+        self.request = EmbeddingRequest(texts, request.dimensions)
+        self._width = self._width or len(next(iter(known.values()), ()))
+        if known and not texts:
+            self._given, self.stand_in = (), STAND_IN
+
+    def vectors_in_order(self) -> list[list[float]]:
+        """The advisors' and the model's, up to the first text that has none."""
+        if not (known := self.advised.vectors if self.advised else None):
+            return self.vectors
+        new = iter(self.vectors)
+        merged = (known[at] if at in known else next(new, []) for at in range(len(known) + len(self.vectors)))
+        return list(takewhile(bool, merged))
+
     def refusal(self) -> Refusal | None:
-        return None
+        return self.advised.refusal if self.advised else None
 
     def forecast(self, route: Route, under_budget: bool) -> tuple[Usage, int]:
         texts = self.request.texts

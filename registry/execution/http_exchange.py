@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from registry.core.errors import ConnectionFailedError
-from registry.core.ports import Deadline, Driver, HttpResponse
+from registry.core.ports import Deadline, Driver, HttpRequest, HttpResponse
 from registry.health.routes import Route
 from registry.providers.codec import WireRequest
 from registry.transports import requests as wire
@@ -14,14 +14,24 @@ class HttpExchange:
     """One attempt's request to a server."""
 
     adjustments: tuple[str, ...] = ()
-    billable = False
     whole = False
+    _billable = False
+    _sending: HttpRequest | None = None
     _response: HttpResponse | None = None
 
     def __init__(self, route: Route, link: RuntimeLink, under_budget: bool) -> None:
         self._route = route
         self._link = link
         self._under_budget = under_budget
+
+    @property
+    def billable(self) -> bool:
+        # Asked of the transport for as long as it sends, since an attempt can be stopped at any moment.
+        return self._sending.sent if self._sending else self._billable
+
+    @billable.setter
+    def billable(self, billable: bool) -> None:
+        self._billable, self._sending = billable, None
 
     async def _open(
         self, driver: Driver, server: int, request: WireRequest, deadline: Deadline
@@ -30,7 +40,7 @@ class HttpExchange:
         # A kept-alive connection that the server had closed looks just like a request that it took and
         # dropped. Sending again could then cost twice, which one reservation does not cover.
         may_resend = self._route.pool.endpoints[server].server.kept_alive and not self._under_budget
-        self.billable = True
+        self._sending = prepared
         try:
             response = await driver.transport.send(prepared, deadline)
         except ConnectionFailedError as error:
@@ -41,7 +51,7 @@ class HttpExchange:
                 response = await driver.transport.send(prepared, deadline)
             except ConnectionFailedError:
                 raise error from None  # The server may have died with the first request in hand.
-        self._response = response
+        self._response, self.billable = response, True
         if response.status >= 300:
             # A gateway that gave up waiting says nothing of whether the model behind it did.
             self.billable = response.status in (504, 524)

@@ -9,6 +9,7 @@ from registry.core.errors import ProviderError, RegistryError
 from registry.core.ports import Deadline, Driver
 from registry.core.reply import StreamEvent, Usage
 from registry.health.routes import Route
+from registry.models.entry import ModelEntry
 from registry.selection.demand import Demand
 from registry.selection.plan import CallPolicy, Candidate, Plan
 
@@ -16,15 +17,15 @@ from registry.selection.plan import CallPolicy, Candidate, Plan
 class AttemptTimer:
     """How long one attempt may wait: each wait has its own limit, and none passes the call's."""
 
-    __slots__ = ("_call_ends_at", "deadline", "policy")
+    __slots__ = ("deadline", "policy")
 
     def __init__(self, call_deadline: Deadline, policy: CallPolicy) -> None:
-        self._call_ends_at = call_deadline.at
         self.deadline = Deadline(call_deadline.clock, call_deadline.at)
         self.policy = policy
 
     def allow(self, seconds: float) -> None:
-        self.deadline.at = min(self.deadline.clock.monotonic() + seconds, self._call_ends_at)
+        deadline = self.deadline
+        deadline.at = min(deadline.clock.monotonic() + seconds, deadline.latest)
 
 
 class Exchange(Protocol):
@@ -47,6 +48,9 @@ class Exchange(Protocol):
 
 class Work(Demand, Protocol):
     """One attempt's own copy of the job. Only the job reads its results, once the loop hands it back."""
+
+    stand_in: ModelEntry | None
+    """Set where an advisor has this model's answer already, so that no server or budget is needed."""
 
     def exchange(self, route: Route, under_budget: bool) -> Exchange: ...
 

@@ -87,7 +87,7 @@ class CallRecorder:
     def _close(self, chosen: Candidate | None, error_kind: str | None) -> None:
         context, plan, attempts, setbacks = self._context, self._plan, self.attempts, self._setbacks
         self.metadata = self.describe(chosen)
-        write_outcome(context, self.metadata)
+        write_outcome(context, self.metadata, plan.snapshot)
         costs: list[Any] = [attempt.cost_nanos for attempt in attempts]
         last = self.chosen
         self.record = record = CallRecord(

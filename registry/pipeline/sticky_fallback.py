@@ -11,7 +11,10 @@ from registry.core.errors import RegistryError
 from registry.core.ledger import CallRecord
 from registry.selection.plan import Candidate, Plan
 
-_OF_ONE_REQUEST = ("bad_request", "capability", "content_filter", "context_length", "invalid_output")
+_OF_ONE_REQUEST = (
+    *("bad_request", "capability", "content_filter"),
+    *("context_length", "invalid_output", "local_only"),
+)
 """These say nothing against the model, so the next call tries it again."""
 
 Losses = dict[str, str]
