@@ -19,6 +19,8 @@ class Provider:
     """`module:Class` of its `Codec`, imported at first use."""
     base_url: str | None = None
     """The usual address. `{region}`, `{location}` and `{location_prefix}` are filled from the runtime."""
+    location_urls: Mapping[str, str] = field(default_factory=dict)
+    """The usual address of each location that does not follow `base_url`."""
     base_path: str = ""
     """Added to a configured address that has no path of its own, such as `/v1`."""
     strip_paths: tuple[str, ...] = ()
@@ -90,3 +92,5 @@ class Target:
     """`responses` or `chat_completions`, where the model or its runtime says so."""
     extra_body: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """The model's own, which wins over its runtime's."""
+    described: frozenset[str] = frozenset()
+    """The fields of `capabilities` that the server or the price table gave, and not the user."""

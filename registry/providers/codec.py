@@ -8,6 +8,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from registry.core.descriptors import ModelCapabilities
 from registry.core.errors import BadRequestError, ProviderError
 from registry.core.reply import Completion, Delta, Usage
 from registry.core.request import ChatRequest
@@ -76,6 +77,8 @@ class Codec(ABC):
     """Translates for one runtime. It does no I/O and keeps nothing between requests."""
 
     embedding_batch_size = 96
+    embedding_batch_bytes = 250_000
+    """The most text that one request may hold, unless it is a single text."""
     lists_every_model = True
     """False where a model can be called although the list lacks it, as with deployments and aliases."""
 
@@ -103,6 +106,17 @@ class Codec(ABC):
 
     @abstractmethod
     def decode_list(self, request: WireRequest, body: bytes) -> ModelPage: ...
+
+    def describe_request(self, name: str) -> WireRequest | None:
+        """A free request for what a model can do, where the protocol has one. It loads no model."""
+        return None
+
+    def decode_description(self, body: bytes) -> ModelCapabilities:
+        return ModelCapabilities()
+
+    def takes_documents(self, target: Target) -> bool:
+        """Whether a PDF can be sent. A text document always can."""
+        return target.capabilities.documents is True
 
     def encode_embedding(self, target: Target, texts: Sequence[str], dimensions: int | None) -> WireRequest:
         raise BadRequestError(f"{self.runtime.provider.name} has no embeddings")

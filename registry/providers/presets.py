@@ -82,6 +82,7 @@ _PRESETS = (
         name="vertex",
         codec="registry.providers.gemini.vertex:VertexCodec",
         base_url="https://{location_prefix}aiplatform.googleapis.com",
+        location_urls={name: f"https://aiplatform.{name}.rep.googleapis.com" for name in ("eu", "us")},
         strip_paths=("/v1beta1", "/v1"),
         url_variables=("GOOGLE_VERTEX_BASE_URL",),
         setting_variables={"project": ("GOOGLE_CLOUD_PROJECT",), "location": ("GOOGLE_CLOUD_LOCATION",)},
@@ -144,6 +145,7 @@ _PRESETS = (
             "stream_usage": False,
             "short_tool_ids": True,
             "dimensions_name": "output_dimension",
+            "embedding_tokens": 16_000,
         },
     ),
     _compatible(

@@ -45,7 +45,7 @@ class JsonCodec(Codec):
     def reader(self, target: Target, request: ChatRequest, stream: bool) -> Reader:
         thinking_expected = False
         if self.raw_models and request.options.reasoning_effort != "none":
-            stated = target.capabilities.reasoning
+            stated = None if "reasoning" in target.described else target.capabilities.reasoning
             thinking_expected = stated is not False and (
                 thinks_from_the_start(target.name) or (stated is True and self._self_hosted)
             )

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from msgspec import Struct
 
+from registry.core.descriptors import ModelCapabilities
 from registry.core.errors import BadRequestError
 from registry.core.messages import Message
 from registry.core.request import ChatRequest, ToolSpec
@@ -78,6 +80,20 @@ class _Model(Struct):
 
 class _Tags(Struct):
     models: list[_Model] | None
+
+
+class _Description(Struct):
+    parameters: str = ""
+    model_info: dict[str, Any] | None = None
+    capabilities: list[str] | None = None
+
+    def window(self) -> int | None:
+        """The Modelfile's window if it sets one, else the largest that the model was trained for."""
+        facts = self.model_info or {}
+        trained = facts.get(f"{facts.get('general.architecture')}.context_length")
+        chosen = re.search(r"^num_ctx +(\d{1,9})$", self.parameters, re.MULTILINE)
+        sizes = (trained, chosen and int(chosen[1]))
+        return min((size for size in sizes if isinstance(size, int) and size > 0), default=None)
 
 
 class _Embeddings(Struct):
@@ -173,6 +189,20 @@ class OllamaCodec(JsonCodec):
     def decode_list(self, request: WireRequest, body: bytes) -> ModelPage:
         return ModelPage([model.listed() for model in decode_body(body, _Tags).models or ()])
 
+    def describe_request(self, name: str) -> WireRequest:
+        return WireRequest("/api/show", encode_json({"model": name}))
+
+    def decode_description(self, body: bytes) -> ModelCapabilities:
+        model = decode_body(body, _Description)
+        if not (can := model.capabilities):
+            return ModelCapabilities(context_window=model.window())
+        return ModelCapabilities(
+            tool_calling="tools" in can,
+            multimodal="vision" in can,
+            context_window=model.window(),
+            reasoning="thinking" in can,
+        )
+
     def is_listed(self, name: str, listed: frozenset[str]) -> bool:
         return name in listed or not {name.lower(), f"{name.lower()}:latest"}.isdisjoint(
             map(str.lower, listed)
@@ -190,7 +220,8 @@ class OllamaCodec(JsonCodec):
 
 
 def _body(target: Target, options: dict[str, Any]) -> dict[str, Any]:
-    if window := target.capabilities.context_window:
+    # Only the user's own figure: loading a model with its largest window can take many gigabytes.
+    if (window := target.capabilities.context_window) and "context_window" not in target.described:
         options["num_ctx"] = window
     body = {"model": target.name, "truncate": False}
     return body | {"options": options} if options else body

@@ -75,6 +75,8 @@ class OpenAICodec(JsonCodec):
         self._profile = lru_cache(maxsize=256)(partial(profile_of, quirks, self._self_hosted))
         self._tool_id = r"[a-zA-Z0-9]{9}" if quirks.short_tool_ids else r"[\w.:-]{1,40}"
         self.lists_every_model = quirks.lists_every_model
+        # No token is shorter than a byte.
+        self.embedding_batch_bytes = quirks.embedding_tokens or self.embedding_batch_bytes
 
     def quirks(self) -> Quirks:
         return convert(dict(self.runtime.provider.quirks), Quirks)

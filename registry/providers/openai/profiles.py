@@ -34,6 +34,8 @@ class Quirks(Struct, frozen=True, forbid_unknown_fields=True):
     """Whether `reasoning_content` must come back with a tool call."""
     returns_reasoning_details: bool = False
     embeddings: bool = True
+    embedding_tokens: int | None = None
+    """The most that one request may hold in all its texts."""
     dimensions_name: str = "dimensions"
     lists_every_model: bool = True
     openai_models: bool = False
