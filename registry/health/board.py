@@ -16,7 +16,10 @@ from registry.core.forking import reset_after_fork
 from registry.core.observers import BreakerChanged, Observers
 from registry.core.ports import Clock
 from registry.core.refusal import Refusal
+from registry.core.request import ChatRequest
+from registry.health.affinity import Conversation
 from registry.health.breaker import State
+from registry.health.outcomes import OutcomeLog
 from registry.health.pool import Cooldown, Endpoint, Pool, ServerState
 from registry.models.entry import ModelEntry
 from registry.settings.schema import BreakerSettings
@@ -45,6 +48,7 @@ class HealthBoard:
     def __init__(self, clock: Clock, observers: Observers) -> None:
         self._clock = clock
         self._observers = observers
+        self.outcomes = OutcomeLog()
         self._lock = RLock()
         # Weak, so that state is kept for just as long as a cached route or a call refers to it.
         self._servers: WeakValueDictionary[tuple[str, str], ServerState] = WeakValueDictionary()
@@ -77,17 +81,26 @@ class HealthBoard:
         return choice if isinstance(choice, Refusal) else None
 
     def acquire(
-        self, pool: Pool, settings: BreakerSettings, tried: Collection[int], last_resort: bool
+        self,
+        pool: Pool,
+        settings: BreakerSettings,
+        tried: Collection[int],
+        last_resort: bool,
+        request: ChatRequest | None = None,
+        user_id: str | None = None,
     ) -> ServerLease | Refusal:
         now = self._clock.monotonic()
+        conversation = None
+        if len(pool.endpoints) > 1 and request and request.messages:
+            conversation = Conversation(request.messages, user_id)
         with self._lock:
-            choice = pool.choose(now, settings, tried)
+            choice = pool.choose(now, settings, tried, conversation)
             forced = isinstance(choice, Refusal)
             if isinstance(choice, Refusal):
                 if not last_resort or (position := pool.choose_probe(now)) is None:
                     return choice
                 choice = position
-            pool.take_turn()
+            pool.take_turn(choice, conversation)
             endpoint = pool.endpoints[choice]
             endpoint.server.in_flight += 1
             breaker, before = endpoint.breaker, endpoint.breaker.state

@@ -9,6 +9,7 @@ from math import ceil, inf
 from random import SystemRandom
 
 from registry.core.refusal import Refusal
+from registry.health.affinity import Affinity, Conversation
 from registry.health.breaker import Breaker
 from registry.settings.schema import BreakerSettings
 
@@ -77,9 +78,16 @@ class Pool:
         self.endpoints = endpoints
         self.credential = credential
         self._turn = SystemRandom().randrange(len(endpoints))
+        self._affinity = Affinity([each.server.url for each in endpoints])
 
-    def choose(self, now: float, settings: BreakerSettings, tried: Collection[int] = ()) -> int | Refusal:
-        """The least busy server that may be called, by its place in the runtime's list."""
+    def choose(
+        self,
+        now: float,
+        settings: BreakerSettings,
+        tried: Collection[int] = (),
+        conversation: Conversation | None = None,
+    ) -> int | Refusal:
+        """The conversation's own server or else the least busy, by its place in the runtime's list."""
         if now < self.credential.until:
             wait = self.credential.until - now
             return Refusal("quota", f"its credit is spent; trying again in {ceil(wait)} s", wait)
@@ -87,17 +95,21 @@ class Pool:
         if len(endpoints) == 1:
             return endpoints[0].refusal(now, settings) or 0
         refusals = {n: each.refusal(now, settings) for n, each in enumerate(endpoints) if n not in tried}
-        if ready := [n for n, refusal in refusals.items() if refusal is None]:
-            fewest = min(endpoints[n].server.in_flight for n in ready)
-            least_busy = [n for n in ready if endpoints[n].server.in_flight == fewest]
+        if loads := {n: endpoints[n].server.in_flight for n, refusal in refusals.items() if refusal is None}:
+            if conversation and (own := self._affinity.choose(conversation, loads)) is not None:
+                return own
+            fewest = min(loads.values())
+            least_busy = [n for n, load in loads.items() if load == fewest]
             # The process ID keeps workers that were forked from one parent out of step.
             return least_busy[(self._turn + os.getpid()) % len(least_busy)]
         waits = filter(None, refusals.values())
         return min(waits, key=lambda refusal: inf if refusal.retry_after is None else refusal.retry_after)
 
-    def take_turn(self) -> None:
+    def take_turn(self, server: int, conversation: Conversation | None) -> None:
         """Apart from `choose`, so that a check which takes nothing leaves the rotation alone."""
         self._turn += 1
+        if conversation:
+            self._affinity.remember(conversation, server)
 
     def choose_probe(self, now: float) -> int | None:
         """With every breaker open: the server that failed longest ago, unless one is being probed."""

@@ -1,0 +1,77 @@
+"""Keeps a conversation on the server of a pool that has its prompt cached."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from hashlib import sha256
+
+from registry.core.messages import Message
+
+REMEMBERED_TURNS = 10_000
+SHORT_PROMPT_CHARACTERS = 200
+"""A prompt this short takes no time to read again."""
+_ATTACHMENT_SAMPLE = 4096
+
+
+class Conversation:
+    """What a request's own messages tell about the conversation that it belongs to."""
+
+    __slots__ = ("history", "key", "previous_turn", "short", "turn")
+
+    def __init__(self, messages: Sequence[Message], user_id: str | None) -> None:
+        asked = next((n for n, message in enumerate(messages) if message.role == "user"), 0)
+        answers = [n for n in range(asked + 1, len(messages)) if messages[n].role == "assistant"]
+        opening = [_identity(message) for message in messages[: answers[0] if answers else None]]
+        self.key = _digest(str(user_id), *opening)
+        """The same for every turn, in every process."""
+        self.turn = hash((self.key, len(messages), messages[-1].text))
+        self.short = not answers and sum(map(len, opening)) < SHORT_PROMPT_CHARACTERS
+        self.previous_turn: int | None = None
+        self.history: int | None = None
+        """All up to the last answer. An opening turn has none."""
+        if answers:
+            self.previous_turn = hash((self.key, answers[-1], messages[answers[-1] - 1].text))
+            self.history = hash((self.previous_turn, messages[answers[-1]].text))
+
+
+class Affinity:
+    """Chooses a conversation's server by rendezvous hashing, with a bound on that server's load."""
+
+    def __init__(self, urls: Sequence[str]) -> None:
+        self._urls = [url.encode() for url in urls]
+        self._served: OrderedDict[int | None, int] = OrderedDict()
+        """Where this process sent recent turns, so that a conversation which had to move is found again."""
+
+    def choose(self, conversation: Conversation, loads: Mapping[int, int]) -> int | None:
+        """`loads` has the calls in flight on each usable server. `None` where any server would do."""
+        served, fewest = self._served, min(loads.values())
+        if conversation.short and conversation.turn in served:
+            return None  # Or every conversation that opens with "Hello" would share one server.
+        # A history that was continued before is a template, such as a prompt with examples.
+        follows_up = conversation.history is not None and conversation.history not in served
+        # A cached prompt is worth a short queue. An opening turn has none, and leaves no server idle.
+        most = 2 * fewest + 2 if follows_up else fewest * 1.25
+        willing = [server for server, load in loads.items() if load <= most]
+        if (last := served.get(conversation.previous_turn)) in willing:
+            return last
+        return max(willing, key=lambda server: sha256(conversation.key + self._urls[server]).digest())
+
+    def remember(self, conversation: Conversation, server: int) -> None:
+        for mark in filter(None, (conversation.turn, conversation.history)):
+            self._served[mark] = server
+            self._served.move_to_end(mark)
+            if len(self._served) > 2 * REMEMBERED_TURNS:
+                self._served.popitem(last=False)
+
+
+def _identity(message: Message) -> str:
+    """Of an attachment only the end, which tells scans of one form apart at no cost."""
+    if isinstance(message.content, str):
+        return message.content
+    attached = [image.data or image.url for image in message.images] + [d.data for d in message.documents]
+    return message.text + "".join([content[-_ATTACHMENT_SAMPLE:] for content in attached])
+
+
+def _digest(*texts: str) -> bytes:
+    return sha256("\0".join(texts).encode(errors="replace")).digest()
