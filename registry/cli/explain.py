@@ -61,10 +61,19 @@ def command(invocation: Invocation, words: tuple[str, ...], context: ExecutionCo
         terminal.styled((chosen, "bold green") if chosen else ("No model", "bold red"), " would answer."),
         *terminal.section("Candidates, in order", _candidates(explanation)),
         *(terminal.section("Canary", terminal.styled(explanation.canary)) if explanation.canary else ()),
+        *_routing(explanation),
         *terminal.section("Policy", terminal.table(("", ""), _policy(explanation.policy))),
         *exits_section(explanation.exits, "Ways for this prompt to leave the premises"),
         *terminal.section("Settings", *_origins(configuration, settings)),
     )
+
+
+def _routing(explanation: Explanation) -> list[RenderableType]:
+    score, threshold = explanation.routing_score, explanation.routing_threshold
+    if score is None or threshold is None:
+        return []
+    words = f"Its score is {score:.3f}. From the threshold of {threshold:.3f} up, a prompt goes to layer 2."
+    return terminal.section("Learned policy", terminal.styled(words))
 
 
 def _candidates(explanation: Explanation) -> RenderableType:

@@ -38,7 +38,7 @@ def command(invocation: Invocation) -> None:
         findings = look_around(app, environ)
     file.parent.mkdir(parents=True, exist_ok=True)
     with file.open("x", encoding="utf-8") as stream:
-        stream.write(starter_file(findings))
+        stream.write(starter_file(findings, Path.cwd()))
     _report(
         findings,
         file,

@@ -6,18 +6,20 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from registry.container import RegistryContainer
 from registry.core.errors import ProviderError
+from registry.core.ids import new_id
 from registry.core.runtime import Runtime
 from registry.models.snapshot import Snapshot
 from registry.providers import presets
 
 _FIRST_PULL = "qwen2.5:7b"
 _CLOUD_LAYERS = {
-    "openai": ("gpt-4o-mini", "gpt-4o"),
-    "anthropic": ("claude-haiku-4-5", "claude-sonnet-4-5"),
-    "gemini": ("gemini-2.5-flash", "gemini-2.5-pro"),
+    "openai": ("gpt-5.4-mini", "gpt-6.2-sol"),
+    "anthropic": ("claude-haiku-5-5", "claude-sonnet-5-6"),
+    "gemini": ("gemini-3.5-flash-lite", "gemini-3.8-flash"),
 }
 _SIZE = re.compile(r"(?<![\d.])(?:(\d{1,3})x)?(\d{1,5}(?:\.\d+)?)([mb])(?![a-z])", re.IGNORECASE)
 _USUAL_BILLIONS = 7.0
@@ -68,15 +70,19 @@ def look_around(container: RegistryContainer, environ: Mapping[str, str]) -> Fin
     return Findings(ollama, reached, [_on_ollama(snapshot, name) for name in sorted(names, key=_size)], keys)
 
 
-def starter_file(findings: Findings) -> str:
-    return "\n".join(_lines(findings)) + "\n"
+def starter_file(findings: Findings, folder: Path) -> str:
+    # Two projects in folders of one name must not share a budget.
+    name = "-".join([*re.findall(r"[a-z0-9]+", folder.name.lower()), new_id()[:6]])
+    return "\n".join(_lines(findings, _quoted(name))) + "\n"
 
 
-def _lines(findings: Findings) -> Iterator[str]:
+def _lines(findings: Findings, name: str) -> Iterator[str]:
     fast, strong = findings.layers
     on_ollama = bool(findings.local_models) or not findings.cloud
     yield "# `modelreg check` tests this file, and `modelreg explain` shows what it does."
     yield "# A running application follows edits within two seconds.\n"
+    yield "# Names this application's budgets and ledger, so that they stay the same wherever it is deployed."
+    yield f"application-name: {name}\n"
     if on_ollama and findings.ollama.local:
         yield "# No prompt leaves your machines. Remove this line to use a cloud model."
         yield "local-only: true\n"

@@ -65,6 +65,8 @@ class BudgetReached(Struct, frozen=True):
     percent: int
     spent_usd: Decimal
     budget_usd: Decimal
+    day: str | None = None
+    """For a daily budget, as `2026-12-31`."""
 
 
 class CallFinished(CallEvent, frozen=True):

@@ -149,6 +149,8 @@ class DynamicModelRegistry:
     def _load(self) -> Snapshot:
         snapshot = Snapshot(self._source.load(), self._providers, self._application_catalog())
         self._validate(snapshot)
+        for note in snapshot.configuration.notes:
+            log.warning("%s", note)
         for descriptor in self._registered.values():
             snapshot.register(descriptor)
         for model_id in self._unavailable & snapshot.entries.keys():

@@ -164,7 +164,8 @@ class _Resolver:
         if not texts and self._provider.base_url and self._is_the_providers_own and not said_local_of_a_cloud:
             location = self._cloud["location"]
             prefix = "" if location == "global" else f"{location}-"
-            texts = [self._provider.base_url.format(location_prefix=prefix, **self._cloud)]
+            template = self._provider.location_urls.get(location or "", self._provider.base_url)
+            texts = [template.format(location_prefix=prefix, **self._cloud)]
         try:
             return list(dict.fromkeys(Address.parse(text, self._provider) for text in texts))
         except ValueError as error:

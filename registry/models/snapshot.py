@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from datetime import UTC, tzinfo
 from functools import lru_cache
+from typing import TYPE_CHECKING
 from zoneinfo import ZoneInfo
 
 from msgspec import structs
@@ -16,12 +17,16 @@ from registry.core.errors import did_you_mean
 from registry.core.money import to_nanos
 from registry.models.entries import EntryFactory
 from registry.models.entry import ModelEntry
+from registry.models.policies import cascade_policies, routing_policy
 from registry.models.references import check_references
 from registry.models.runtime_catalog import LlmRuntimeCatalog, bean_of, primary_of
 from registry.models.runtimes import Providers, Runtimes
-from registry.models.tiers import Tiers, tier_path
+from registry.models.tiers import Tier, Tiers, tier_path
 from registry.settings.configuration import Configuration
 from registry.settings.problems import near_miss
+
+if TYPE_CHECKING:
+    from registry.routing.policy import Policy
 
 REMEMBERED_NAMES = 1024
 """How many names that requests brought, and that the configuration lacks, are kept ready."""
@@ -59,6 +64,11 @@ class Snapshot:
         embedding = primary_of([binding for binding in self.bindings if binding.type == "embedding"])
         self.default_embedding_model = embedding.canonical_id() if embedding else None
         check_references(self)
+        self.routing_policy = routing_policy(configuration, self.tiers)
+        self._cascades = cascade_policies(configuration, self.tiers)
+
+    def cascade_policy(self, tier: Tier) -> Policy | None:
+        return self._cascades.get(tier.id)
 
     @property
     def bindings(self) -> list[LlmRuntimeBinding]:

@@ -1,4 +1,4 @@
-"""The tier of a request that names neither tier nor model: by the words of its prompt."""
+"""The tier of a request that names neither tier nor model: by a learned policy, or by its words."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class AutomaticRouter:
         )
 
     def is_on(self, snapshot: Snapshot) -> bool:
-        return snapshot.settings.intent_routing.enabled
+        return snapshot.settings.intent_routing.enabled or snapshot.routing_policy is not None
 
     def route(self, snapshot: Snapshot, request: ChatRequest) -> AutomaticRoute:
         last = self._route_of(snapshot, request.prompt)
@@ -42,5 +42,11 @@ class AutomaticRouter:
         return last
 
     def _route_of(self, snapshot: Snapshot, prompt: str) -> AutomaticRoute:
-        intent = (self._classifier or self._rules(snapshot)).classify(prompt)
-        return AutomaticRoute(intent.tier, f"intent:{intent.name}")
+        policy = snapshot.routing_policy
+        if policy is None or snapshot.settings.intent_routing.enabled:
+            intent = (self._classifier or self._rules(snapshot)).classify(prompt)
+            # A policy knows only the two layers, so it does not overrule an intent with a tier of its own.
+            if policy is None or isinstance(snapshot.tiers.resolve(intent.tier), str):
+                return AutomaticRoute(intent.tier, f"intent:{intent.name}")
+        score = policy.score(prompt)
+        return AutomaticRoute(2 if policy.needs_strong(score) else 1, "routing_policy", score)

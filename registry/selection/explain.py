@@ -52,6 +52,8 @@ class Explanation(Struct, frozen=True):
     candidates: list[ExplainedCandidate]
     exits: list[Exit]
     canary: str | None
+    routing_score: float | None
+    routing_threshold: float | None
 
 
 class Explainer:
@@ -83,12 +85,15 @@ class Explainer:
         tier, may_draw = plan.tier, plan.group is not None and context.user_id is None
         canary = tier.settings.canary if tier and may_draw else None
         widest = make_plan(plan.snapshot, plan.selection._replace(canary=True)) if canary else plan
+        policy = plan.snapshot.routing_policy
         return Explanation(
             plan.selection.tier,
             plan.policy,
             explained,
             _exits_of("this request", widest),
             f"{canary.model} gets {canary.percent:g}% of calls without a user." if canary else None,
+            plan.routing_score,
+            policy.threshold if policy and plan.routing_score is not None else None,
         )
 
 

@@ -22,6 +22,11 @@ _OUTCOME_KEYS = (
     "modelSelectionFailure",
     "routingScore",
     "cacheHit",
+    "escalatedFrom",
+    "escalationReason",
+    "escalationRefused",
+    "hedged",
+    "trimmedMessages",
     "safeModeReplacements",
     "streamSeams",
     "streamRestarts",
@@ -70,9 +75,7 @@ def describe(plan: Plan, chosen: Candidate | None, setbacks: Mapping[Candidate, 
     return outcome
 
 
-def write_outcome(
-    context: ExecutionContext, outcome: Mapping[str, Any], snapshot: Snapshot | None = None
-) -> None:
+def write_outcome(context: ExecutionContext, outcome: Mapping[str, Any], snapshot: Snapshot) -> None:
     metadata, update = context.metadata, outcome
     if metadata:
         before, update, displaced = dict(metadata), dict(outcome), {}
@@ -95,7 +98,7 @@ def write_outcome(
             metadata.pop(key, None)
 
 
-def _callers_own(metadata: Mapping[str, Any], key: str, snapshot: Snapshot | None) -> object:
+def _callers_own(metadata: Mapping[str, Any], key: str, snapshot: Snapshot) -> object:
     """The value under `key`, unless selection wrote it. The keys beside it tell, however they were copied."""
     value = metadata[key]
     match metadata.get(_DISPLACED):
@@ -111,7 +114,7 @@ def _callers_own(metadata: Mapping[str, Any], key: str, snapshot: Snapshot | Non
     )
     match metadata.get("modelSelectionCandidates"):
         case [first, *_] if (
-            led and snapshot and isinstance(value, str) and first not in (value, snapshot.resolve(value).id)
+            led and isinstance(value, str) and first not in (value, snapshot.resolve(value).id)
         ):
             return value
     return None

@@ -32,6 +32,8 @@ class Configuration:
     """For each value and each section above one: `application.yml:12`, a variable's name, or `code`."""
     environ: Mapping[str, str] = field(default_factory=dict, repr=False)
     """The process's variables over those of `.env`."""
+    notes: tuple[str, ...] = ()
+    """What in a Spring file bears on the choice of model, and was not followed."""
 
     def origin(self, *path: str) -> str:
         return nearest_origin(self.origins, path)

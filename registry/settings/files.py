@@ -33,7 +33,31 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_documents(path: Path) -> list[Node]:
-    return _parse(read_bytes(path), path.name)
+    return (_parse_properties if path.suffix.lower() == ".properties" else _parse)(
+        read_bytes(path), path.name
+    )
+
+
+def _parse_properties(data: bytes, name: str) -> list[Node]:
+    """As Spring reads them: a repeated key's last value holds, and `#---` begins another document."""
+    import javaproperties
+
+    documents: list[dict[str, Node]] = [{}]
+    line = 1
+    try:
+        for element in javaproperties.parse(data.decode("utf-8-sig", errors="replace")):
+            if isinstance(element, javaproperties.KeyValue):
+                if len(element.key) > MAX_KEY_LENGTH or "\0" in element.key:
+                    raise ValueError
+                documents[-1][element.key] = Node(element.value.strip() or None, name, line)
+            elif element.source.strip() in ("#---", "!---"):
+                documents.append({})
+            line += len(element.source.splitlines())
+    except ValueError:
+        raise ConfigError(
+            f"{name}:{line}: not a line of key=value in UTF-8, or has a broken \\u escape."
+        ) from None
+    return [Node(Pairs(document.items()), name, 1) for document in documents if document]
 
 
 def _parse(data: bytes, name: str) -> list[Node]:

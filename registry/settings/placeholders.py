@@ -1,9 +1,9 @@
-"""`${NAME}` and `${NAME:default}`, filled from variables or from other keys of the files."""
+"""`${NAME}` and `${NAME:default}`, from variables or other keys; and `${file:PATH}`, from that file."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
 from registry.settings.nodes import Node, leaves
@@ -21,7 +21,13 @@ _BRACE = re.compile(r"[{}]")
 class Placeholders:
     """Expands `${NAME:default}` in values."""
 
-    def __init__(self, environ: Mapping[str, str], documents: Sequence[Node]) -> None:
+    def __init__(
+        self,
+        environ: Mapping[str, str],
+        documents: Sequence[Node],
+        read_file: Callable[[str], str] | None = None,
+    ) -> None:
+        self._read_file = read_file
         self._environ = environ
         self._documents = documents
         self._expanded: dict[str, str] = {}
@@ -62,6 +68,8 @@ class Placeholders:
     def _value(self, placeholder: str, depth: int) -> str:
         name, has_default, default = placeholder.partition(":")
         name = name.strip()
+        if name == "file" and has_default and self._read_file:
+            return self._read_file(self._fill(default, depth + 1).strip())
         if re.match(r"-(?!\d)", default):
             raise UnusableValueError("has a shell's ${NAME:-default}. Write ${NAME:default}.")
         value = self._look_up(name, depth)

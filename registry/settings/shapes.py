@@ -33,7 +33,6 @@ class Shape(Struct, frozen=True):
     """The setting that a Spring path stands for."""
     priority: int = 0
     """Decides between different keys for one setting in one document."""
-    suffix: str = ""
 
     @property
     def item(self) -> Shape:

@@ -4,27 +4,33 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from registry.core.errors import ConfigError
 from registry.settings.binder import Binder
 from registry.settings.configuration import Configuration
-from registry.settings.files import read_documents
+from registry.settings.files import read_bytes, read_documents
 from registry.settings.nodes import Node, from_python, leaves
 from registry.settings.placeholders import Placeholders
-from registry.settings.problems import Problems
+from registry.settings.problems import Problems, UnusableValueError
 from registry.settings.profiles import DEFAULT, Profiles, split_names
 from registry.settings.spring import is_spring, root_shape
+from registry.settings.spring_models import unread_keys
 from registry.settings.values import LayeredSource
 from registry.settings.variable_binder import VariableBinder
 from registry.settings.variables import Variables, latest
 
-_SUFFIXES = (".yml", ".yaml")
-USUAL_FILES = tuple(f"{folder}application{suffix}" for folder in ("config/", "") for suffix in _SUFFIXES)
+_SUFFIXES = (".yml", ".yaml", ".properties")
+USUAL_FILES = tuple(
+    f"{folder}application{suffix}"
+    for suffixes in (_SUFFIXES[:2], _SUFFIXES[2:])
+    for folder in ("config/", "")
+    for suffix in suffixes
+)
 
 
 class FileStamp(NamedTuple):
@@ -88,7 +94,9 @@ class ConfigSource:
 
         binder = Binder(Problems())
         project = _project_of(file) if file else self._directory
-        source = LayeredSource(binder, Placeholders(environ, active), self._directory, project)
+        source = LayeredSource(
+            binder, Placeholders(environ, active, partial(self._secret, project)), self._directory, project
+        )
         root = root_shape(shared=is_spring(documents))
         for document in active:
             binder.next_source()
@@ -111,7 +119,19 @@ class ConfigSource:
             raise ConfigError(
                 f"{server.origin}: set MODELREG_MODEL too, to the model that this server should run."
             )
-        return Configuration(settings, file, profiles, source.origins, environ)
+        policies = (settings.routing, *(tier.escalate for tier in settings.all_tiers.values()))
+        self._watch(Path(each.policy) for each in policies if each and each.policy)
+        notes = (*source.notes, *unread_keys(active, settings), *_unread_twins(file, documents))
+        return Configuration(settings, file, profiles, source.origins, environ, notes)
+
+    def _secret(self, project: Path, name: str) -> str:
+        """Without the space around it, as pydantic-settings reads a secret. A rotated one is reloaded."""
+        path = project / name
+        self._watch([path])
+        try:
+            return read_bytes(path).decode("utf-8-sig").strip()
+        except (ConfigError, UnicodeDecodeError):
+            raise UnusableValueError(f"needs the file {path}, which can't be read as UTF-8 text.") from None
 
     def _locate(self) -> tuple[Path | None, list[Variables]]:
         """The main file, and the sources of variables from weakest to strongest."""
@@ -180,6 +200,13 @@ class ConfigSource:
         paths = list(paths)
         self._watched = tuple(dict.fromkeys((*self._watched, *paths)))
         return [path for path in paths if os.path.lexists(path)]
+
+
+def _unread_twins(file: Path | None, documents: list[Node]) -> Iterator[str]:
+    """Spring merges application.yml with application.properties."""
+    for suffix in _SUFFIXES if file and is_spring(documents) else ():
+        if file and (twin := file.with_suffix(suffix)) != file and _stamp(twin):
+            yield f"{twin.name} is not read, though Spring would merge it with {file.name}."
 
 
 def _project_of(file: Path) -> Path:

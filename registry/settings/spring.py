@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -11,19 +13,83 @@ from registry.settings.configuration import KeyPath
 from registry.settings.nodes import Node, Pairs, leaves
 from registry.settings.shapes import Shape, relaxed, settings_shape, split_key
 
-CONTEXA_MODEL: KeyPath = ("contexa", "llm", "chat", "ollama", "model")
-BINDINGS: dict[KeyPath, str] = {
-    CONTEXA_MODEL: "ollama",
-    **{
-        ("spring", "ai", name, "chat", "options", "model"): name for name in ("ollama", "openai", "anthropic")
-    },
-}
-"""Each path that names a model, with the runtime that serves it."""
+
+class SpringProvider(NamedTuple):
+    """One of Spring AI's model starters that modelreg can stand in for."""
+
+    keys: KeyPath
+    """Under `spring.ai`."""
+    runtime: str
+    selector: str
+    """Its name in `spring.ai.model.chat`."""
+
+
+PROVIDERS = (
+    SpringProvider(("ollama",), "ollama", "ollama"),
+    SpringProvider(("openai",), "openai", "openai"),
+    SpringProvider(("openai_sdk",), "openai", "openai-sdk"),
+    SpringProvider(("anthropic",), "anthropic", "anthropic"),
+    SpringProvider(("azure", "openai"), "azure", "azure-openai"),
+    SpringProvider(("mistralai",), "mistral", "mistral"),
+    SpringProvider(("deepseek",), "deepseek", "deepseek"),
+    SpringProvider(("google", "genai"), "gemini", "google-genai"),
+    SpringProvider(("vertex", "ai", "gemini"), "vertex", "vertexai"),
+    SpringProvider(("bedrock", "converse"), "bedrock", "bedrock-converse"),
+)
+CONNECTION_KEYS = ("base_url", "endpoint", "api_key", "project_id", "location")
+MODEL_KEYS: tuple[KeyPath, ...] = (
+    *((*under, key) for key in ("deployment_name", "model") for under in ((), ("options",))),
+    ("text", "model"),
+    ("text", "options", "model"),
+)
+"""Under `chat` or `embedding`: Spring AI 2's, and version 1's with `options`."""
+CONTEXA_OLLAMA: KeyPath = ("contexa", "llm", "chat", "ollama")
+BEDROCK_REGION: KeyPath = ("spring", "ai", "bedrock", "aws", "region")
+
+
+def selectors(kind: str) -> tuple[KeyPath, ...]:
+    """The keys that say which provider serves `chat` or `embedding`. The first that is set decides."""
+    return (
+        ("contexa", "llm", "selection", kind, "priority"),
+        ("contexa", "llm", f"{kind}_model_priority"),
+        ("spring", "ai", "model", kind),
+    )
+
+
+@cache
+def model_paths() -> tuple[KeyPath, ...]:
+    """Every Spring key that `spring_models` reads."""
+    use_keys = (
+        *MODEL_KEYS,
+        *((key,) for key in (*CONNECTION_KEYS, "enabled", "completions_path", "embeddings_path")),
+    )
+    of_a_provider = (
+        *((key,) for key in (*CONNECTION_KEYS, "model")),
+        *((kind, *key) for kind in ("chat", "embedding") for key in use_keys),
+    )
+    return (
+        *(("spring", "ai", *provider.keys, *key) for provider in PROVIDERS for key in of_a_provider),
+        *selectors("chat"),
+        *selectors("embedding"),
+        (*CONTEXA_OLLAMA, "model"),
+        (*CONTEXA_OLLAMA, "base_url"),
+        BEDROCK_REGION,
+    )
+
 
 _BOOT_ROOTS = ("server", "logging", "management")
 _PROFILE_KEYS = ("spring.profiles", "spring.config.activate")
 _GUARDED = ("security", "layer1", "layer2", "model", "base_url", "timeout_ms")
-_GUARDED_ROOTS = ("local_only", "monthly_usd", "layer1", "layer2", "default_model", "runtimes")
+_GUARDED_ROOTS = (
+    "local_only",
+    "monthly_usd",
+    "daily_usd",
+    "identifiers",
+    "layer1",
+    "layer2",
+    "default_model",
+    "runtimes",
+)
 
 
 def properties(document: Node, *roots: str) -> Iterator[tuple[str, Node]]:
@@ -47,11 +113,11 @@ def is_spring(documents: Iterable[Node]) -> bool:
 def root_shape(*, shared: bool) -> Shape:
     """Our keys and Spring's. `shared` says that other programs' keys stand beside them."""
     own = settings_shape()
-    fields = {**own.fields, "spring": _spring(), "contexa": _contexa()}
+    fields = {**own.fields, "spring": _spring(), "contexa": _route("contexa", *_tree(("contexa",)))}
     if not shared:
         return replace(own, fields=fields)
     # An application may well have sections of its own with these names.
-    for name in ("gateway", "options", "breaker"):
+    for name in ("gateway", "options", "breaker", "cache", "routing"):
         fields[name] = _tolerant(fields[name], (name,), deep=False)
     return replace(own, fields=fields, guarded=_GUARDED_ROOTS)
 
@@ -66,40 +132,32 @@ def _spring() -> Shape:
     security = _route(
         "security", *(_tolerant(layer, (layer.name,)) for layer in layers), _route("tiered", *timeouts)
     )
-    providers = (
-        _route(
-            name,
-            *_connection(name, priority=-3),
-            _route("chat", *_connection(name, priority=-2), _route("options", _model("spring", "ai", name))),
-        )
-        for name in ("ollama", "openai", "anthropic")
-    )
     name = Shape("text", "name", target=("application_name",), priority=-1)
-    security = replace(security, guarded=("layer1", "layer2", "local_only", "monthly_usd"))
-    return _route("spring", _route("application", name), _route("ai", security, *providers))
+    security = replace(security, guarded=("layer1", "layer2", "local_only", "monthly_usd", "daily_usd"))
+    return _route("spring", _route("application", name), _route("ai", security, *_tree(("spring", "ai"))))
 
 
-def _contexa() -> Shape:
-    address, _ = _connection("ollama", priority=-1)
-    model = Shape("text", "model", target=CONTEXA_MODEL, priority=-1)
-    return _route("contexa", _route("llm", _route("chat", _route("ollama", address, model))))
-
-
-def _model(*prefix: str) -> Shape:
-    return Shape("text", "model", target=(*prefix, "chat", "options", "model"))
-
-
-def _connection(runtime: str, priority: int) -> tuple[Shape, Shape]:
-    fields = settings_shape().fields["runtimes"].item.fields
-    address, key = (
-        replace(field, target=("runtimes", runtime, field.name), priority=priority)
-        for field in (fields["baseurl"], fields["apikey"])
-    )
-    return replace(address, suffix="/v1" if runtime == "openai" else ""), key
+def _tree(prefix: KeyPath, paths: Sequence[KeyPath] | None = None) -> Iterator[Shape]:
+    """The shapes of the keys under `prefix`. Each is kept at its own path, for `spring_models` to read."""
+    children: defaultdict[KeyPath, list[KeyPath]] = defaultdict(list)
+    for path in model_paths() if paths is None else paths:
+        if path[: len(prefix)] == prefix:
+            children[path[: len(prefix) + 1]].append(path)
+    for child, below in children.items():
+        if below != [child]:
+            yield _route(child[-1], *_tree(child, below))
+        elif child[-1] == "base_url" or child[-1].endswith("priority"):
+            yield Shape("list", child[-1], items=Shape("text"), target=child)
+        else:
+            yield Shape("text", child[-1], target=child)
 
 
 def _route(name: str, *fields: Shape) -> Shape:
-    guarded = tuple(field.name for field in fields if field.name in _GUARDED)
+    guarded = tuple(
+        field.name
+        for field in fields
+        if field.name in _GUARDED and not (field.name == "model" and field.fields)
+    )
     return Shape("section", name, {relaxed(field.name): field for field in fields}, guarded=guarded)
 
 

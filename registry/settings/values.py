@@ -21,7 +21,7 @@ from registry.settings.placeholders import Placeholders
 from registry.settings.problems import UnusableValueError
 from registry.settings.schema import Settings, loading_from
 from registry.settings.shapes import Shape
-from registry.settings.spring import BINDINGS, CONTEXA_MODEL
+from registry.settings.spring_models import SpringModels
 
 _UNSET: Any = object()
 _LAYERS: tuple[KeyPath, ...] = (("layer1",), ("layer2",))
@@ -43,6 +43,7 @@ class LayeredSource(PydanticBaseSettingsSource):
     def __init__(self, binder: Binder, placeholders: Placeholders, directory: Path, project: Path) -> None:
         super().__init__(Settings)
         self.origins: dict[KeyPath, str] = {}
+        self.notes: list[str] = []
         self._binder = binder
         self._problems = binder.problems
         self._placeholders = placeholders
@@ -79,17 +80,11 @@ class LayeredSource(PydanticBaseSettingsSource):
         return self().get(field_name), field_name, False
 
     def __call__(self) -> dict[str, Any]:
-        assignments = dict(self._binder.assignments)
-        if CONTEXA_MODEL in assignments:
-            assignments["default_model",] = [
-                *assignments.get(("default_model",), ()),
-                *assignments[CONTEXA_MODEL],
-            ]
+        assignments = {path: list(rivals) for path, rivals in self._binder.assignments.items()}
+        spring = SpringModels(assignments, self._value, self._problems)
+        spring.translate()
+        self.notes = spring.notes
         winners = {path: won for path, rivals in assignments.items() if (won := self._winner(rivals, path))}
-        for path, runtime in BINDINGS.items():
-            if path in winners:
-                assignment, model = winners.pop(path)
-                winners.setdefault(("models", model, "runtime"), (assignment, runtime))
         for tier in dict.fromkeys([*_LAYERS, *(path[:2] for path in winners if path[0] == "tiers")]):
             self._settle_backups(winners, tier)
         values = _Unprinted()
@@ -166,8 +161,6 @@ class LayeredSource(PydanticBaseSettingsSource):
                 [part.strip(" \"'") for part in text[1:-1].split(",")] if is_bracketed else text.split(",")
             )
         texts = texts if is_verbatim else [text.strip() for text in texts]
-        if shape.suffix:
-            texts = [text.rstrip("/").removesuffix(shape.suffix) + shape.suffix for text in texts if text]
         return [_typed(shape.item, text) for text in texts if text]
 
     def _json(self, node: Node) -> Any:

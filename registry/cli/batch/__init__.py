@@ -39,7 +39,9 @@ _JOB_FIELDS = (
     type=Path,
     help="The JSONL file for the results.",
 )
-@click.option("--column", metavar="NAME", default="prompt", help="The column or key that holds the prompt.")
+@click.option(
+    "--column", metavar="NAME", help="The column or key that holds the prompt. The others are then data."
+)
 @click.option(
     "--concurrency",
     type=click.IntRange(1, MAX_CONCURRENCY),
@@ -56,7 +58,7 @@ def command(
     /,
     source: Path,
     target: Path,
-    column: str,
+    column: str | None,
     concurrency: int,
     context: ExecutionContext,
     **options: Any,
@@ -64,13 +66,18 @@ def command(
     """Answer each row of a JSONL or CSV file.
 
     A row has a `prompt` or `messages`, and may have `id`, `system`, `tier`, `model` and `local_only`.
-    Run the same command again to resume, or to retry the rows that failed.
+    Run the same command again to resume, or to retry the rows that failed. With a higher --max-tokens,
+    it also redoes the rows that were cut.
     """
     terminal.show_warnings()
     container = invocation.container()
     terms = _terms(container, context)
     with lock_output(target, source) as path, Spool(source, column, path.parent) as spool:
-        output = Output(path, JobId.of(spool.digest, {**terms, **options}), spool.count)
+
+        def job_with(max_tokens: int | None) -> JobId:
+            return JobId.of(spool.digest, {**terms, **options, "max_tokens": max_tokens})
+
+        output = Output(path, job_with(options["max_tokens"]), spool.count, options["max_tokens"], job_with)
         if spool.ignored:
             terminal.note(f"Not sent to the model: {', '.join(spool.ignored)}")
         with output, Progress(output) as progress:

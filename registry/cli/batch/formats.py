@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 import re
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import TextIO
 
@@ -13,6 +13,7 @@ from registry.cli.batch.rows import Row, RowReader, decode_json
 from registry.core.errors import InvalidRequestError
 
 MAX_ROW_CHARACTERS = 16_000_000
+_MAX_LINES_ABOVE_HEADER = 100
 TABLE_SUFFIXES = (".csv", ".tsv")
 
 _TOO_LONG = f"The row is longer than {MAX_ROW_CHARACTERS:,} characters."
@@ -60,10 +61,9 @@ def _json_row(number: int, line: str, reader: RowReader) -> Row:
 
 def _table_rows(lines: Iterator[tuple[int, str]], reader: RowReader) -> Iterator[Row]:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
-    start, first = next(((number, line) for number, line in lines if line.strip(" \t\n,;")), (0, ""))
-    if not first:
+    if (found := _header(lines, reader)) is None:
         return
-    delimiter = _delimiter(start, first, reader)
+    start, first, delimiter = found
     texts, spaced = _bounded(chain([(start, first)], lines)), f"{delimiter} " in first
     records = csv.reader(texts, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     header: list[str] = []
@@ -100,13 +100,25 @@ def _bounded(lines: Iterator[tuple[int, str]]) -> Iterator[str]:
         yield line
 
 
-def _delimiter(number: int, header: str, reader: RowReader) -> str:
-    if _UNDECODED.search(header):
-        raise InvalidRequestError(f"line {number}: {_NOT_UTF8}")
-    for delimiter in ",;\t":
-        if reader.has_prompt(next(csv.reader([header], delimiter=delimiter, skipinitialspace=True))):
-            return delimiter
+def _header(lines: Iterator[tuple[int, str]], reader: RowReader) -> tuple[int, str, str] | None:
+    """The first line that names the prompt's column, with its number and its delimiter."""
+    first, delimiters = 0, ",;\t"
+    for number, line in islice(_filled(lines), _MAX_LINES_ABOVE_HEADER):
+        first = first or number
+        if _UNDECODED.search(line):
+            raise InvalidRequestError(f"line {number}: {_NOT_UTF8}")
+        if stated := re.fullmatch(r'"?sep=(.)"?[,;\t]*\n?', line, re.IGNORECASE):
+            delimiters = stated[1] + delimiters
+        for delimiter in () if _is_too_long(line) else delimiters:
+            if reader.has_prompt(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))):
+                return number, line, delimiter
+    if not first:
+        return None
     raise InvalidRequestError(
-        f"line {number}: the header has no column `{reader.column}`. "
-        "The first line must name the columns; choose the prompt's with --column."
+        f"line {first}: the header has no column `{reader.column}`. "
+        "A line at the top must name the columns; choose the prompt's with --column."
     )
+
+
+def _filled(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:
+    return ((number, line) for number, line in lines if line.strip(" \t\n,;"))

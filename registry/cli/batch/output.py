@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from decimal import Decimal
 from hashlib import sha256
 from itertools import pairwise
+from math import inf
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple, Self
 
@@ -47,12 +48,23 @@ class _Written(msgspec.Struct):
     cost: Decimal | None
     fallback: bool
     finish_reason: str | None
+    max_tokens: int | None = None
 
 
 class Output:
     """Holds at most one line for each row at every moment."""
 
-    def __init__(self, path: Path, job: JobId, rows: int) -> None:
+    def __init__(
+        self,
+        path: Path,
+        job: JobId,
+        rows: int,
+        max_tokens: int | None = None,
+        job_with: Callable[[int | None], JobId] | None = None,
+    ) -> None:
+        """`job_with` gives this job's ID under another token limit, whose rows may stand in the file too."""
+        self._max_tokens = max_tokens
+        self._job_with = job_with
         self.path = path
         self.rows = rows
         self.states = bytearray(rows + 1)
@@ -68,7 +80,8 @@ class Output:
         path.chmod(path.stat().st_mode & 0o700)
 
     def write(self, number: int, fields: dict[str, Any]) -> None:
-        line = msgspec.json.encode({"job": self._job, "row": number, **fields}) + b"\n"
+        limit = {"max_tokens": self._max_tokens} if self._max_tokens else {}
+        line = msgspec.json.encode({"job": self._job, "row": number, **fields, **limit}) + b"\n"
         self._file.write(line)
         self._file.flush()
         self._count(msgspec.json.decode(line, type=_Written), len(line))
@@ -106,22 +119,28 @@ class Output:
                     written = msgspec.json.decode(line, type=_Written)
                 except (ValueError, msgspec.DecodeError, RecursionError):
                     written = None
-                if written and written.job != self._job:
+                if written and not self._is_ours(written):
                     raise InvalidRequestError(f"{self.path} {_difference(written.job, job)}. {ELSEWHERE}")
                 if torn or not written or not 0 < written.row <= self.rows or self.states[written.row]:
                     what = f"was changed at line {number}" if number > 1 else "holds something else"
                     raise InvalidRequestError(f"{self.path} {what}. {ELSEWHERE}")
                 self._count(written, len(line))
 
+    def _is_ours(self, written: _Written) -> bool:
+        return written.job == self._job or bool(
+            self._job_with and written.job == str(self._job_with(written.max_tokens))
+        )
+
     def _count(self, written: _Written, size: int) -> None:
-        failed = written.error is not None
+        limit = written.max_tokens if written.finish_reason == "length" else None
+        failed = written.error is not None or (limit is not None and limit < (self._max_tokens or inf))
         self.states[written.row] = FAILED if failed else ANSWERED
         self._offsets[written.row] = self._size
         self._size += size
         self.failed += failed
         self.answered += not failed
         self.fallbacks += written.fallback
-        self.cut_off += written.finish_reason == "length"
+        self.cut_off += written.finish_reason == "length" and not failed
         self.unpriced += written.cost is None and not failed
         self.cost += written.cost or 0
 

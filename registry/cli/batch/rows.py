@@ -40,10 +40,11 @@ class Row(msgspec.Struct, frozen=True, array_like=True):
         return (Message("system", instructions), *messages) if instructions else messages
 
     def context(self, job: ExecutionContext) -> ExecutionContext:
+        """It may choose its own tier or model, and stays under the rules of the job's."""
+        own = replace(job, preferred_model=self.model or job.preferred_model, local_only=self.local_only)
         if self.tier:
-            job = replace(job, tier=self.tier, analysis_level=None, security_task_type=None)
-        model = self.model or job.preferred_model
-        return replace(job, preferred_model=model, local_only=job.local_only or self.local_only)
+            own = replace(own, tier=self.tier, analysis_level=None, security_task_type=None)
+        return own.within(job, keep_tier_rules=bool(self.tier or self.model))
 
 
 @lru_cache(1024)
@@ -61,11 +62,15 @@ def _looks_like_the_guard(key: str) -> bool:
 class RowReader:
     """Turns the named fields of one record into a `Row`."""
 
-    def __init__(self, column: str) -> None:
-        self.column = column
+    def __init__(self, column: str | None) -> None:
+        """A file with its own `column` is somebody's export, where Tier or System mean other things."""
+        self.column = column or "prompt"
+        fields = FIELDS if column is None else ("id", "localonly")
         self.ignored: dict[str, None] = {}
         """The first few keys that mean nothing here."""
-        self._meanings = {name: name for name in FIELDS if name != "prompt"} | {field_name(column): "prompt"}
+        self._meanings = {name: name for name in fields if name != "prompt"} | {
+            field_name(self.column): "prompt"
+        }
 
     def has_prompt(self, keys: Iterable[str]) -> bool:
         return any(self._meanings.get(field_name(key)) in ("prompt", "messages") for key in keys)

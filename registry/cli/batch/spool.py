@@ -18,7 +18,7 @@ from registry.core.errors import InvalidRequestError
 class Spool:
     """A checked copy of the input on disk, so that memory does not grow with its size."""
 
-    def __init__(self, source: Path, column: str, folder: Path) -> None:
+    def __init__(self, source: Path, column: str | None, folder: Path) -> None:
         """Nameless, in `folder`: the system's temporary one may be memory, or less guarded."""
         self._file = TemporaryFile(dir=folder)  # noqa: SIM115 - closed by __exit__
         self.count = 0

@@ -1,0 +1,235 @@
+"""Turns Spring AI's and Contexa's keys into modelreg's models, runtimes and defaults."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+from msgspec.structs import replace
+
+from registry.settings.binder import Assignment
+from registry.settings.configuration import KeyPath
+from registry.settings.nodes import Node
+from registry.settings.problems import Problems, UnusableValueError, shown
+from registry.settings.schema import Settings
+from registry.settings.shapes import kebab, relaxed, settings_shape
+from registry.settings.spring import (
+    BEDROCK_REGION,
+    CONTEXA_OLLAMA,
+    MODEL_KEYS,
+    PROVIDERS,
+    SpringProvider,
+    model_paths,
+    properties,
+    selectors,
+)
+
+_DECIDES = re.compile(
+    r"spring\.config\.import.*"
+    r"|(spring\.ai|contexa\.llm)\.(?!security\.|mcp\.|vectorstore\.)(?!.*\b(image|audio|moderation|ocr|rerank)\b)"
+    r"(.*\.)?(model|baseurl|endpoint|apiendpoint|url|deploymentname|completionspath)"
+)
+_ENDINGS = {
+    "chat": ("completions_path", "/chat/completions"),
+    "embedding": ("embeddings_path", "/embeddings"),
+}
+
+
+class _Found(NamedTuple):
+    path: KeyPath
+    assignment: Assignment
+    value: Any
+    """`None` where its placeholder cannot be filled."""
+
+    def __str__(self) -> str:
+        return f"{self.assignment.node.origin}: {'.'.join(map(kebab, self.path))}"
+
+
+class SpringModels:
+    """Adds to `assignments` what Spring's keys mean. modelreg's own keys in the same source still win."""
+
+    def __init__(
+        self,
+        assignments: dict[KeyPath, list[Assignment]],
+        value_of: Callable[[Assignment, KeyPath], Any],
+        problems: Problems,
+    ) -> None:
+        self._ours = assignments
+        self._theirs = {
+            path: assignments.pop(path) for path in list(assignments) if path[0] in ("spring", "contexa")
+        }
+        self._value_of = value_of
+        self._problems = problems
+        self._has_tiers = any(
+            path[0] in ("layer1", "layer2", "tiers", "default_model") for path in assignments
+        )
+        self.notes: list[str] = []
+
+    def translate(self) -> None:
+        if not self._theirs:
+            return
+        chats: dict[SpringProvider, _Found] = {}
+        embedders: dict[SpringProvider, _Found] = {}
+        for provider in PROVIDERS:
+            self._connect(provider, "chat", self._runtime_of(provider))
+            for kind, found in (("chat", chats), ("embedding", embedders)):
+                if model := self._add_model(provider, kind):
+                    found[provider] = model
+        if address := self._first((*CONTEXA_OLLAMA, "base_url")):
+            self._set(("runtimes", "ollama", "base_url"), address, address.value or [], priority=-1)
+        if (own := self._first((*CONTEXA_OLLAMA, "model"), needed=True)) and own.value:
+            self._set(("models", own.value, "runtime"), own, "ollama")
+            chats[PROVIDERS[0]] = own
+        if default := self._chosen("chat", chats) or (own if own and own.value else None):
+            self._set(("default_model",), default, default.value, priority=-1)
+        if embedder := self._chosen("embedding", embedders):
+            self._set(("models", embedder.value, "primary"), embedder, "true")
+
+    def _add_model(self, provider: SpringProvider, kind: str) -> _Found | None:
+        root = ("spring", "ai", *provider.keys)
+        enabled = self._first((*root, kind, "enabled"))
+        if enabled and str(enabled.value).lower() == "false":
+            return None
+        paths = [
+            *((*root, kind, *key) for key in MODEL_KEYS),
+            *([(*root, "model")] if kind == "chat" else []),
+        ]
+        model = self._first(*paths, needed=kind == "chat")
+        if not (model and model.value):
+            return None
+        runtime = self._runtime_of(provider)
+        if kind == "embedding":
+            self._set(("models", model.value, "type"), model, kind)
+            has_own_address = any(
+                path[: len(root)] == root
+                and path[len(root) + 1 :]
+                in (("base_url",), ("api_key",), ("completions_path",), ("embeddings_path",))
+                for path in self._theirs
+            )
+            if has_own_address:
+                self._set(("runtimes", f"{runtime}-embedding", "provider"), model, runtime)
+                self._connect(provider, kind, runtime := f"{runtime}-embedding")
+        self._set(("models", model.value, "runtime"), model, runtime)
+        return model
+
+    def _runtime_of(self, provider: SpringProvider) -> str:
+        has_project = ("spring", "ai", *provider.keys, "project_id") in self._theirs
+        has_key = ("spring", "ai", *provider.keys, "api_key") in self._theirs
+        return "vertex" if provider.runtime == "gemini" and has_project and not has_key else provider.runtime
+
+    def _connect(self, provider: SpringProvider, kind: str, runtime: str) -> None:
+        root = ("spring", "ai", *provider.keys)
+        # An unset variable of any other provider only leaves that one unusable, with a note.
+        needed = kind == "chat" and provider.selector in ("ollama", "openai", "anthropic")
+
+        def setting(*keys: str) -> _Found | None:
+            return self._first(
+                *((*root, *under, key) for under in ((kind,), ()) for key in keys), needed=needed
+            )
+
+        if address := setting("base_url", "endpoint"):
+            urls = [address.value] if isinstance(address.value, str) else address.value or []
+            if provider.runtime in ("openai", "deepseek"):
+                urls = [self._api_root(url, root, kind) for url in urls]
+            self._set(("runtimes", runtime, "base_url"), address, urls)
+        if key := setting("api_key"):
+            self._set(("runtimes", runtime, "api_key"), key, key.value or "")
+        cloud = (
+            {"project": setting("project_id"), "location": setting("location")}
+            if provider.runtime in ("gemini", "vertex")
+            else {}
+        )
+        if provider.runtime == "bedrock":
+            cloud["region"] = self._first(BEDROCK_REGION)
+        for name, found in cloud.items():
+            if found and found.value:
+                self._set(("runtimes", runtime, name), found, found.value)
+
+    def _api_root(self, url: str, root: KeyPath, kind: str) -> str:
+        """Spring AI 1 adds /v1 to an address, or a path of your own. Version 2 takes the address as it is."""
+        url, (key, ending) = url.rstrip("/"), _ENDINGS[kind]
+        if (path := self._first((*root, kind, key))) and path.value:
+            whole = f"{url}/{path.value.strip('/')}"
+            if not whole.endswith(ending):
+                self._problems.add(
+                    path.assignment.node.origin, f"{kebab(key)} must end in {ending}.", path.path
+                )
+            return whole.removesuffix(ending)
+        is_version_2 = (*root, kind, "model") in self._theirs
+        return url if is_version_2 or re.search(r"/v\d", urlsplit(url).path) else f"{url}/v1"
+
+    def _chosen(self, kind: str, models: dict[SpringProvider, _Found]) -> _Found | None:
+        selector = self._first(*selectors(kind))
+        if not (selector and selector.value) or selector.value == "none":
+            if len(models) > 1 and not (kind == "chat" and self._has_tiers):
+                self.notes.append(
+                    f"Several providers name a {kind} model. Choose one with spring.ai.model.{kind}."
+                )
+            return None
+        names = [selector.value] if isinstance(selector.value, str) else selector.value
+        for name in map(relaxed, names):
+            for provider, model in models.items():
+                if name in (relaxed(provider.selector), provider.runtime):
+                    return model
+            # Spring would use Ollama's default model here, so a cloud that is listed later must not step in.
+            if name == "ollama":
+                break
+        message = f"{selector} chooses '{shown(names[0])}', for which modelreg finds no {kind} model."
+        if kind == "chat" and not self._has_tiers:
+            self._problems.add("Spring's keys", f"{message} Name one, or set default-model.", selector.path)
+        self.notes.append(message)
+        return None
+
+    def _first(self, *paths: KeyPath, needed: bool = False) -> _Found | None:
+        """The value from the latest source; within one source, that of the first path."""
+        rivals = [
+            (each.rank[0], -n, path, each)
+            for n, path in enumerate(paths)
+            for each in self._theirs.get(path, ())
+        ]
+        empty = None
+        for *_, path, assignment in sorted(rivals, key=lambda rival: rival[:2], reverse=True):
+            try:
+                value = self._value_of(assignment, path)
+            except UnusableValueError as error:
+                found = _Found(path, assignment, None)
+                if needed:
+                    self._problems.add("Spring's keys", f"{found} {error}", path)
+                self.notes.append(f"{found} {error}")
+                return found
+            if isinstance(value, str | list):
+                return _Found(path, assignment, value.strip() if isinstance(value, str) else value)
+            # An address that was meant and is missing must not be taken for the provider's usual one.
+            empty = empty or (_Found(path, assignment, None) if path[-1] == "base_url" else None)
+        return empty
+
+    def _set(self, path: KeyPath, found: _Found, value: str | list[str], priority: int = -2) -> None:
+        shape = settings_shape()
+        for key in path:
+            shape = shape.fields[relaxed(key)] if shape.kind == "section" else shape.item
+        node = replace(
+            found.assignment.node,
+            value=",".join(value) if isinstance(value, list) else value,
+            style="variable",
+        )
+        self._ours.setdefault(path, []).append(Assignment((found.assignment.rank[0], priority), shape, node))
+
+
+def unread_keys(documents: Sequence[Node], settings: Settings) -> Iterator[str]:
+    """A note for each key that bears on which model is asked, or where, and that modelreg cannot follow."""
+    found = [pair for document in documents for pair in properties(document, "spring", "contexa")]
+    if not found:
+        return
+    known = {relaxed(".".join(path)) for path in model_paths()}
+    for key, node in found:
+        if _DECIDES.fullmatch(key) and key.partition("[")[0] not in known and node.value:
+            yield f"{node.origin}: {key} is not read. Use modelreg's `runtimes` and `models` for it."
+    has_a_chat_model = (
+        settings.all_tiers
+        or settings.default_model
+        or any(each.type == "chat" for each in settings.models.values())
+    )
+    if not has_a_chat_model and any(key.startswith("spring.ai.") for key, _ in found):
+        yield "No chat model is named, and Spring AI's default is not assumed. Set spring.ai.NAME.chat.model."
