@@ -62,7 +62,7 @@ class Serializable:
     @property
     def __pydantic_serializer__(self: Any) -> SchemaSerializer:
         """For a value that pydantic meets where `Any` was declared, as in a plain dict."""
-        return _serializer(type(self))
+        return _serializer(self.__class__)
 
 
 @cache
