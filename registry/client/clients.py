@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable, Mapping, Sequence
-from functools import partial
-from typing import Any, Self, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
 
 from registry.client.arguments import ChatOptions, read_request, read_texts
 from registry.client.batch import DEFAULT_CONCURRENCY, Batch, BatchPrompt, BatchResult
 from registry.client.dispatcher import ChatCall, Dispatcher
 from registry.client.streams import AsyncStream, Stream
+from registry.client.tool_streams import AsyncToolStream, ToolStream
 from registry.core.blocking import run_blocking
 from registry.core.context import ExecutionContext, read_context
 from registry.core.prompts import Prompt
 from registry.core.reply import Embeddings, Reply
+from registry.core.request import ChatRequest
 from registry.health.discovery import ModelCheck, ModelDiscovery
+
+if TYPE_CHECKING:
+    from registry.tools.loop import ToolLoop
 
 T = TypeVar("T")
 Context = ExecutionContext | None
@@ -32,18 +36,25 @@ class _Client:
         self._release = release
 
     def _streamed(self, prompt: Prompt, context: Context, output: Any, options: ChatOptions) -> ChatCall:
-        request = read_request(prompt, output, options)
-        return ChatCall(self._dispatcher, request, read_context(context), output, streams=True)
+        return self._round(read_request(prompt, output, options), read_context(context), output)
 
-    async def _run_tools(
+    def _tool_loop(
         self, prompt: Prompt, context: Context, output: Any, max_rounds: int, options: ChatOptions
-    ) -> Reply[Any]:
+    ) -> ToolLoop:
         from registry.tools.loop import ToolLoop
 
-        dispatcher, request = self._dispatcher, read_request(prompt, output, options)
-        ask = partial(dispatcher.chat, output=output)
-        loop = ToolLoop(ask, dispatcher.driver, dispatcher.services.clock, options.get("tools") or ())
-        return await loop.run(request, read_context(context), max_rounds)
+        request, tools = read_request(prompt, output, options), options.get("tools") or ()
+        driver, clock = self._dispatcher.driver, self._dispatcher.services.clock
+        return ToolLoop(request, read_context(context), tools, max_rounds, driver, clock)
+
+    async def _run_tools(self, loop: ToolLoop, output: Any) -> Reply[Any]:
+        with loop.running():
+            while loop.reply is None:
+                await loop.take(await self._dispatcher.chat(loop.request, loop.context, output))
+        return loop.reply
+
+    def _round(self, request: ChatRequest, context: ExecutionContext, output: Any) -> ChatCall:
+        return ChatCall(self._dispatcher, request, context, output, streams=True)
 
 
 class Client(_Client):
@@ -85,7 +96,22 @@ class Client(_Client):
         **options: Unpack[ChatOptions],
     ) -> Reply[Any]:
         """Runs the functions in `tools` as the model asks, until it answers."""
-        return run_blocking(self._run_tools(prompt, context, output, max_rounds, options))
+        return run_blocking(
+            self._run_tools(self._tool_loop(prompt, context, output, max_rounds, options), output)
+        )
+
+    def stream_tools(
+        self,
+        prompt: Prompt,
+        context: Context = None,
+        *,
+        output: Any = None,
+        max_rounds: int = MAX_TOOL_ROUNDS,
+        **options: Unpack[ChatOptions],
+    ) -> ToolStream:
+        """`run_tools`, as a stream."""
+        loop = self._tool_loop(prompt, context, output, max_rounds, options)
+        return ToolStream(loop, lambda request, context: Stream(self._round(request, context, output)))
 
     def batch(
         self,
@@ -156,7 +182,22 @@ class AsyncClient(_Client):
         max_rounds: int = MAX_TOOL_ROUNDS,
         **options: Unpack[ChatOptions],
     ) -> Reply[Any]:
-        return await self._run_tools(prompt, context, output, max_rounds, options)
+        return await self._run_tools(self._tool_loop(prompt, context, output, max_rounds, options), output)
+
+    def stream_tools(
+        self,
+        prompt: Prompt,
+        context: Context = None,
+        *,
+        output: Any = None,
+        max_rounds: int = MAX_TOOL_ROUNDS,
+        **options: Unpack[ChatOptions],
+    ) -> AsyncToolStream:
+        """`run_tools`, as a stream."""
+        loop = self._tool_loop(prompt, context, output, max_rounds, options)
+        return AsyncToolStream(
+            loop, lambda request, context: AsyncStream(self._round(request, context, output))
+        )
 
     def batch(
         self,

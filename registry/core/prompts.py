@@ -84,14 +84,17 @@ def _message(item: Any) -> Message:
         content = tuple([each for part in content for each in _parts(part)])
     elif not isinstance(content, str) and (content is not None or role != "assistant"):
         raise InvalidRequestError("'content' must be a string or a list of parts.")
-    if marker := _cache_marker(item):
-        content = (*(content if isinstance(content, tuple) else filter(None, [content])), *marker)
+    if marker := cache_marker(item):
+        content = (*(content if isinstance(content, tuple) else filter(None, [content])), marker)
     replaceable = item.get("replaceable") is True
     return Message(role, content or "", tuple(map(_tool_call, calls)), call_id, name, replaceable)
 
 
 def _parts(part: Any) -> tuple[Part, ...]:
-    return (part,) if isinstance(part, Part) else (_part(part), *_cache_marker(part))
+    if isinstance(part, Part):
+        return (part,)
+    read, marker = _part(part), cache_marker(part)
+    return (read, marker) if marker else (read,)
 
 
 def _part(part: Any) -> Part:
@@ -127,14 +130,14 @@ def _own_part(written: Mapping[str, Any]) -> Part:
     return part
 
 
-def _cache_marker(holder: Mapping[str, Any]) -> tuple[CacheMarker, ...]:
+def cache_marker(holder: Mapping[str, Any]) -> CacheMarker | None:
     match holder.get("cache_control"):
         case None:
-            return ()
+            return None
         case {"ttl": str(ttl)}:
-            return (CacheMarker(ttl),)
+            return CacheMarker(ttl)
         case {}:
-            return (CacheMarker(),)
+            return CacheMarker()
     raise InvalidRequestError("""'cache_control' is an object, such as {"type": "ephemeral"}.""")
 
 

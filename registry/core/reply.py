@@ -9,7 +9,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 from msgspec import Struct
 
-from registry.core.messages import Message, Part, ToolCall
+from registry.core.messages import Message, Part, Thought, ToolCall
 from registry.core.serializable import Serializable
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -176,12 +176,25 @@ class ToolCallDelta(Struct, frozen=True, gc=False):
     id: str
     name: str
     arguments: str
+    thoughts: tuple[Thought, ...] = ()
+    """On a call's first piece: the signed reasoning that came since the call before it."""
 
 
 class Restart(Struct, frozen=True):
     """Discard all that the stream has given so far: a new answer follows."""
 
     reason: str
+
+
+class ToolResult(Struct, Serializable, frozen=True):
+    """In a streamed tool loop: a call has been run, and `message` is what the model is told."""
+
+    call: ToolCall
+    message: Message
+
+    @property
+    def text(self) -> str:
+        return self.message.text
 
 
 Delta = TextDelta | ReasoningDelta | ToolCallDelta

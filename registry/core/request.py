@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec import Struct
 
 from registry.core.descriptors import NO_OPTIONS, ModelOptions
-from registry.core.messages import Message
+from registry.core.errors import InvalidOutputError
+from registry.core.messages import CacheMarker, Message, ToolCall
 
 
 class ToolSpec(Struct, frozen=True):
@@ -17,6 +19,9 @@ class ToolSpec(Struct, frozen=True):
     description: str
     parameters: dict[str, Any]
     strict: bool | None = None
+    cache: CacheMarker | None = None
+    hidden: tuple[str, ...] = ()
+    """The function's parameters that the application fills. No model is told of them, or may set them."""
 
 
 class OutputSpec(Struct, frozen=True):
@@ -41,6 +46,15 @@ class ChatRequest(Struct, frozen=True):
     def prompt(self) -> str:
         """The text of the last user message."""
         return next((message.text for message in reversed(self.messages) if message.role == "user"), "")
+
+    def check_calls(self, calls: Iterable[ToolCall]) -> None:
+        """A caller who runs `function(**call.arguments)` must never be handed a hidden argument."""
+        hidden = {tool.name: tool.hidden for tool in self.tools if tool.hidden}
+        for call in calls if hidden else ():
+            if named := [name for name in hidden.get(call.name, ()) if name in call.arguments]:
+                raise InvalidOutputError(
+                    f"the model set '{named[0]}' of {call.name}, which is not its to set"
+                )
 
 
 class EmbeddingRequest(Struct, frozen=True):

@@ -1,76 +1,96 @@
-"""Runs the tools that a model asks for. Failover happens inside each round, so no tool runs twice."""
+"""The state of a tool loop, whole or streamed. Failover happens inside each round, so no tool runs twice."""
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from decimal import Decimal
-from functools import partial
+from math import inf
 from typing import Any
 
 from msgspec import structs
-from pydantic_core import to_json
 
 from registry.core.context import ExecutionContext
-from registry.core.errors import InvalidRequestError, RegistryError, ToolLoopError
-from registry.core.messages import Message, ToolCall
-from registry.core.ports import Clock, Driver
-from registry.core.reply import NO_USAGE, Reply
+from registry.core.errors import InvalidRequestError, RegistryError, RequestTimeoutError, ToolLoopError
+from registry.core.ports import Clock, Deadline, Driver
+from registry.core.reply import NO_USAGE, Reply, ToolResult
 from registry.core.request import ChatRequest
-from registry.tools.definitions import function_tool
-
-Ask = Callable[[ChatRequest, ExecutionContext], Awaitable[Reply[Any]]]
+from registry.tools.definitions import runnable_tool
+from registry.tools.runner import ToolRound
 
 
 class ToolLoop:
-    """Asks a model and runs its tools in turn, until it answers."""
+    """Inside `running()`, send `request` under `context` and `take` the reply, until `reply` is set."""
 
-    def __init__(self, ask: Ask, driver: Driver, clock: Clock, tools: Sequence[Any]) -> None:
+    reply: Reply[Any] | None = None
+    """The last answer, with the usage, cost and attempts of all rounds."""
+
+    def __init__(
+        self,
+        request: ChatRequest,
+        context: ExecutionContext,
+        tools: Sequence[Any],
+        max_rounds: int,
+        driver: Driver,
+        clock: Clock,
+    ) -> None:
         if not tools or not all(map(callable, tools)):
             raise InvalidRequestError("run_tools needs Python functions as tools. With schemas, use chat.")
-        self._ask = ask
-        self._driver = driver
-        self._clock = clock
-        self._functions = {function_tool(function).spec.name: function for function in tools}
-
-    async def run(self, request: ChatRequest, context: ExecutionContext, max_rounds: int) -> Reply[Any]:
         if not isinstance(max_rounds, int) or max_rounds < 1:
             raise InvalidRequestError("max_rounds must be a whole number, at least 1.")
-        replies: list[Reply[Any]] = []
-        started = self._clock.monotonic()
+        # A call that names a hidden argument is refused here, where the model can be told and try again.
+        specs = tuple([structs.replace(spec, hidden=()) for spec in request.tools])
+        self.request = structs.replace(request, tools=specs)
+        self._context = context
+        self._tools = {tool.spec.name: tool for tool in map(runnable_tool, tools)}
+        self._max_rounds = max_rounds
+        self._driver = driver
+        self._deadline = Deadline(clock, inf)
+        self._replies: list[Reply[Any]] = []
+
+    @property
+    def context(self) -> ExecutionContext:
+        if self._deadline.at == inf:
+            return self._context
+        return replace(self._context, timeout_ms=self._deadline.remaining() * 1000)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Starts the deadline, and gives an error what is needed to go on from it."""
+        if (limit := self._context.timeout_ms) is not None:
+            self._deadline.at = self._deadline.clock.monotonic() + limit / 1000
         try:
-            for rounds_left in reversed(range(max_rounds + 1)):
-                replies.append(reply := await self._ask(request, self._with_time_left(context, started)))
-                if not reply.tool_calls:
-                    return _whole_conversation(replies)
-                if rounds_left:
-                    results = [await self._result(call) for call in reply.tool_calls]
-                    # A forced choice binds the first round alone, or the model could never answer.
-                    request = structs.replace(request, messages=(*reply.messages, *results), tool_choice=None)
-            raise ToolLoopError(f"The model still calls tools after {max_rounds} rounds. Raise max_rounds.")
+            yield
         except RegistryError as error:
-            error.attempts = (*(attempt for reply in replies for attempt in reply.attempts), *error.attempts)
-            error.messages = request.messages
+            error.attempts = (*(each for reply in self._replies for each in reply.attempts), *error.attempts)
+            error.messages = self.request.messages
             raise
 
-    def _with_time_left(self, context: ExecutionContext, started: float) -> ExecutionContext:
-        if context.timeout_ms is None:
-            return context
-        return replace(context, timeout_ms=context.timeout_ms - (self._clock.monotonic() - started) * 1000)
-
-    async def _result(self, call: ToolCall) -> Message:
-        """The model hears of its own mistakes. A tool's exception may hold anything, so it is raised."""
-        function = self._functions.get(call.name)
+    async def take(self, reply: Reply[Any]) -> list[ToolResult]:
+        """Runs the tools that the reply calls. With none, it is the answer."""
+        self._replies.append(reply)
+        if not reply.tool_calls:
+            self.reply = _whole_conversation(self._replies)
+            return []
+        if len(self._replies) > self._max_rounds:
+            raise ToolLoopError(
+                f"The model still calls tools after {self._max_rounds} rounds. Raise max_rounds."
+            )
+        round_ = ToolRound(reply.tool_calls, self._tools, self._driver, self._deadline)
         try:
-            if function is None:
-                raise ValueError(f"there is no such tool; use one of {', '.join(self._functions)}")
-            arguments = function_tool(function).read_arguments(call.arguments)
-        except ValueError as mistake:
-            result: Any = f"Error: {mistake}"
-        else:
-            result = await self._driver.call(partial(function, **arguments))
-        text = result if isinstance(result, str) else to_json(result).decode()
-        return Message("tool", text, tool_call_id=call.id, name=call.name)
+            await round_.run(together=self.request.options.parallel_tool_calls is not False)
+        except RequestTimeoutError as error:
+            if error.request_id:  # Of a call that a tool made.
+                raise
+            late = RequestTimeoutError(f"timeout_ms ran out while running {', '.join(round_.unfinished())}.")
+            late.request_id = reply.request_id
+            raise late from None
+        finally:
+            # A forced choice binds the first round alone, or the model could never answer.
+            messages = (*reply.messages, *round_.results)
+            self.request = structs.replace(self.request, messages=messages, tool_choice=None)
+        return list(map(ToolResult, reply.tool_calls, round_.results))
 
 
 def _whole_conversation(replies: Sequence[Reply[Any]]) -> Reply[Any]:

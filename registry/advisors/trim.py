@@ -1,0 +1,96 @@
+"""Drops a conversation's oldest turns, so that it fits the model that is about to be asked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from msgspec import structs
+
+from registry.advisors.attempt import ModelAttempt
+from registry.core.context import ExecutionContext
+from registry.core.errors import InvalidRequestError
+from registry.core.messages import Message
+from registry.core.request import ChatRequest
+from registry.core.tokens import request_size
+
+_MOST_ANSWER_TOKENS = 4096
+_MESSAGE_FRAME_TOKENS = 4
+
+
+def _cautious_count(request: ChatRequest) -> int:
+    """Three bytes a token. Prose has about four, but JSON and other scripts have fewer."""
+    return request_size(request).about * 4 // 3 + _MESSAGE_FRAME_TOKENS * len(request.messages)
+
+
+class TrimHistory:
+    """An advisor that fits each chat to the `context-window` of each model that it tries.
+
+    `count_tokens` counts a `ChatRequest`. `answer_tokens` is the room kept where no `max_tokens` is set.
+    """
+
+    def __init__(
+        self,
+        *,
+        answer_tokens: int | None = None,
+        count_tokens: Callable[[ChatRequest], int] = _cautious_count,
+    ) -> None:
+        if answer_tokens is not None and not (isinstance(answer_tokens, int) and answer_tokens >= 0):
+            raise InvalidRequestError("answer_tokens must be a whole number, from 0.")
+        self._answer_tokens = answer_tokens
+        self._count = count_tokens
+        self._questions: dict[int, int] = {}
+        """For each running call, how many user messages are its caller's. A corrective retry adds one."""
+
+    def before(self, request: ChatRequest, context: ExecutionContext) -> None:
+        self._questions[id(context)] = sum([message.role == "user" for message in request.messages])
+
+    def ended(self, error: BaseException | None, context: ExecutionContext) -> None:
+        self._questions.pop(id(context), None)
+
+    def before_attempt(self, attempt: ModelAttempt, context: ExecutionContext) -> ChatRequest | None:
+        request, window = attempt.request, attempt.entry.descriptor.capabilities.context_window
+        if not window or not isinstance(request, ChatRequest):
+            return None
+        messages = request.messages
+        excess = self._count(request) - (window - self._room_for_answer(request, window))
+        dropped: set[int] = set()
+        for group in _droppable(messages, self._questions.get(id(context), 0)) if excess > 0 else ():
+            dropped.update(group)
+            excess -= self._count(ChatRequest(tuple([messages[place] for place in group])))
+            if excess <= 0:
+                break
+        if not dropped:
+            return None
+        attempt.metadata["trimmedMessages"] = len(dropped)
+        attempt.adjustments.append(
+            f"dropped the {len(dropped)} oldest of {len(messages)} messages, to fit {window} tokens"
+        )
+        kept = [message for place, message in enumerate(messages) if place not in dropped]
+        return structs.replace(request, messages=tuple(kept))
+
+    def _room_for_answer(self, request: ChatRequest, window: int) -> int:
+        if wanted := request.options.max_tokens:
+            # One that fills the window is a ceiling, and no reason to drop all the history.
+            return wanted if wanted < window else window // 2
+        return min(window // 4, _MOST_ANSWER_TOKENS) if self._answer_tokens is None else self._answer_tokens
+
+
+def _droppable(messages: Sequence[Message], questions: int) -> list[list[int]]:
+    """The places of what may go, oldest first: earlier turns, then this turn's tool rounds but the last."""
+    users = [place for place, message in enumerate(messages) if message.role == "user"][:questions]
+    question = users[-1] if users else -1
+    groups: list[list[int]] = []
+    caller = None  # The group of the latest message that called tools.
+    for place, message in enumerate(messages):
+        if message.role == "system":
+            continue
+        if message.role == "tool" and caller is not None:
+            while len(groups) - 1 > caller:  # Something stands between a call and its result.
+                groups[-2].extend(groups[-1])
+                groups.pop()
+        elif not groups or (message.role == "user" if place <= question else message.tool_calls):
+            groups.append([])
+        groups[-1].append(place)
+        if message.tool_calls:
+            caller = len(groups) - 1
+    return [group for group in groups[:-1] if question not in group]
