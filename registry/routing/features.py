@@ -1,13 +1,77 @@
-"""Turns text into the numbers that a policy weighs. Words are hashed, so a policy file holds no text."""
+"""Turns text into the numbers that a policy weighs. Any change here needs a new `policy.FORMAT`."""
 
 from __future__ import annotations
 
+import re
+from itertools import repeat
+from math import log, log1p
+from string import digits, punctuation
+from typing import NamedTuple
+from unicodedata import normalize
 from zlib import crc32
 
+_READ_AT_EACH_END = 2000
+_ZEROS = bytes.maketrans(digits.encode(), b"0" * len(digits))
+_SPACES = bytes.maketrans(punctuation.encode(), b" " * len(punctuation))
+_TWO_SYLLABLES = re.compile("[\u0e00-\u0eff\u3040-\ud7a3]{1,2}")
+"""Korean joins endings to its words, and Chinese, Japanese and Thai put no spaces between them."""
+_PROMPT, _ANSWER, _ENDING = range(3)
+"""Seeds of the hash, so that a word has one weight in a prompt and another in an answer."""
+TEXT_MEASURES, CONFIDENCE_MEASURES = 4, 2
 
-def features(prompt: str, salt: int = 0) -> set[int]:
-    return {crc32(word, salt) for word in prompt.lower().encode(errors="replace").split()}
+
+class Features(NamedTuple):
+    """What a policy sees of one request."""
+
+    groups: tuple[set[int], ...]
+    """Hashes of words and word pairs: the prompt's, and for a cascade the answer's and its ending's."""
+    measures: tuple[float, ...]
 
 
-def answer_features(answer: str) -> set[int]:
-    return features(answer, 1)
+def both_ends(text: str) -> str:
+    """Instructions stand before or after a pasted document, so its middle is not read."""
+    if len(text) <= 2 * _READ_AT_EACH_END:
+        return text
+    return f"{text[:_READ_AT_EACH_END]}\n{text[-_READ_AT_EACH_END:]}"
+
+
+def of_prompt(prompt: str) -> Features:
+    text, syllables = _read(prompt)
+    words = text.translate(_SPACES).split()
+    hashes = _hashes(words, syllables, _PROMPT)
+    return Features((hashes,), _measures(text, words, hashes))
+
+
+def of_answer(prompt: str, answer: str, confidence: float | None) -> Features:
+    """An answer keeps its punctuation, which tells a finished one from one that is cut off or rambles."""
+    asked = of_prompt(prompt)
+    text, syllables = _read(answer)
+    words = text.split()
+    hashes = _hashes(words, syllables, _ANSWER)
+    last = b" ".join(words[-2:])
+    ending = {crc32(last[-length:], _ENDING) for length in (1, 3, 6)}
+    sureness = () if confidence is None else (confidence, log(max(1 - confidence, 1e-4)))
+    measures = (*asked.measures, *_measures(text, words, hashes), *sureness)
+    return Features((*asked.groups, hashes, ending), measures)
+
+
+def _read(text: str) -> tuple[bytes, list[str]]:
+    """As bytes, which Python splits and hashes fastest, with every digit made 0."""
+    text = both_ends(text)
+    if not text.isascii() and (syllables := _TWO_SYLLABLES.findall(text := normalize("NFC", text))):
+        return text.encode("ascii", "ignore").lower().translate(_ZEROS), syllables
+    return text.lower().encode(errors="replace").translate(_ZEROS), []
+
+
+def _hashes(words: list[bytes], syllables: list[str], seed: int) -> set[int]:
+    """Going on from one word's hash over the next word gives the hash of the pair."""
+    seeds = repeat(seed)
+    singles = list(map(crc32, words, seeds))
+    return {*singles, *map(crc32, words[1:], singles), *map(crc32, map(str.encode, syllables), seeds)}
+
+
+def _measures(text: bytes, words: list[bytes], hashes: set[int]) -> tuple[float, ...]:
+    """How long the text is, how many digits it has, how long its words are, and how few repeat."""
+    count = len(words) + 1
+    letters = len(b"".join(words))
+    return log1p(len(hashes)), log1p(text.count(b"0")), log1p(letters / count), len(set(words)) / count

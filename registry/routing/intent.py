@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from importlib.resources import files
 from math import inf
 from typing import NamedTuple, Protocol
 
 import yaml
 
+from registry.routing.features import both_ends
 from registry.settings.schema import IntentSettings
 
 MAX_EASY_LENGTH = 400
 """A longer prompt is no plain question, whatever it starts with."""
-_READ_AT_EACH_END = 2000
-"""Instructions stand before or after a pasted document, so its middle is not read."""
+_LETTERS_AND_DIGITS = bytes(byte if bytes([byte]).isalnum() else ord(" ") for byte in range(256))
 
 
 class Intent(NamedTuple):
@@ -47,15 +47,24 @@ class RuleBasedClassifier:
         rules = []
         for name in {**additions, **shipped}:
             base, added = shipped.get(name, nothing), additions.get(name, nothing)
-            if words := (*base.words, *added.words):
-                rules.append((Intent(name, added.tier or base.tier or UNSURE.tier), _pattern(words)))
-        self._hardest_first = sorted(rules, key=lambda rule: -_difficulty(rule[0].tier))
+            rules.append((Intent(name, added.tier or base.tier or UNSURE.tier), (*base.words, *added.words)))
+        rules.sort(key=lambda rule: -_difficulty(rule[0].tier))
+        self._hardest_first = [intent for intent, _ in rules]
+        # Each phrase is filed under one piece of it, and only looked for in a prompt that has that piece.
+        self._phrases: dict[str, list[tuple[int, re.Pattern[str]]]] = {}
+        for rank, (_, words) in enumerate(rules):
+            for phrase in filter(None, (_folded(word).strip() for word in words)):
+                piece = max(_ascii_words(phrase), key=len, default=phrase[0])
+                self._phrases.setdefault(piece, []).append((rank, _pattern(phrase)))
 
     def classify(self, prompt: str) -> Intent:
-        if len(prompt) > 2 * _READ_AT_EACH_END:
-            prompt = f"{prompt[:_READ_AT_EACH_END]}\n{prompt[-_READ_AT_EACH_END:]}"
-        text = prompt.casefold().replace("’", "'")
-        intent = next((intent for intent, pattern in self._hardest_first if pattern.search(text)), UNSURE)
+        text = _folded(both_ends(prompt))
+        best = unmatched = len(self._hardest_first)
+        for piece in self._phrases.keys() & {*_ascii_words(text), *text}:
+            for rank, pattern in self._phrases[piece]:
+                if rank < best and pattern.search(text):
+                    best = rank
+        intent = UNSURE if best == unmatched else self._hardest_first[best]
         return UNSURE if intent.name == "question" and len(text) > MAX_EASY_LENGTH else intent
 
 
@@ -64,12 +73,18 @@ def _difficulty(tier: int | str) -> float:
     return tier if isinstance(tier, int) else {"layer1": 1, "layer2": 2}.get(tier.lower(), inf)
 
 
-def _pattern(words: Iterable[str]) -> re.Pattern[str]:
+def _folded(text: str) -> str:
+    return text.casefold().replace("’", "'")
+
+
+def _ascii_words(text: str) -> list[str]:
+    return text.encode("ascii", "replace").translate(_LETTERS_AND_DIGITS).decode().split()
+
+
+def _pattern(phrase: str) -> re.Pattern[str]:
     """Whole words. Korean joins particles and endings to a word, so there only its start must be one."""
-    alternatives = []
-    for word in filter(None, (word.casefold().strip() for word in words)):
-        body = r"\s+".join(map(re.escape, word.split()))
-        start = r"(?<!\w)" if word[0].isalnum() else ""
-        end = "(?![a-z0-9_])" if word[-1].isascii() and word[-1].isalnum() else ""
-        alternatives.append(f"{start}{body}{end}")
-    return re.compile("|".join(alternatives) or "(?!)")
+    first, *rest = map(re.escape, phrase.split())
+    # Checked behind the first word, since `re` searches fastest for a pattern that opens with plain text.
+    start = rf"(?<!\w{first})" if phrase[0].isalnum() else ""
+    end = "(?![a-z0-9_])" if phrase[-1].isascii() and phrase[-1].isalnum() else ""
+    return re.compile(r"\s+".join([first + start, *rest]) + end)

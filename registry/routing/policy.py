@@ -2,43 +2,69 @@
 
 from __future__ import annotations
 
-from itertools import repeat
-from math import sqrt
+from math import sqrt, tanh
+from operator import mul
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 
 from registry.core.errors import ConfigError
-from registry.routing.features import answer_features, features
+from registry.routing.features import CONFIDENCE_MEASURES, TEXT_MEASURES, Features, of_answer, of_prompt
 
 FORMAT = 1
 Kind = Literal["router", "cascade"]
+_WORTH_OF_A_GAIN = 0.75
+"""Keeping a prompt that only the weak model gets right is a gain, but it is harm that the bound limits."""
 
 
-class Policy(msgspec.Struct, frozen=True, kw_only=True):
+class Predictor(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A logistic model of whether one language model answers rightly."""
+
+    bias: float
+    measures: tuple[float, ...]
+    words: dict[int, float]
+    """By the hash of a word or a pair of words."""
+
+    def chance(self, features: Features) -> float:
+        logit = self.bias + sum(map(mul, self.measures, features.measures))
+        for group in filter(None, features.groups):
+            logit += sum(filter(None, map(self.words.get, group))) / sqrt(len(group))
+        return logistic(logit)
+
+
+def logistic(logit: float) -> float:
+    return (1 + tanh(logit / 2)) / 2
+
+
+class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Tells which requests need the strong model. `modelreg tune` learns one."""
 
     modelreg_policy: int = FORMAT
     kind: Kind
-    """A router reads the prompt. A cascade also reads the weak model's answer and confidence."""
+    """A router reads the prompt. A cascade also reads the weak model's answer."""
     weak_model: str | None = None
     strong_model: str | None = None
     threshold: float
-    bias: float = 0.0
-    confidence_weight: float = 0.0
-    weights: dict[int, float]
+    uses_confidence: bool = False
+    weak: Predictor
+    strong: Predictor
 
-    @property
-    def uses_confidence(self) -> bool:
-        return self.confidence_weight != 0
+    def __post_init__(self) -> None:
+        due = TEXT_MEASURES * (1 + (self.kind == "cascade")) + CONFIDENCE_MEASURES * self.uses_confidence
+        if not len(self.weak.measures) == len(self.strong.measures) == due:
+            raise ValueError(f"such a {self.kind} has {due} measures")
 
     def score(self, prompt: str, answer: str = "", confidence: float | None = None) -> float:
-        """Higher where the strong model is needed more."""
-        score = self.bias + self._weigh(features(prompt))
-        if self.kind == "cascade":
-            score += self._weigh(answer_features(answer)) + self.confidence_weight * (confidence or 0)
-        return max(score, self.threshold) if self.uses_confidence and confidence is None else score
+        """Higher where the strong model is needed more: roughly, the chance that it alone is right."""
+        if self.kind == "router":
+            features = of_prompt(prompt)
+        elif self.uses_confidence and confidence is None:
+            return 1.0
+        else:
+            features = of_answer(prompt, answer, confidence if self.uses_confidence else None)
+        weak, strong = self.weak.chance(features), self.strong.chance(features)
+        return strong * (1 - weak) - _WORTH_OF_A_GAIN * weak * (1 - strong)
 
     def needs_strong(self, score: float) -> bool:
         return score >= self.threshold
@@ -59,11 +85,8 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True):
                 )
         return None
 
-    def save(self, path: Path) -> None:
-        path.write_bytes(msgspec.json.encode(self) + b"\n")
-
-    def _weigh(self, found: set[int]) -> float:
-        return sum(map(self.weights.get, found, repeat(0.0))) / sqrt(len(found) or 1)
+    def encoded(self) -> bytes:
+        return msgspec.json.encode(self) + b"\n"
 
 
 class _Header(msgspec.Struct):

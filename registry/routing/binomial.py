@@ -1,0 +1,43 @@
+"""Exact statements about a rate, from a count."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import accumulate, islice, takewhile
+from math import ceil, exp, lgamma, log, log1p
+
+TAIL = 0.025
+"""Each side of a 95% interval. A bound uses one side, so it holds with room to spare."""
+
+
+def most_allowed(rows: int, rate: float) -> int:
+    """The most events in `rows` that still show their rate to be under `rate`. -1 if even none would not."""
+    return sum(1 for _ in takewhile(lambda chance: chance <= TAIL, _at_most(rows, rate))) - 1
+
+
+def rows_needed(rate: float) -> int:
+    """The fewest rows that can show a rate to be under `rate`."""
+    return ceil(log(TAIL) / log1p(-rate))
+
+
+def interval(events: int, rows: int) -> tuple[float, float]:
+    """The Clopper-Pearson 95% interval of the rate."""
+    return 1 - _upper_end(rows - events, rows), _upper_end(events, rows)
+
+
+def _upper_end(events: int, rows: int) -> float:
+    low, high = events / rows, 1.0
+    while high - low > 1e-5:
+        middle = (low + high) / 2
+        too_high = next(islice(_at_most(rows, middle), events, None)) <= TAIL
+        low, high = (low, middle) if too_high else (middle, high)
+    return high
+
+
+def _at_most(rows: int, rate: float) -> Iterator[float]:
+    """The chance of at most 0, 1, 2... events."""
+    whole, hit, miss = lgamma(rows + 1), log(rate), log1p(-rate)
+    return accumulate(
+        exp(whole - lgamma(n + 1) - lgamma(rows - n + 1) + n * hit + (rows - n) * miss)
+        for n in range(rows + 1)
+    )

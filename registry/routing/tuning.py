@@ -1,0 +1,122 @@
+"""Learns a policy from outcomes, and picks its threshold on rows that it did not learn from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from hashlib import sha256
+from typing import NamedTuple
+
+from msgspec import Struct, structs
+
+from registry.core.errors import InvalidRequestError
+from registry.routing import binomial
+from registry.routing.features import of_answer, of_prompt
+from registry.routing.policy import Kind, Policy
+from registry.routing.training import TrainingSet
+
+HELD_OUT_SHARE = 0.3
+MIN_TRAINING_ROWS = 50
+
+
+class Outcome(Struct, frozen=True):
+    """How a weak and a strong model did on one prompt."""
+
+    prompt: str
+    weak_ok: bool
+    strong_ok: bool
+    weak_answer: str | None = None
+    weak_confidence: float | None = None
+    weak_model: str | None = None
+    strong_model: str | None = None
+    weak_cost: float | None = None
+    strong_cost: float | None = None
+
+    @property
+    def harmed_if_kept(self) -> bool:
+        return self.strong_ok and not self.weak_ok
+
+
+class Scored(NamedTuple):
+    """An outcome with a policy's score for it."""
+
+    score: float
+    outcome: Outcome
+
+
+class Tuning(NamedTuple):
+    """A policy, with the evidence for its threshold."""
+
+    policy: Policy
+    max_harm: float
+    trained_on: int
+    held_out: list[Scored]
+    """From the lowest score up."""
+
+    @property
+    def kept(self) -> list[Outcome]:
+        """The held-out rows that stay on the weak model."""
+        return [outcome for score, outcome in self.held_out if not self.policy.needs_strong(score)]
+
+
+def tune(outcomes: Iterable[Outcome], kind: Kind, max_harm: float) -> Tuning:
+    rows = _distinct(outcomes)
+    least = binomial.rows_needed(max_harm)
+    if len(rows) < least + MIN_TRAINING_ROWS:
+        raise InvalidRequestError(
+            f"Too few rows: a bound of {max_harm * 100:g}% needs at least {least + MIN_TRAINING_ROWS:,} "
+            f"different prompts, and there are {len(rows):,}. Add rows, or raise --max-harm."
+        )
+    held = max(least, round(HELD_OUT_SHARE * len(rows)))
+    policy = train(rows[held:], kind)
+    held_out = scored(policy, rows[:held])
+    policy = structs.replace(policy, threshold=pick_threshold(held_out, max_harm))
+    return Tuning(policy, max_harm, len(rows) - held, held_out)
+
+
+def train(rows: Sequence[Outcome], kind: Kind) -> Policy:
+    """A policy with no threshold yet. It reads confidence if nearly every row has it."""
+    confident = [row for row in rows if row.weak_confidence is not None]
+    if uses_confidence := kind == "cascade" and len(confident) >= 0.9 * len(rows):
+        rows = confident
+    features = [
+        of_prompt(row.prompt)
+        if kind == "router"
+        else of_answer(row.prompt, row.weak_answer or "", row.weak_confidence if uses_confidence else None)
+        for row in rows
+    ]
+    training = TrainingSet(features)
+    return Policy(
+        kind=kind,
+        threshold=-1.0,
+        uses_confidence=uses_confidence,
+        weak=training.fit([row.weak_ok for row in rows]),
+        strong=training.fit([row.strong_ok for row in rows]),
+    )
+
+
+def scored(policy: Policy, rows: Iterable[Outcome]) -> list[Scored]:
+    """From the lowest score up."""
+    pairs = (
+        Scored(policy.score(row.prompt, row.weak_answer or "", row.weak_confidence), row) for row in rows
+    )
+    return sorted(pairs, key=lambda pair: pair.score)
+
+
+def pick_threshold(held_out: Sequence[Scored], max_harm: float) -> float:
+    """The highest that passes an exact binomial test of its harm.
+
+    Harm only grows with the threshold, so testing each in turn needs no correction for their number.
+    That is Learn then Test with a fixed sequence (Angelopoulos et al., arXiv 2110.01052).
+    """
+    allowed = binomial.most_allowed(len(held_out), max_harm)
+    harmful = sorted(score for score, outcome in held_out if outcome.harmed_if_kept)
+    return harmful[allowed] if allowed < len(harmful) else 1.0
+
+
+def _distinct(outcomes: Iterable[Outcome]) -> list[Outcome]:
+    """Shuffled by the hash of the prompt. A repeat is no new evidence, and would be learned by heart."""
+    first: dict[bytes, Outcome] = {}
+    for outcome in outcomes:
+        words = " ".join(outcome.prompt.casefold().split())
+        first.setdefault(sha256(words.encode(errors="replace")).digest(), outcome)
+    return [first[digest] for digest in sorted(first)]
