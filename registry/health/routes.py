@@ -33,6 +33,8 @@ class Route:
     target: Target
     pool: Pool
     limits: tuple[RateLimit, ...]
+    refused_max_tokens: int | None = None
+    """The lowest limit of our own that the server has refused as too large."""
 
     def learn_rejected(self, option: str) -> bool:
         """Remembers an option that the server refuses, and says whether that is news."""

@@ -3,133 +3,188 @@
 from __future__ import annotations
 
 import asyncio
+import socket
 from collections.abc import AsyncGenerator, Mapping
+from contextvars import ContextVar
 from functools import lru_cache
-from math import inf
+from time import monotonic
+from typing import Any
 
 import aiohttp
+from aiohttp.connector import Connection
 from yarl import URL
 
-from registry.core.ports import Deadline, HttpRequest
+from registry.core.ports import Deadline, HttpRequest, HttpResponse
 from registry.transports import http_support as http
+from registry.transports.async_wait import AsyncWait, LoopLag
+from registry.transports.server_queue import ServerQueue, files_for_one_runtime
+
+_opening: ContextVar[list[AsyncWait]] = ContextVar("modelreg_opening")
+"""For the connector's hooks, to which aiohttp passes nothing of ours. The list is emptied afterwards,
+since a new connection keeps a copy of the context, and would keep its first prompt with it."""
 
 
-class _Response:
-    _alarm: asyncio.TimerHandle | None = None
-    _alarm_at = inf
-    _waiting = False
+class _Connector(aiohttp.TCPConnector):
+    """Tells the moment at which a request has its connection. aiohttp's tracing would too, at more cost."""
 
-    def __init__(self, response: aiohttp.ClientResponse, deadline: Deadline) -> None:
-        self.status = response.status
-        self._response = response
-        self._deadline = deadline
+    async def connect(self, *args: Any, **options: Any) -> Connection:
+        connection = await super().connect(*args, **options)
+        (wait,) = _opening.get()
+        if not wait.request.sent:  # aiohttp itself may send a GET twice.
+            wait.sending()
+            wait.queue.connected()
+        return connection
+
+
+def _new_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    connection = socket.socket(*address[:3])
+    http.keep_alive(connection)
+    for wait in _opening.get():
+        wait.connecting()
+    return connection
+
+
+class _Exchange:
+    """One request and its reply. It holds a place in its server's queue until it is closed."""
+
+    status: int
+    _response: aiohttp.ClientResponse | None = None
+
+    def __init__(self, session: aiohttp.ClientSession, wait: AsyncWait) -> None:
+        self._session = session
+        self._wait = wait
 
     @property
     def headers(self) -> Mapping[str, str]:
-        return self._response.headers
+        return self._response.headers if self._response else {}
+
+    async def send(self) -> None:
+        request, queue = self._wait.request, self._wait.queue
+        request.sent = False
+        _opening.set(opening := [self._wait])
+        turn = queue.enter()
+        try:
+            if turn:
+                queued_at = monotonic()
+                await turn
+                if queue.unreachable_at > queued_at:
+                    raise http.connect_timed_out(request)
+            self._response = response = await self._session.request(
+                request.method,
+                _parse(request.url),
+                data=request.body or None,
+                headers=request.headers,
+                allow_redirects=False,
+                proxy=request.server.proxy,
+                ssl=http.tls_context_for(request),
+            )
+        except (aiohttp.ClientError, OSError, ValueError) as failure:
+            raise (
+                http.connection_lost() if request.sent else http.connect_failed(request, failure)
+            ) from None
+        finally:
+            opening.clear()
+            if not self._response and not (turn and turn.cancelled()):
+                queue.leave(connected=request.sent)
+        self.status, self._content = response.status, response.content
 
     async def read(self) -> bytes:
-        content = self._response.content
+        content = self._content
         try:
             if content.is_eof():
                 return content.read_nowait()
-            # A timer costs more than a read, so one serves for as long as the deadline only moves away.
-            if self._deadline.at < self._alarm_at:
-                self._set_alarm()
-            self._waiting = True
-            return await content.readany()
-        except TimeoutError:
-            raise http.timed_out() from None
+            with self._wait:
+                return await content.readany()
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError):
             raise http.connection_lost() from None
-        finally:
-            self._waiting = False
 
     def close(self) -> None:
-        if self._alarm:
-            self._alarm.cancel()
-        # A body that was read to its end has returned its connection to the pool already.
-        self._response.close()
+        self._wait.close()
+        if response := self._response:
+            self._response = None
+            # A body that was read to its end has returned its connection to the pool already.
+            response.close()
+            self._wait.queue.leave(connected=True)
 
-    def _set_alarm(self) -> None:
-        if self._alarm:
-            self._alarm.cancel()
-        self._alarm_at = self._deadline.at
-        self._alarm = asyncio.get_running_loop().call_later(self._deadline.remaining(), self._ring)
 
-    def _ring(self) -> None:
-        if not self._waiting:
-            self._alarm_at = inf
-        elif self._deadline.remaining() > 0:
-            self._set_alarm()
-        else:
-            self._response.content.set_exception(TimeoutError())
+class LoopState:
+    """What the requests of one event loop share."""
+
+    def __init__(self) -> None:
+        self.session = aiohttp.ClientSession(
+            connector=_Connector(
+                limit=0, keepalive_timeout=http.KEEP_ALIVE_SECONDS, socket_factory=_new_socket
+            ),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(total=None),
+        )
+        self._lag = LoopLag()
+        self._queues: dict[str, ServerQueue] = {}
+        self._socks_clients: dict[tuple[str | None, str | None], Any] = {}
+        self.closing: set[asyncio.Task[None]] = set()
+        """Replies that httpx is still closing."""
+
+    def wait_for(self, request: HttpRequest, deadline: Deadline) -> AsyncWait:
+        if (queue := self._queues.get(request.server.url)) is None:
+            queue = ServerQueue(files_for_one_runtime() / len(request.runtime.servers))
+            self._queues[request.server.url] = queue
+        return AsyncWait(request, deadline, self._lag, queue)
+
+    async def send_by_socks(self, request: HttpRequest, deadline: Deadline) -> HttpResponse:
+        """aiohttp knows no SOCKS, and would write the request to that port as it is."""
+        from registry.transports.async_httpx_transport import send_with, socks_client
+
+        route = request.server.proxy, request.runtime.ca_file
+        request.sent = False
+        if route not in self._socks_clients:
+            self._socks_clients[route] = socks_client(request)
+        return await send_with(self._socks_clients[route], self.wait_for(request, deadline), self.closing)
+
+    async def close(self) -> None:
+        await asyncio.gather(*self.closing, *[client.aclose() for _, client in self._socks_clients.values()])
+        await self.session.close()
 
 
 class AiohttpTransport:
     """Keeps a session for each event loop, and closes it when that loop ends."""
 
     def __init__(self) -> None:
-        self._sessions: dict[
-            asyncio.AbstractEventLoop, tuple[aiohttp.ClientSession, AsyncGenerator[None]]
-        ] = {}
+        self._loops: dict[asyncio.AbstractEventLoop, tuple[LoopState, AsyncGenerator[None]]] = {}
 
-    async def send(self, request: HttpRequest, deadline: Deadline) -> _Response:
-        session, _ = self._sessions.get(asyncio.get_running_loop()) or await self._open_session()
-        try:
-            async with asyncio.timeout(deadline.remaining()):
-                response = await session.request(
-                    request.method,
-                    _parse(request.url),
-                    data=request.body or None,
-                    headers=request.headers,
-                    allow_redirects=False,
-                    proxy=request.server.proxy,
-                    ssl=http.tls_context_for(request),
-                    timeout=_connect_timeout(request.runtime.connect_timeout),
-                )
-        except aiohttp.ConnectionTimeoutError:
-            raise http.connect_timed_out(request) from None
-        except TimeoutError:
-            raise http.timed_out() from None
-        except (aiohttp.ClientConnectorError, aiohttp.ClientHttpProxyError, ValueError) as failure:
-            raise http.connect_failed(request, failure) from None
-        except (aiohttp.ClientError, OSError):
-            raise http.connection_lost() from None
-        return _Response(response, deadline)
+    async def send(self, request: HttpRequest, deadline: Deadline) -> HttpResponse:
+        state = await self.loop_state()
+        if (proxy := request.server.proxy) and not proxy.startswith(("http:", "https:")):
+            return await state.send_by_socks(request, deadline)
+        wait = state.wait_for(request, deadline)
+        exchange = _Exchange(state.session, wait)
+        await wait.open(exchange.send)
+        return exchange
 
     async def close(self) -> None:
-        if opened := self._sessions.get(asyncio.get_running_loop()):
+        if opened := self._loops.get(asyncio.get_running_loop()):
             await opened[1].aclose()
 
-    async def _open_session(self) -> tuple[aiohttp.ClientSession, AsyncGenerator[None]]:
-        for ended in [loop for loop in list(self._sessions) if loop.is_closed()]:
-            self._sessions.pop(ended, None)
+    async def loop_state(self) -> LoopState:
         loop = asyncio.get_running_loop()
-        session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=http.KEEP_ALIVE_SECONDS),
-            cookie_jar=aiohttp.DummyCookieJar(),
-        )
-        self._sessions[loop] = opened = session, self._close_with_loop(loop, session)
-        await anext(opened[1])
-        return opened
+        if (opened := self._loops.get(loop)) is None:
+            for ended in [each for each in list(self._loops) if each.is_closed()]:
+                self._loops.pop(ended, None)
+            state = LoopState()
+            self._loops[loop] = opened = state, self._close_with_loop(loop, state)
+            await anext(opened[1])
+        return opened[0]
 
     async def _close_with_loop(
-        self, loop: asyncio.AbstractEventLoop, session: aiohttp.ClientSession
+        self, loop: asyncio.AbstractEventLoop, state: LoopState
     ) -> AsyncGenerator[None]:
         """A loop closes its unfinished async generators as it ends: the one shutdown hook that it has."""
         try:
             yield
         finally:
-            self._sessions.pop(loop, None)
-            await session.close()
+            self._loops.pop(loop, None)
+            await state.close()
 
 
 @lru_cache(256)
 def _parse(url: str) -> URL:
     return URL(url, encoded=True)
-
-
-@lru_cache(64)
-def _connect_timeout(seconds: float) -> aiohttp.ClientTimeout:
-    return aiohttp.ClientTimeout(total=None, sock_connect=seconds)

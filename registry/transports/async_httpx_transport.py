@@ -1,76 +1,112 @@
-"""Sends async calls through an application's own httpx client or transport."""
+"""Sends async calls with httpx: through an application's own client, or through a SOCKS proxy."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
-from registry.core.ports import Deadline, HttpRequest, HttpResponse, Transport
-from registry.transports.httpx_support import as_client, may_use_environment_proxy, our_error, timeouts
+import httpx
 
-T = TypeVar("T")
+from registry.core.ports import Deadline, HttpRequest, HttpResponse
+from registry.transports import http_support as http
+from registry.transports.async_wait import AsyncWait
+from registry.transports.httpx_support import (
+    as_client,
+    is_sending,
+    keep_alive,
+    may_use_environment_proxy,
+    our_error,
+    transport_for,
+)
+
+if TYPE_CHECKING:
+    from registry.transports.aiohttp_transport import AiohttpTransport
+
+LibraryClient = tuple[ModuleType, Any]
+"""httpx or httpx2, and an async client of that library."""
+
+_NO_TIMEOUTS = dict.fromkeys(("connect", "read", "write", "pool"))
+"""httpx's own would count a stalled event loop against the server."""
 
 
 class OwnAsyncClientTransport:
     """Sends through the application's `async_http_client`, which the application also closes."""
 
-    def __init__(self, given: object, direct: Transport) -> None:
-        self._library, self._client = as_client(
-            given, "async_http_client", "AsyncClient", "AsyncBaseTransport"
-        )
+    def __init__(self, given: object, direct: AiohttpTransport) -> None:
+        self._client = as_client(given, "async_http_client", "AsyncClient", "AsyncBaseTransport")
         self._direct = direct
-        self._proxied = may_use_environment_proxy(self._client)
-        self._closing: set[asyncio.Task[None]] = set()
+        self._proxied = may_use_environment_proxy(self._client[1])
 
     async def send(self, request: HttpRequest, deadline: Deadline) -> HttpResponse:
         if self._proxied and request.runtime.local:
             return await self._direct.send(request, deadline)
-        exchange = _Exchange(self._library, request, deadline, self._closing)
-        await exchange.open(self._client)
-        return exchange
+        state = await self._direct.loop_state()
+        return await send_with(self._client, state.wait_for(request, deadline), state.closing)
 
     async def close(self) -> None:
-        await asyncio.gather(*self._closing, self._direct.close())
+        await self._direct.close()
+
+
+def socks_client(request: HttpRequest) -> LibraryClient:
+    limits = httpx.Limits(max_connections=256, keepalive_expiry=http.KEEP_ALIVE_SECONDS)
+    transport = transport_for(request, httpx.AsyncHTTPTransport, limits)
+    return httpx, httpx.AsyncClient(transport=transport, trust_env=False)
+
+
+async def send_with(client: LibraryClient, wait: AsyncWait, closing: set[asyncio.Task[None]]) -> HttpResponse:
+    exchange = _Exchange(*client, wait, closing)
+    await wait.open(exchange.send)
+    return exchange
 
 
 class _Exchange:
     status: int
     headers: Mapping[str, str]
 
-    def __init__(
-        self, library: Any, request: HttpRequest, deadline: Deadline, closing: set[asyncio.Task[None]]
-    ) -> None:
-        self._library, self._request, self._deadline = library, request, deadline
+    def __init__(self, library: Any, client: Any, wait: AsyncWait, closing: set[asyncio.Task[None]]) -> None:
+        self._library, self._client, self._wait = library, client, wait
         self._closing = closing
         self._loop = asyncio.get_running_loop()
 
-    async def open(self, client: Any) -> None:
-        request = self._request
-        limits = {"timeout": timeouts(request, self._deadline) | {"read": None}}
-        built = client.build_request(
-            request.method, request.url, headers=request.headers, content=request.body, extensions=limits
-        )
-        self._response = response = await self._in_time(
-            client.send(built, stream=True, follow_redirects=False)
-        )
-        self.status, self.headers, self._pieces = (
-            response.status_code,
-            response.headers,
-            response.aiter_bytes(),
-        )
+    async def send(self) -> None:
+        request = self._wait.request
+        extensions = {"timeout": _NO_TIMEOUTS, "trace": self._trace}
+        try:
+            built = self._client.build_request(
+                request.method,
+                request.url,
+                headers=request.headers,
+                content=request.body,
+                extensions=extensions,
+            )
+            self._response = response = await self._client.send(built, stream=True, follow_redirects=False)
+        except (self._library.RequestError, self._library.InvalidURL) as failure:
+            raise our_error(self._library, failure, request, self._wait.deadline) from None
+        request.sent = True
+        self.status, self.headers = response.status_code, response.headers
+        self._pieces = response.aiter_bytes()
 
     async def read(self) -> bytes:
-        return await self._in_time(anext(self._pieces, b""))
+        wait = self._wait
+        try:
+            with wait:
+                return await anext(self._pieces, b"")
+        except self._library.RequestError as failure:
+            raise our_error(self._library, failure, wait.request, wait.deadline) from None
 
     def close(self) -> None:
+        self._wait.close()
         if not self._response.is_closed and not self._loop.is_closed():
             self._closing.add(task := self._loop.create_task(self._response.aclose()))
             task.add_done_callback(self._closing.discard)
 
-    async def _in_time(self, step: Awaitable[T]) -> T:
-        try:
-            async with asyncio.timeout(self._deadline.remaining()):
-                return await step
-        except (self._library.RequestError, TimeoutError) as failure:
-            raise our_error(self._library, failure, self._request, self._deadline) from None
+    async def _trace(self, event: str, details: dict[str, Any]) -> None:
+        """A transport that reports no events leaves `sent` true, which is the safe side."""
+        if event.endswith(".connect_tcp.started"):
+            self._wait.connecting()
+        elif event.endswith(".connect_tcp.complete"):
+            keep_alive(details["return_value"])
+        elif is_sending(event, details):
+            self._wait.sending()

@@ -1,15 +1,37 @@
-"""What the HTTP transports share: TLS set-up, and the words for a failed exchange."""
+"""What the HTTP transports share: the set-up of sockets and TLS, and the words for a failed exchange."""
 
 from __future__ import annotations
 
+import errno
 import socket
 import ssl
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache, lru_cache
 
-from registry.core.errors import ConnectionFailedError, RequestTimeoutError
+from registry.core.errors import ConfigError, ConnectionFailedError, RequestTimeoutError
 from registry.core.ports import Deadline, HttpRequest
 
 KEEP_ALIVE_SECONDS = 30.0
+"""How long an idle connection is kept for the next call."""
+
+# A NAT gateway or load balancer forgets a silent connection after a few minutes, and tells neither end.
+_PROBE_TIMES = {"TCP_KEEPIDLE": 60, "TCP_KEEPALIVE": 60, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 4}
+"""Each system has some of these names."""
+
+
+class OutOfFilesError(ConfigError):
+    """This process may open no more sockets, which is no server's fault and which no backup would help."""
+
+
+def keep_alive(connection: socket.socket) -> None:
+    """Switches TCP's probes on, unless the application's own client has."""
+    with suppress(OSError):
+        if not connection.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE):
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for name, value in _PROBE_TIMES.items():
+                if hasattr(socket, name):
+                    connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
 def tls_context_for(request: HttpRequest) -> ssl.SSLContext:
@@ -53,8 +75,11 @@ def connect_timed_out(request: HttpRequest) -> ConnectionFailedError:
     return error
 
 
-def connect_failed(request: HttpRequest, failure: BaseException) -> ConnectionFailedError:
+def connect_failed(request: HttpRequest, failure: BaseException) -> ConnectionFailedError | OutOfFilesError:
     """Says why in words of our own, since a library's may quote a proxy's password."""
+    request.sent = False
+    if any(getattr(cause, "errno", None) in (errno.EMFILE, errno.ENFILE) for cause in _causes(failure)):
+        return OutOfFilesError("This process has reached its limit of open files. Raise it with `ulimit -n`.")
     through = " through the proxy" if request.server.proxy else ""
     return ConnectionFailedError(f"cannot connect{through} ({_root_reason(failure)})")
 
@@ -65,9 +90,14 @@ def connection_lost() -> ConnectionFailedError:
     return error
 
 
+def _causes(failure: BaseException | None) -> Iterator[BaseException]:
+    while failure:
+        yield failure
+        failure = failure.__cause__ or failure.__context__
+
+
 def _root_reason(failure: BaseException) -> str:
-    cause: BaseException | None = failure
-    while cause:
+    for cause in _causes(failure):
         if isinstance(cause, ssl.SSLCertVerificationError) and hasattr(cause, "verify_message"):
             return f"certificate refused: {cause.verify_message}; a private CA needs `ca-file`"
         if isinstance(cause, ssl.SSLError) and hasattr(cause, "reason"):
@@ -76,5 +106,4 @@ def _root_reason(failure: BaseException) -> str:
             return "the host name does not resolve"
         if isinstance(cause, ConnectionRefusedError):
             return "connection refused"
-        cause = cause.__cause__ or cause.__context__
     return type(failure).__name__

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 from urllib.request import getproxies
 
-from registry.core.errors import ConfigError, ProviderError
+import httpx
+
+from registry.core.errors import ConfigError, ConnectionFailedError, RegistryError
 from registry.core.ports import Deadline, HttpRequest
 from registry.transports import http_support as http
+
+T = TypeVar("T")
 
 
 def as_client(given: object, setting: str, client: str, transport: str) -> tuple[ModuleType, Any]:
@@ -27,15 +32,31 @@ def may_use_environment_proxy(client: Any) -> bool:
     return bool(client.trust_env and getproxies().keys() & {"http", "https", "all"})
 
 
-def timeouts(request: HttpRequest, deadline: Deadline) -> dict[str, float | None]:
-    """httpx's `timeout` extension. It bounds each wait apart, so it cannot keep a deadline alone."""
-    left = http.time_left(deadline)
-    return {"connect": min(left, request.runtime.connect_timeout), "read": left, "write": left, "pool": left}
+def transport_for(request: HttpRequest, kind: Callable[..., T], limits: httpx.Limits) -> T:
+    """A sync or async httpx transport with the request's proxy and certificates."""
+    proxy, context = request.server.proxy, http.tls_context_for(request)
+    try:
+        route = proxy and httpx.Proxy(proxy, ssl_context=context if proxy.startswith("https:") else None)
+        return kind(context, limits=limits, proxy=route or None)
+    except ImportError:
+        raise ConnectionFailedError("a SOCKS proxy needs modelreg's 'socks' extra") from None
+    except (ValueError, httpx.InvalidURL):
+        raise ConnectionFailedError("the proxy needs an http, https, socks5 or socks5h address") from None
+
+
+def keep_alive(stream: Any) -> None:
+    if connection := stream.get_extra_info("socket"):
+        http.keep_alive(connection)
+
+
+def is_sending(event: str, details: dict[str, Any]) -> bool:
+    """Whether this trace event is the start of the request itself, and not of a proxy's tunnel."""
+    return event.endswith(".send_request_headers.started") and details["request"].method != b"CONNECT"
 
 
 def our_error(
     library: ModuleType, failure: Exception, request: HttpRequest, deadline: Deadline
-) -> ProviderError:
+) -> RegistryError:
     if deadline.remaining() <= 0:
         return http.timed_out()
     if isinstance(failure, library.ConnectTimeout):

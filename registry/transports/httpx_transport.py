@@ -12,19 +12,30 @@ from typing import Any
 
 import httpx
 
-from registry.core.errors import ConnectionFailedError
 from registry.core.forking import reset_after_fork
 from registry.core.ports import Deadline, HttpRequest, HttpResponse, Transport
 from registry.transports import http_support as http
-from registry.transports.httpx_support import as_client, may_use_environment_proxy, our_error, timeouts
+from registry.transports.httpx_support import (
+    as_client,
+    is_sending,
+    keep_alive,
+    may_use_environment_proxy,
+    our_error,
+    transport_for,
+)
 from registry.transports.watchdog import Wait, is_waiting
 
 _MAX_IDLE_CONNECTIONS = 256
 _ONE_CONNECTION = httpx.Limits(max_connections=1, keepalive_expiry=http.KEEP_ALIVE_SECONDS)
-_CONNECTED = frozenset(
-    f"{layer}.{step}.complete"
-    for layer in ("connection", "proxy", "socks")
-    for step in ("connect_tcp", "start_tls")
+_TRACED = frozenset(
+    f"{layer}.{step}"
+    for layer in ("connection", "proxy", "socks", "http11", "http2")
+    for step in (
+        "connect_tcp.started",
+        "connect_tcp.complete",
+        "start_tls.complete",
+        "send_request_headers.started",
+    )
 )
 
 # httpcore's debug lines quote a proxy's login and a server's raw headers, which may echo a key.
@@ -39,6 +50,7 @@ class _Exchange:
 
     status: int
     headers: Mapping[str, str]
+    _written = False
 
     def __init__(
         self, library: Any, request: HttpRequest, deadline: Deadline, connection: socket.socket | None = None
@@ -48,7 +60,9 @@ class _Exchange:
 
     def open(self, send: Callable[[HttpRequest, dict[str, Any]], httpx.Response]) -> None:
         wait = self._wait
-        limits = timeouts(self._request, wait.deadline)
+        left = http.time_left(wait.deadline)
+        connect = min(left, self._request.runtime.connect_timeout)
+        limits: dict[str, float | None] = {"connect": connect, "read": left, "write": left, "pool": left}
         try:
             with wait:
                 self._response = response = send(self._request, {"timeout": limits, "trace": self._trace})
@@ -82,10 +96,17 @@ class _Exchange:
         self._response.close()
 
     def _trace(self, event: str, details: dict[str, Any]) -> None:
-        if event in _CONNECTED:
+        if event not in _TRACED:
+            return
+        if event.endswith(".connect_tcp.started"):
+            self._request.sent = self._written
+        elif event.endswith(".complete"):
             self._wait.socket = details["return_value"].get_extra_info("socket")
-        elif event == "http2.send_request_headers.started":
-            self._wait.socket = None
+            keep_alive(details["return_value"])
+        elif is_sending(event, details):
+            self._request.sent = self._written = True
+            if event.startswith("http2."):
+                self._wait.socket = None
 
 
 class _Connection:
@@ -94,14 +115,7 @@ class _Connection:
     socket: socket.socket | None = None
 
     def __init__(self, request: HttpRequest) -> None:
-        proxy, context = request.server.proxy, http.tls_context_for(request)
-        try:
-            route = proxy and httpx.Proxy(proxy, ssl_context=context if proxy.startswith("https:") else None)
-            self.transport = httpx.HTTPTransport(context, limits=_ONE_CONNECTION, proxy=route or None)
-        except (ImportError, ValueError, httpx.InvalidURL):
-            raise ConnectionFailedError(
-                "the proxy cannot be used: it needs an http(s):// address, or httpx[socks] for SOCKS"
-            ) from None
+        self.transport = transport_for(request, httpx.HTTPTransport, _ONE_CONNECTION)
 
     def send(self, request: HttpRequest, extensions: dict[str, Any]) -> httpx.Response:
         url, host = _parse(request.url)
@@ -115,6 +129,7 @@ class _Connection:
 
 class _PooledExchange(_Exchange):
     def __init__(self, request: HttpRequest, deadline: Deadline, idle: deque[_Connection]) -> None:
+        request.sent = False
         try:
             self._connection: _Connection | None = idle.pop()
         except IndexError:

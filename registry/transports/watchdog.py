@@ -61,9 +61,14 @@ class _Watchdog:
     def _run(self) -> None:
         idle_ticks = 0
         while idle_ticks < _IDLE_TICKS:
+            waits, slept_at = self.waits.copy(), time.monotonic()
             time.sleep(_TICK_SECONDS)
-            idle_ticks = 0 if self.waits else idle_ticks + 1
-            for wait in self.waits.copy():
+            # If this thread woke late then so did the callers': the process was paused, or starved.
+            own_delay = max(time.monotonic() - slept_at - 2 * _TICK_SECONDS, 0)
+            idle_ticks = 0 if waits else idle_ticks + 1
+            for wait in waits:
+                if own_delay:
+                    wait.deadline.postpone(own_delay)
                 if wait.deadline.remaining() <= 0:
                     self._interrupt(wait)
         with self.lock:

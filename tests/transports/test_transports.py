@@ -8,6 +8,7 @@ import select
 import socket
 import socketserver
 import ssl
+import sys
 import threading
 import traceback
 from contextlib import ExitStack, suppress
@@ -137,6 +138,33 @@ def test_https_is_tunnelled_through_the_proxy_with_its_login(
     assert connect(chain(serve(), runtimes={"on-a": far})).chat("hi").text == "secure"
     head = b"".join(asked)
     assert head.startswith(b"CONNECT") and base64.b64encode(b"user:p@ss") in head and b"the-key" not in head
+
+
+@pytest.mark.parametrize("scheme", ["socks5", "socks5h"])
+def test_a_socks_proxy_is_spoken_to_in_socks(connect, serve, secured, relay, monkeypatch, scheme):
+    heard = []
+
+    def handshake(raw):
+        for answer in (b"\5\0", b"\5\0\0\1" + bytes(6)):
+            heard.append(raw.recv(65536))
+            raw.sendall(answer)
+        return raw, secured[0]
+
+    monkeypatch.setenv("ALL_PROXY", f"{scheme}://127.0.0.1:{relay(handshake)}")
+    far = {"base-url": f"https://127.0.0.1:{secured[0]}", "ca-file": secured[1], "local": False}
+    client = connect(chain(serve(), runtimes={"on-a": far}))
+    assert [client.chat("hi").text for _ in range(2)] == ["secure"] * 2
+    assert heard == [b"\5\1\0", b"\5\1\0\1\x7f\0\0\1" + secured[0].to_bytes(2)]
+
+
+@pytest.mark.parametrize(("scheme", "advice"), [("socks4", "socks5h address"), ("socks5", "'socks' extra")])
+def test_a_proxy_that_cannot_be_used_is_sent_nothing(connect, serve, monkeypatch, scheme, advice):
+    proxy = serve()
+    monkeypatch.setitem(sys.modules, "socksio", None)
+    monkeypatch.setenv("ALL_PROXY", proxy.url.replace("http", scheme))
+    with pytest.raises(registry.ConnectionFailedError, match=advice):
+        connect(chain(serve(), runtimes={"on-a": {"local": False}})).chat("hi")
+    assert proxy.connections_made == 0
 
 
 def test_plain_http_goes_to_the_proxy_by_its_whole_address(connect, serve, scripted, monkeypatch):

@@ -1,0 +1,164 @@
+"""Holds async requests to their time limits, without counting our own delays against the server."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from math import inf
+from time import monotonic
+from typing import Any, TypeVar
+
+from registry.core.errors import ConnectionFailedError, ProviderError
+from registry.core.ports import Deadline, HttpRequest
+from registry.transports import http_support as http
+from registry.transports.server_queue import ServerQueue
+
+T = TypeVar("T")
+
+_TICK_SECONDS = 0.025
+_FILES_RETRY_SECONDS = 0.1
+
+
+class LoopLag:
+    """Adds up the time for which an event loop was too busy to run a timer. It ticks only during waits."""
+
+    def __init__(self) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.waits = 0
+        self._total = 0.0
+        self._late_from = inf
+
+    def total(self, now: float) -> float:
+        return self._total + now - self._late_from if now > self._late_from else self._total
+
+    def watch(self) -> None:
+        self.waits += 1
+        if self._late_from == inf:
+            self._tick()
+
+    def _tick(self) -> None:
+        now = monotonic()
+        self._total, self._late_from = self.total(now), inf
+        if self.waits:
+            self._late_from = now + 2 * _TICK_SECONDS
+            self.loop.call_later(_TICK_SECONDS, self._tick)
+
+
+class AsyncWait:
+    """One request's waiting. Use it as a `with` block around each `await`, and close it in the end.
+
+    The attempt's deadline is postponed by any time in which the loop was stalled and, until the request
+    is sent, by the time in which the server was answering those ahead of it.
+    """
+
+    _written = False
+    _task: asyncio.Task[Any] | None = None
+    _timer: asyncio.TimerHandle | None = None
+    _timer_at = inf
+    _connect_by = inf
+    _expired: ProviderError | None = None
+
+    def __init__(self, request: HttpRequest, deadline: Deadline, lag: LoopLag, queue: ServerQueue) -> None:
+        self.request = request
+        self.deadline = deadline
+        self.queue = queue
+        self._lag = lag
+
+    async def open(self, send: Callable[[], Awaitable[T]]) -> T:
+        try:
+            return await self._open(send)
+        except BaseException:
+            self.close()
+            raise
+
+    async def _open(self, send: Callable[[], Awaitable[T]]) -> T:
+        """Starts again where it was our own burst that kept a connection from being made."""
+        while True:
+            began, self._connect_by = monotonic(), inf
+            try:
+                with self:
+                    return await send()
+            except ConnectionFailedError as error:
+                if not error.unreachable:
+                    raise
+                if self._connect_by == inf:
+                    raise  # It never tried, since one ahead of it in the queue had just failed.
+                if max(self.queue.connected_at, self.queue.answered_at) < began:
+                    self.queue.unreachable_at = monotonic()
+                    raise
+            except http.OutOfFilesError:
+                if self.deadline.remaining() < _FILES_RETRY_SECONDS:
+                    raise
+                await asyncio.sleep(_FILES_RETRY_SECONDS)
+                self.deadline.postpone(max(self.queue.answered_at - began, 0))
+
+    def connecting(self) -> None:
+        """Starts the connect limit."""
+        if self._connect_by == inf and not self._written:
+            self.request.sent = False
+            self._excuse_own_delay()
+            self._connect_by = monotonic() + self.request.runtime.connect_timeout
+            self._set_timer()
+
+    def sending(self) -> None:
+        self._excuse_own_delay()
+        if self._connect_by < inf:
+            self.queue.connected_at, self._connect_by = monotonic(), inf
+        self.request.sent = self._written = True
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer, self._timer_at = None, inf
+
+    def __enter__(self) -> None:
+        self._task = task = asyncio.current_task()
+        assert task is not None
+        self._cancellations = task.cancelling()
+        self._lag.watch()
+        self._excused_until = now = monotonic()
+        self._lag_seen = self._lag.total(now)
+        # A timer costs more than a read, so one serves for as long as the deadline only moves away.
+        if self.deadline.at < self._timer_at or not self._timer:
+            self._set_timer()
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        task, self._task = self._task, None
+        self._lag.waits -= 1
+        self._excuse_own_delay()
+        if error := self._expired:
+            self._expired = None
+            if task and task.uncancel() <= self._cancellations and kind is asyncio.CancelledError:
+                raise error from None
+        if kind is None:
+            self.queue.answered_at = monotonic()
+
+    def _excuse_own_delay(self) -> None:
+        lag = self._lag.total(monotonic())
+        delay, self._lag_seen = lag - self._lag_seen, lag
+        self._connect_by += delay
+        # Without a connection that we know of, the transport is one that does not tell when it sends.
+        if not self._written and self.queue.connected_at > -inf:
+            delay = max(delay, self.queue.answered_at - self._excused_until)
+        if delay:
+            self._excused_until += delay
+            self.deadline.postpone(delay)
+
+    def _set_timer(self) -> None:
+        self.close()
+        seconds = min(self.deadline.remaining(), self._connect_by - monotonic())
+        self._timer, self._timer_at = self._lag.loop.call_later(seconds, self._ring), self.deadline.at
+
+    def _ring(self) -> None:
+        self._timer = None
+        if self._task is None or self._expired:
+            return
+        self._excuse_own_delay()
+        if self.deadline.remaining() <= 0:
+            self._expired = http.timed_out()
+        elif self._connect_by <= monotonic():
+            self._expired = http.connect_timed_out(self.request)
+        else:
+            self._set_timer()
+            return
+        self._task.cancel()
