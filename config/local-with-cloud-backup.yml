@@ -6,12 +6,12 @@
 
 layer1:                          # fast and cheap
   model: qwen2.5:7b
-  backup: gpt-4o-mini
+  backup: gpt-5.4-mini
   timeout-ms: 30000
 
 layer2:                          # strong
   model: qwen2.5:14b
-  backups: [anthropic/claude-haiku-4-5, gpt-4o-mini]
+  backups: [anthropic/claude-haiku-5-5, gpt-5.4-mini]
   timeout-ms: 120000
 
 monthly-usd: 50                  # all models together; local ones keep working when it is spent

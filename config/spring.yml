@@ -18,7 +18,7 @@ spring:
       layer2:
         model: llama3.1:8b
         backup:
-          model: gpt-4o-mini
+          model: gpt-5.4-mini
       tiered:
         layer1:
           timeout-ms: 30000
@@ -29,7 +29,7 @@ spring:
       api-key: ${OPENAI_API_KEY:}
       chat:
         options:
-          model: gpt-4o-mini
+          model: gpt-5.4-mini
 
 contexa:
   llm:

@@ -43,8 +43,12 @@ class _Found(NamedTuple):
     value: Any
     """`None` where its placeholder cannot be filled."""
 
+    @property
+    def key(self) -> str:
+        return ".".join(map(kebab, self.path))
+
     def __str__(self) -> str:
-        return f"{self.assignment.node.origin}: {'.'.join(map(kebab, self.path))}"
+        return f"{self.assignment.node.origin}: {self.key}"
 
 
 class SpringModels:
@@ -176,10 +180,11 @@ class SpringModels:
             # Spring would use Ollama's default model here, so a cloud that is listed later must not step in.
             if name == "ollama":
                 break
-        message = f"{selector} chooses '{shown(names[0])}', for which modelreg finds no {kind} model."
+        message = f"{selector.key} chooses '{shown(names[0])}', for which modelreg finds no {kind} model."
+        origin = selector.assignment.node.origin
         if kind == "chat" and not self._has_tiers:
-            self._problems.add("Spring's keys", f"{message} Name one, or set default-model.", selector.path)
-        self.notes.append(message)
+            self._problems.add(origin, f"{message} Name one, or set default-model.", selector.path)
+        self.notes.append(f"{origin}: {message}")
         return None
 
     def _first(self, *paths: KeyPath, needed: bool = False) -> _Found | None:
@@ -196,7 +201,7 @@ class SpringModels:
             except UnusableValueError as error:
                 found = _Found(path, assignment, None)
                 if needed:
-                    self._problems.add("Spring's keys", f"{found} {error}", path)
+                    self._problems.add(assignment.node.origin, f"'{found.key}' {error}", path)
                 self.notes.append(f"{found} {error}")
                 return found
             if isinstance(value, str | list):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Sequence
+from math import log
 from typing import Any
 
 from registry.testing.faults import Act
@@ -22,6 +23,10 @@ def _vector(text: str, dimensions: int | None) -> list[float]:
     return [float(len(text)), *[1.0] * ((dimensions or 3) - 1)]
 
 
+def _logprobs(act: Act) -> list[dict[str, Any]] | None:
+    return [{"token": "answer", "logprob": log(act.confidence)}] if act.confidence else None
+
+
 class OpenAiDialect:
     """Words a stand-in's replies as OpenAI does."""
 
@@ -35,6 +40,7 @@ class OpenAiDialect:
     def whole(self, act: Act, text: str) -> bytes:
         message = {"role": "assistant", "content": text, "reasoning_content": act.reasoning or None}
         choice = {"index": 0, "message": message | self._calls(act), "finish_reason": self._finish(act)}
+        choice["logprobs"] = _logprobs(act) and {"content": _logprobs(act)}
         return _json({"object": "chat.completion", "choices": [choice], **self._usage(act)})
 
     def opening(self, act: Act) -> list[bytes]:
@@ -46,7 +52,9 @@ class OpenAiDialect:
 
     def ending(self, act: Act) -> list[bytes]:
         usage = self.frame(_json({"choices": [], **self._usage(act)}))
-        return [self._chunk(self._calls(act), self._finish(act)), usage, self.frame(b"[DONE]")]
+        last = {"index": 0, "delta": self._calls(act), "finish_reason": self._finish(act)}
+        last["logprobs"] = _logprobs(act) and {"content": _logprobs(act)}
+        return [self.frame(_json({"choices": [last]})), usage, self.frame(b"[DONE]")]
 
     def models(self, names: Sequence[str]) -> bytes:
         return _json({"object": "list", "data": [{"id": name, "object": "model"} for name in names]})
@@ -112,4 +120,5 @@ class OllamaDialect:
         calls = [{"function": {"name": name, "arguments": arguments}} for name, arguments in act.tool_calls]
         usage = {"prompt_eval_count": act.usage[0], "eval_count": act.usage[1]} if act.usage else {}
         message = {"role": "assistant", **message, "tool_calls": calls}
-        return _json({"message": message, "done": True, "done_reason": act.finish_reason, **usage})
+        scores = {"logprobs": _logprobs(act)} if act.confidence else {}
+        return _json({"message": message, **scores, "done": True, "done_reason": act.finish_reason, **usage})

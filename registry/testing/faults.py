@@ -22,6 +22,8 @@ class Act:
     usage: tuple[int, int] | None = (10, 5)
     delay: float = 0.0
     word_delay: float = 0.0
+    confidence: float | None = None
+    """From 0 to 1: the answer comes with log probabilities that give this `reply.confidence`."""
     mishap: Mishap | None = None
     after: int = 0
     """How many words are streamed before the mishap."""
@@ -39,9 +41,10 @@ def answer(
     usage: tuple[int, int] | None = (10, 5),
     delay: float = 0.0,
     word_delay: float = 0.0,
+    confidence: float | None = None,
 ) -> Act:
     """`tool_calls` are names with arguments; `usage` is input and output tokens; delays are seconds."""
-    return Act(text, reasoning, tool_calls, finish_reason, usage, delay, word_delay)
+    return Act(text, reasoning, tool_calls, finish_reason, usage, delay, word_delay, confidence)
 
 
 def raw(*packets: bytes, status: int = 200, headers: Mapping[str, str] | None = None) -> Act:

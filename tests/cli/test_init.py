@@ -43,7 +43,7 @@ def test_any_name_reaches_ollama_as_it_was_listed(modelreg, ollama, name):
 def test_a_key_alone_gives_cloud_layers(modelreg, monkeypatch):
     monkeypatch.setenv("ANTHROPIC_API_KEY", "dummy")
     modelreg("init")
-    assert candidates(modelreg, 1) == ["claude-haiku-4-5"]
+    assert candidates(modelreg, 1) == ["claude-haiku-5-5"]
 
 
 def test_with_nothing_found_it_says_what_to_pull(modelreg):

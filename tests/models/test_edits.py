@@ -1,0 +1,79 @@
+"""A live edit never drops a guard by leaving it out."""
+
+from pathlib import Path
+
+import pytest
+
+from registry import ConfigError, create_container
+
+BASE = "layer1:\n  model: qwen2.5:7b\n"
+
+
+def edited(before, after):
+    Path("application.yml").write_text(before)
+    registry = create_container().registry()
+    Path("application.yml").write_text(after)
+    registry.refresh_models()
+    return registry.snapshot().settings
+
+
+@pytest.mark.parametrize(
+    ("kept", "lost"),
+    [
+        ("", "  local-only: true"),
+        ("", "local-only: true"),
+        ("", "monthly-usd: 5"),
+        ("", "per-user: {daily-usd: 1}"),
+        ("", "identifiers: mask"),
+        ("", "tiers: {ward: {model: 'a:1', local-only: true}}"),
+        ("", "runtimes: {ollama: {local: false}}"),
+        ("", "runtimes: {ollama: {rate-limit: {concurrent-calls: 2}}}"),
+        ("layer2: gpt-4o\n", "models: {gpt-4o: {monthly-usd: 5}}"),
+        ("layer2: gpt-4o\n", "models: {gpt-4o: {runtime: ollama}}"),
+        ("layer2: gpt-4o\n", "runtimes: {openai: {base-url: 'http://127.0.0.1:9'}}"),
+        ("gateway:\n  keys:\n    ward:\n      key: secret\n", "      layers: [1]"),
+    ],
+)
+def test_a_save_that_stops_short_of_a_guard_is_refused(kept, lost):
+    with pytest.raises(ConfigError, match=r"was set at application\.yml:\d+, and is now left out"):
+        edited(BASE + kept + lost, BASE + kept)
+
+
+def test_a_deleted_dotenv_keeps_its_guard(clock, caplog):
+    Path("application.yml").write_text(BASE)
+    Path(".env").write_text("MODELREG_LOCAL_ONLY=true")
+    registry = create_container(clock=clock).registry()
+    Path(".env").unlink()
+    clock.advance(2)
+    assert registry.snapshot().settings.local_only and "set it to false, or restart" in caplog.text
+
+
+def test_a_guard_ends_when_it_is_switched_off_in_so_many_words():
+    settings = edited(BASE + "local-only: true\nmonthly-usd: 5", BASE + "local-only: false\nmonthly-usd: Off")
+    assert (settings.local_only, settings.monthly_usd) == (False, None)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("local-only: false\nmonthly-usd: off\nretries: 2", ""),
+        ("layer2: gpt-4o\nmodels: {gpt-4o: {monthly-usd: 5}}", "layer2: gpt-4.1"),
+        ("gateway: {keys: {a: {key: x, layers: [1]}, b: {key: y}}}", "gateway: {keys: {b: {key: y}}}"),
+    ],
+)
+def test_what_guards_nothing_may_go(before, after):
+    assert edited(BASE + before, BASE + after) == create_container().registry().snapshot().settings
+
+
+def test_a_key_in_a_file_is_read_and_followed_when_it_is_rotated(clock):
+    Path("application.yml").write_text("layer1: gpt-4o\nruntimes:\n  openai:\n    api-key: ${file:key.txt}")
+    with pytest.raises(ConfigError, match=r"needs the file .*key\.txt"):
+        create_container()
+    Path("key.txt").write_text("first-key\r\n", encoding="utf-8-sig")
+    registry = create_container(clock=clock).registry()
+    assert registry.snapshot().runtimes.named("openai").api_key == "first-key"
+    Path("key.txt").write_text("the-second-key\n")
+    for _ in range(2):
+        clock.advance(2)
+        key = registry.snapshot().runtimes.named("openai").api_key
+    assert key == "the-second-key"
