@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from array import array
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import aclosing
 from itertools import count, islice
-from typing import Any
+from typing import Any, Protocol
 
 from registry.cli import outcomes, terminal
 from registry.cli.batch.output import FAILED, NEW, Output
 from registry.cli.batch.progress import Progress
 from registry.cli.batch.rows import Row
-from registry.cli.batch.spool import Spool
 from registry.client.batch import BatchPrompt
 from registry.client.clients import AsyncClient
 from registry.core.context import ExecutionContext
@@ -27,28 +26,34 @@ _KINDS_OF_THE_ROW = ("invalid_request", "bad_request", "context_length", "conten
 Numbered = tuple[int, Row]
 
 
+class RowSource(Protocol):
+    """The input of a batch."""
+
+    def rows(self, wanted: Callable[[int], bool]) -> Iterator[Numbered]: ...
+
+
 class BatchRun:
     """Asks the model each row that a results file still lacks."""
 
     def __init__(
         self,
         client: AsyncClient,
-        spool: Spool,
+        source: RowSource,
         output: Output,
         progress: Progress,
         context: ExecutionContext,
         concurrency: int,
         system: str | None,
-        max_tokens: int | None,
+        **options: Any,
     ) -> None:
         self._client = client
-        self._spool = spool
+        self._source = source
         self._output = output
         self._progress = progress
         self._context = context
         self._concurrency = concurrency
         self._system = system
-        self._max_tokens = max_tokens
+        self._options = options
         self._streak = 0
         self.stopped_by: RegistryError | None = None
 
@@ -63,7 +68,7 @@ class BatchRun:
                 await self._ask_new_rows()
 
     async def _ask_new_rows(self) -> None:
-        rows = self._spool.rows(lambda number: self._output.states[number] == NEW)
+        rows = self._source.rows(lambda number: self._output.states[number] == NEW)
         again: deque[Numbered] = deque()
         while not self.stopped_by and (first := again or deque(islice(rows, 1))):
             again = await self._round(first, rows)
@@ -83,7 +88,7 @@ class BatchRun:
                     yield each[1].messages(self._system), each[1].context(self._context)
 
         results = self._client.batch(
-            prompts(), concurrency=self._concurrency, in_order=False, max_tokens=self._max_tokens
+            prompts(), concurrency=self._concurrency, in_order=False, **self._options
         )
         async with aclosing(results):
             async for result in results:
@@ -103,7 +108,7 @@ class BatchRun:
                 self._failed(each, error)
         return first
 
-    def _answered(self, each: Numbered, reply: Reply[Any]) -> None:
+    def _answered(self, each: Numbered, reply: Reply[Any], **more: Any) -> None:
         self._streak, self.stopped_by = 0, None
         self._write(
             each,
@@ -114,6 +119,7 @@ class BatchRun:
             cost=reply.cost,
             usage=reply.usage,
             request_id=reply.request_id,
+            **more,
         )
 
     def _failed(self, each: Numbered, error: RegistryError) -> None:
