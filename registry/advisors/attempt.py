@@ -20,6 +20,8 @@ class ModelAttempt:
 
     def __init__(self, plan: Plan, candidate: Candidate, request: ChatRequest | EmbeddingRequest) -> None:
         self.plan = plan
+        self.position = candidate.position
+        """Among the plan's candidates."""
         self.entry = entry = candidate.entry
         self.model_id = entry.id
         self.provider = entry.descriptor.provider

@@ -76,6 +76,9 @@ class AdvisorChain:
             self._current = snapshot, advisors
         return advisors
 
+    def shipped(self) -> tuple[object, ...]:
+        return self.current()[len(self._own) :]
+
 
 class AdvisedCall:
     """One call's passage through the advisors."""

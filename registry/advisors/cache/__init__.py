@@ -1,0 +1,1 @@
+"""Answers a repeated request from the state store."""

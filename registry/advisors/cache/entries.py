@@ -1,0 +1,83 @@
+"""Reads and writes cached answers. A store that fails, or an entry that can't be read, is a miss."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from typing import TypeVar
+
+from msgspec import DecodeError, Struct, msgpack
+
+from registry.core.errors import StoreError
+from registry.core.ports import Clock
+from registry.core.reply import Completion, Usage
+from registry.stores.cache import CacheStore
+
+T = TypeVar("T")
+log = logging.getLogger("modelreg")
+
+_SLOW_FAILURE_SECONDS = 0.5
+_PAUSE_SECONDS = 30
+"""How long a store that failed slowly is left alone, so that it does not delay every call."""
+
+
+class Entry(Struct, frozen=True):
+    """A chat's completion or one text's vector, with when it was made and the tokens that it took."""
+
+    made_at: float
+    usage: Usage
+    value: Completion | list[float]
+
+
+_decode = msgpack.Decoder(Entry).decode
+
+
+class Entries:
+    """The cache's entries by key. They pass between calls as bytes, so that no two share an object."""
+
+    _paused_until = 0.0
+
+    def __init__(self, store: CacheStore, clock: Clock, max_bytes: int) -> None:
+        self._store = store
+        self._clock = clock
+        self._max_bytes = max_bytes
+
+    def read(self, keys: Sequence[bytes]) -> list[bytes | None]:
+        return self._tried(lambda: self._store.read(keys, self._clock.now())) or [None] * len(keys)
+
+    def write(self, contents: Mapping[bytes, bytes], seconds: float) -> None:
+        self._tried(lambda: self._store.write(contents, self._clock.now(), seconds, self._max_bytes))
+
+    def encoded(self, value: Completion | list[float], usage: Usage) -> bytes | None:
+        try:
+            return msgpack.encode(Entry(self._clock.now(), usage, value))
+        except (TypeError, ValueError, OverflowError):
+            return None
+
+    def decoded(self, content: bytes | None, seconds: float) -> Entry | None:
+        """The age is checked here too, so that a shorter time limit binds what is stored already."""
+        try:
+            entry = _decode(content) if content else None
+        except (DecodeError, ValueError):
+            return None
+        return entry if entry and self._clock.now() - entry.made_at < seconds else None
+
+    def _tried(self, operation: Callable[[], T]) -> T | None:
+        if self._paused_until and self._clock.monotonic() < self._paused_until:
+            return None
+        started = time.monotonic()
+        try:
+            return operation()
+        except StoreError as error:
+            if time.monotonic() - started > _SLOW_FAILURE_SECONDS:
+                self._paused_until = self._clock.monotonic() + _PAUSE_SECONDS
+            _log_failure(str(error), started // 60)
+            return None
+
+
+@lru_cache(16)
+def _log_failure(problem: str, _minute: float) -> None:
+    """Cached, so that an outage is one line a minute and not one a call."""
+    log.warning("Calls go on without the response cache. %s", problem)

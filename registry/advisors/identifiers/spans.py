@@ -1,0 +1,76 @@
+"""Places in a text, and the form of a text that is searched."""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_right
+from collections.abc import Iterable
+from typing import NamedTuple
+
+_INVISIBLE = "\u00ad\u200b-\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff"
+# JSON's escapes of what is not ASCII, apart from surrogates.
+_ENCODED = re.compile(rf"\\\\|\\u(?!00[0-7]|[dD][89a-fA-F])([0-9a-fA-F]{{4}})|[{_INVISIBLE}]")
+_LOOKALIKES = {
+    **{chr(code): chr(code - 0xFEE0) for code in range(0xFF01, 0xFF5F)},  # Full-width ASCII.
+    **dict.fromkeys("\u2010\u2011\u2012\u2013\u2212", "-"),
+    **dict.fromkeys("\u00a0\u2007\u2009\u202f\u3000", " "),
+    "\u2019": "'",
+    **dict.fromkeys((r"\n", r"\r", r"\t"), "\n\n"),
+}
+_LOOKALIKE = re.compile(rf"\\[nrt]|[{''.join(each for each in _LOOKALIKES if len(each) == 1)}]")
+
+
+class Span(NamedTuple):
+    """Where an identifier stands in a text."""
+
+    start: int
+    end: int
+    kind: str
+    by_shape: bool = False
+    """Its shape alone shows it, so it is found wherever else it stands."""
+
+
+def merged(spans: Iterable[Span]) -> list[Span]:
+    """In order. Spans that overlap become one, of the first's kind, so that no piece of either is left."""
+    kept: list[Span] = []
+    for span in sorted(spans, key=lambda each: (each.start, -each.end)):
+        if not kept or span.start >= kept[-1].end:
+            kept.append(span)
+        elif span.end > kept[-1].end:
+            kept[-1] = Span(kept[-1].start, span.end, kept[-1].kind)
+    return kept
+
+
+class SearchText:
+    """A text as a model would read it. Spans count places in `decoded`, which `plain` shares."""
+
+    def __init__(self, source: str) -> None:
+        self.source = source
+        self._places, self._shifts = [0], [0]
+        is_simple = source.isascii() and "\\" not in source
+        self.decoded = source if is_simple else _ENCODED.sub(self._decode, source)
+        """Without JSON's `\\u` escapes and invisible characters."""
+        self.plain = source if is_simple else _LOOKALIKE.sub(lambda each: _LOOKALIKES[each[0]], self.decoded)
+        """The same, with ASCII's digits, dashes and spaces for those that look like them."""
+
+    def value(self, span: Span) -> str:
+        return self.decoded[span.start : span.end]
+
+    def replaced(self, replacements: Iterable[tuple[Span, str]]) -> str:
+        """The source with these spans replaced, and all else as it was."""
+        pieces, done = [], 0
+        for span, replacement in replacements:
+            pieces += [self.source[done : self._in_source(span.start)], replacement]
+            done = self._in_source(span.end)
+        return "".join([*pieces, self.source[done:]])
+
+    def _in_source(self, place: int) -> int:
+        return place + self._shifts[bisect_right(self._places, place) - 1]
+
+    def _decode(self, match: re.Match[str]) -> str:
+        if match[0] == "\\\\":
+            return match[0]
+        character = chr(int(match[1], 16)) if match[1] else ""
+        self._shifts.append(self._shifts[-1] + len(match[0]) - len(character))
+        self._places.append(match.end() - self._shifts[-1])
+        return character

@@ -1,0 +1,28 @@
+"""`modelreg cache clear`"""
+
+from __future__ import annotations
+
+import click
+
+from registry.cli import terminal
+from registry.cli.invocation import Invocation
+
+
+@click.group("cache")
+def command() -> None:
+    """Manage the response cache."""
+
+
+@command.command("clear")
+@click.pass_obj
+def clear(invocation: Invocation) -> None:
+    """Delete every cached answer from the state store. Spend and records stay."""
+    container = invocation.container()
+    store = container.store()
+    if container.registry().snapshot().configuration.file is None:
+        terminal.note(
+            "There is no configuration file here. For an application's cache, give its file with --config.",
+            "yellow",
+        )
+    count = store.cache.clear()
+    terminal.show(terminal.styled(f"Deleted {count} cached answer{'' if count == 1 else 's'} from {store}."))
