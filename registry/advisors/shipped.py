@@ -3,23 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
+from registry.advisors.detectors import Detector
 from registry.budget.prices import Prices
-from registry.core.errors import ConfigError
 from registry.core.ports import Clock
 from registry.models.snapshot import Snapshot
 from registry.settings.schema import CallSettings
 from registry.stores.contract import Store
-
-if TYPE_CHECKING:
-    from registry.advisors.identifiers.finder import Detector
-
-
-def checked_detector(detector: Detector) -> Detector:
-    if isinstance(detector, type) or not callable(detector):
-        raise ConfigError("A detector is a function from a text to each identifier's (start, end, kind).")
-    return detector
 
 
 def identifier_advisor(detectors: Sequence[Detector], snapshot: Snapshot) -> object | None:

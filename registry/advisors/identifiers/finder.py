@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 from registry.advisors.chain import AdvisedCall
+from registry.advisors.detectors import Detector, detect
 from registry.advisors.identifiers.patterns import find_built_in
 from registry.advisors.identifiers.spans import SearchText, Span, merged
 from registry.advisors.identifiers.terms import Terms
-from registry.core.errors import ConfigError
 
 T = TypeVar("T")
-Found = Iterable[tuple[int, int, str]]
-Detector = Callable[[str], Found | Awaitable[Found]]
-"""An application's own: gives the start, end and kind of each identifier in a text."""
 TextKey = tuple[str, str]
 """A text and its label."""
 
@@ -83,44 +80,9 @@ class Finder:
     async def _detect(self, text: str) -> list[Span]:
         spans: list[Span] = []
         for detector in self._rules.detectors if text.strip() else ():
-            name = getattr(detector, "__name__", type(detector).__name__)
-            found = await self._call.driver.call(_run, detector, name, text, timeout=self._call.time_left())
-            spans += found
+            found = await self._call.driver.call(detect, detector, text, timeout=self._call.time_left())
+            spans += [Span(start, end, _kind(kind)) for start, end, kind in found]
         return spans
-
-
-def _run(detector: Detector, name: str, text: str) -> list[Span] | Awaitable[list[Span]]:
-    """All of the detector's work, also a generator's, is done here and not on the event loop."""
-
-    async def finish(pending: Awaitable[Found]) -> list[Span]:
-        try:
-            return _checked(await pending, text)
-        except Exception as error:
-            raise _failure(name, error) from error
-
-    try:
-        found = detector(text)
-        return finish(found) if isinstance(found, Awaitable) else _checked(found, text)
-    except Exception as error:
-        raise _failure(name, error) from error
-
-
-def _checked(found: Found, text: str) -> list[Span]:
-    spans = [Span(start, end, _kind(kind)) for start, end, kind in found]
-    if not all(
-        type(each.start) is type(each.end) is int and 0 <= each.start < each.end <= len(text)
-        for each in spans
-    ):
-        raise IndexError("a span lies outside the text")
-    return spans
-
-
-def _failure(name: str, error: Exception) -> ConfigError:
-    """Its own message may quote the text, so only the cause holds that."""
-    return ConfigError(
-        f"The identifier detector {name} failed with {type(error).__name__}, so the request was not sent. "
-        "A detector returns (start, end, kind) for each identifier in its text."
-    )
 
 
 def _kind(name: str) -> str:
