@@ -56,6 +56,9 @@ class _BlockingStream:
     def events(self, **options):
         return self._items(self._stream.events(**options))
 
+    def partials(self):
+        return self._items(self._stream.partials())
+
     def _items(self, iterator):
         while (item := self._run(anext(iterator, None))) is not None:
             yield item

@@ -10,6 +10,7 @@ import msgspec
 
 from registry.core.descriptors import NO_OPTIONS, ModelOptions
 from registry.core.errors import InvalidRequestError, did_you_mean
+from registry.core.messages import Message
 from registry.core.prompts import Prompt, read_messages
 from registry.core.request import ChatRequest, EmbeddingRequest, ToolSpec
 
@@ -57,7 +58,7 @@ def read_request(prompt: Prompt, output: Any, arguments: Mapping[str, Any]) -> C
         return ChatRequest(messages)
     options = dict(arguments)
     if system := options.pop("system", None):
-        messages = (*read_messages([{"role": "system", "content": system}]), *messages)
+        messages = _with_system(system, messages)
     tools, choice = options.pop("tools", None), options.pop("tool_choice", None)
     specs: tuple[ToolSpec, ...] = ()
     if tools:
@@ -89,6 +90,13 @@ def read_texts(texts: str | Iterable[str], dimensions: int | None) -> EmbeddingR
     if dimensions is not None and not (isinstance(dimensions, int) and dimensions > 0):
         raise InvalidRequestError("dimensions must be a whole number above 0.")
     return EmbeddingRequest(listed, dimensions)
+
+
+def _with_system(system: str, messages: Sequence[Message]) -> tuple[Message, ...]:
+    """An earlier `system=` is known by its mark or, in a history that has lost the mark, by its text."""
+    [new] = read_messages([{"role": "system", "content": system}])
+    kept = [each for each in messages if not (each.replaceable or each == new)]
+    return (msgspec.structs.replace(new, replaceable=True), *kept)
 
 
 def _options(given: dict[str, Any]) -> ModelOptions:

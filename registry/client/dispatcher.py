@@ -155,7 +155,7 @@ class ChatCall:
     def _reply_of(self, call: Call) -> Reply[Any]:
         recorder, work = call.recorder, self.job.shown
         assert work is not None
-        completion, extracted, last = work.completion, work.extracted, recorder.attempts[-1]
+        completion, found, last = work.completion, work.found, recorder.attempts[-1]
         return Reply(
             completion.text,
             completion.reasoning,
@@ -167,8 +167,8 @@ class ChatCall:
             tuple(recorder.attempts),
             recorder.metadata,
             recorder.request_id,
-            extracted.value if extracted else None,
-            extracted.source if extracted else None,
+            found.value if found else None,
+            found.source if found else None,
             # The caller's own messages: what an advisor adds would else pile up with each turn.
             (*self._messages, completion.message()),
             completion.annotations,

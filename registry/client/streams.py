@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
-from typing import Any, Generic, Self, TypeVar
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from registry.client.dispatcher import ChatCall
 from registry.core.blocking import run_blocking
 from registry.core.errors import InvalidRequestError
 from registry.core.reply import Reply, StreamEvent, TextDelta
+from registry.execution.stream_view import Reading
+
+if TYPE_CHECKING:
+    from registry.output.streamed import PartialValues
 
 OutputT = TypeVar("OutputT")
 
@@ -17,6 +21,7 @@ class _Stream(Generic[OutputT]):
     """The request goes out at the first read, and ends when the reading does."""
 
     _started = _closed = False
+    _partials: PartialValues | None = None
 
     def __init__(self, call: ChatCall) -> None:
         self._call = call
@@ -36,11 +41,22 @@ class _Stream(Generic[OutputT]):
         self._started = self._closed = True
         self._call.abandon()
 
-    def _begin(self, shows_events: bool, tool_deltas: bool) -> None:
+    def _begin(self, reading: Reading) -> Callable[[Sequence[StreamEvent]], Sequence[Any]]:
+        """Returns what turns events into the items that the caller reads."""
         if self._started:
             raise InvalidRequestError("A stream can be read only once, inside its `with` block.")
         job = self._call.job
-        self._started, job.shows_events, job.shows_tool_deltas = True, shows_events, tool_deltas
+        if reading.partials:
+            from registry.output.streamed import PartialValues
+
+            if job.request.output is None:
+                raise InvalidRequestError("partials() needs a stream that was opened with output=.")
+            self._partials = PartialValues(job.request.output)
+        self._started, job.reading = True, reading
+        return self._partials.feed if self._partials else tuple if reading.events else _texts
+
+    def _last_items(self) -> Sequence[Any]:
+        return self._partials.finish(self.reply.output) if self._partials else ()
 
     def _next(self) -> Coroutine[Any, Any, Sequence[StreamEvent] | None]:
         if self._closed:
@@ -49,7 +65,7 @@ class _Stream(Generic[OutputT]):
 
 
 class Stream(_Stream[OutputT]):
-    """A streamed answer. Iterate for its text, or use `events()`."""
+    """A streamed answer. Iterate for its text, or use `events()` or `partials()`."""
 
     def __enter__(self) -> Self:
         return self
@@ -58,16 +74,22 @@ class Stream(_Stream[OutputT]):
         self.close()
 
     def __iter__(self) -> Iterator[str]:
-        return self._read(shows_events=False)
+        return self._read(Reading())
 
-    def events(self, *, tool_deltas: bool = False) -> Iterator[StreamEvent]:
-        return self._read(shows_events=True, tool_deltas=tool_deltas)
+    def events(self, *, tool_deltas: bool = False, bare_json: bool = False) -> Iterator[StreamEvent]:
+        """With `bare_json` and `output=`, the text is the JSON alone, without a fence or prose."""
+        return self._read(Reading(True, tool_deltas, bare_json))
 
-    def _read(self, shows_events: bool, tool_deltas: bool = False) -> Iterator[Any]:
-        self._begin(shows_events, tool_deltas)
+    def partials(self) -> Iterator[Any]:
+        """With `output=`: the JSON so far, as plain data. Only the last value has been validated."""
+        return self._read(Reading(partials=True))
+
+    def _read(self, reading: Reading) -> Iterator[Any]:
+        items = self._begin(reading)
         try:
             while (events := run_blocking(self._next())) is not None:
-                yield from events if shows_events else _texts(events)
+                yield from items(events)
+            yield from self._last_items()
         finally:
             self.close()
 
@@ -82,17 +104,22 @@ class AsyncStream(_Stream[OutputT]):
         self.close()
 
     def __aiter__(self) -> AsyncIterator[str]:
-        return self._read(shows_events=False)
+        return self._read(Reading())
 
-    def events(self, *, tool_deltas: bool = False) -> AsyncIterator[StreamEvent]:
-        return self._read(shows_events=True, tool_deltas=tool_deltas)
+    def events(self, *, tool_deltas: bool = False, bare_json: bool = False) -> AsyncIterator[StreamEvent]:
+        return self._read(Reading(True, tool_deltas, bare_json))
 
-    async def _read(self, shows_events: bool, tool_deltas: bool = False) -> AsyncIterator[Any]:
-        self._begin(shows_events, tool_deltas)
+    def partials(self) -> AsyncIterator[Any]:
+        return self._read(Reading(partials=True))
+
+    async def _read(self, reading: Reading) -> AsyncIterator[Any]:
+        items = self._begin(reading)
         try:
             while (events := await self._next()) is not None:
-                for item in events if shows_events else _texts(events):
+                for item in items(events):
                     yield item
+            for item in self._last_items():
+                yield item
         finally:
             self.close()
 

@@ -79,6 +79,7 @@ class Call:
         """Closes the upstream connection and settles. It never waits, so it works during cancellation."""
         if attempt := self._running:
             self._running = None
+            self._job.ended_early(attempt.work, None)
             self.recorder.attempted(attempt.settle(False, kind))
         self.recorder.unanswered(kind)
 
@@ -108,14 +109,16 @@ class Call:
         # The caller's own deadline is no fault of the server's.
         outcome = False if kind == "timeout" and self._out_of_time() else error
         self.recorder.attempted(attempt.settle(outcome, kind, str(error)))
+        self._job.ended_early(attempt.work, error)
         mendable = self._job.can_mend(attempt.work, error, route)
         self._schedule.failed(candidate, error, attempt.lease.position, len(route.pool.endpoints), mendable)
         return policy.fails_over_on(error) and self._job.recover(attempt.work, error, policy)
 
     def _give_up(self) -> RegistryError:
         recorder, setbacks = self.recorder, self._schedule.setbacks
+        streams, out_of_time = self._job.operation == "stream", self._out_of_time()
         error = self._job.final_error(
-            final_error(self._plan, recorder.attempts, setbacks, self._last_error, self._out_of_time())
+            final_error(self._plan, recorder.attempts, setbacks, self._last_error, out_of_time, streams)
         )
         error.attempts, error.request_id = tuple(recorder.attempts), recorder.request_id
         recorder.unanswered(error.error_kind)

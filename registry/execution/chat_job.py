@@ -8,11 +8,19 @@ from typing import Any
 from msgspec import structs
 
 from registry.advisors.chain import AdvisedCall
-from registry.core.errors import BadRequestError, ProviderError, RegistryError, StreamInterruptedError
+from registry.core.errors import (
+    BadRequestError,
+    InvalidOutputError,
+    ProviderError,
+    RegistryError,
+    StreamInterruptedError,
+)
 from registry.core.messages import Message
 from registry.core.reply import Completion, Restart, StreamEvent, TextDelta, ToolCallDelta
 from registry.core.request import ChatRequest
 from registry.execution.chat_work import ChatWork
+from registry.execution.continuation import OverlapTrimmer, continuation_messages
+from registry.execution.stream_view import Reading, StreamView
 from registry.health.routes import Route
 from registry.models.entry import ModelEntry
 from registry.selection.plan import CallPolicy, Candidate, Plan
@@ -21,9 +29,7 @@ from registry.selection.plan import CallPolicy, Candidate, Plan
 class ChatJob:
     """One chat call's state between its attempts."""
 
-    shows_events = False
-    """The caller sees reasoning and can start again; one who iterates over plain text can do neither."""
-    shows_tool_deltas = False
+    reading = Reading()
     advice: AdvisedCall | None = None
     given: Completion | None = None
     finish_reason: str | None = None
@@ -33,7 +39,10 @@ class ChatJob:
     _restart: Restart | None = None
     _continues = False
     _showed_a_call = False
+    _broke_off = False
     _too_small = 0
+    _unusable: InvalidOutputError | None = None
+    """The last failure that came with an answer, cut or whole."""
 
     def __init__(
         self,
@@ -51,6 +60,7 @@ class ChatJob:
         self._notes: dict[str, Any] = {}
         self._text: list[str] = []
         self._corrections: dict[Candidate, tuple[Message, ...]] = {}
+        self._rejected_options: dict[Candidate, frozenset[str]] = {}
 
     @property
     def notes(self) -> dict[str, Any]:
@@ -58,21 +68,18 @@ class ChatJob:
         return self._notes | advised.metadata if advised else self._notes
 
     async def prepare(self, plan: Plan, candidate: Candidate) -> ChatWork:
-        request = self.request
-        if correction := self._corrections.get(candidate):
-            request = structs.replace(request, messages=(*request.messages, *correction))
-        work = ChatWork(candidate, request)
+        work = ChatWork(candidate, self.request)
         if candidate.refusal:
             return work
         work.output, work.given, work.too_small = self._output, self.given, self._too_small
+        if candidate in self._rejected_options:
+            work.rejected_options = self._rejected_options[candidate]
         if self._streams:
             work.streams = work.outlasts_timeout = True
-            work.shows_events, work.shows_tool_deltas = self.shows_events, self.shows_tool_deltas
-            work.restart = self._restart
-        if self._continues:
-            route = self._route_of(candidate.entry)
-            prefill = route.link is not None and route.link.codec.accepts_prefill(route.target)
-            work.continue_from("".join(self._text), prefill)
+            work.view, work.shows_tool_deltas = self._view(), self.reading.tool_deltas
+        if turns := self._continuation(candidate) if self._continues else self._corrections.get(candidate):
+            work.request = structs.replace(work.request, messages=(*work.request.messages, *turns))
+            work.has_own_turns = True
         if self.advice:
             await work.advise(self.advice, plan)
         return work
@@ -83,47 +90,90 @@ class ChatJob:
             self._restart, self._text, self._showed_a_call = None, [], False
             self._notes["streamRestarts"] = self._notes.get("streamRestarts", 0) + 1
         self._text += [event.text for event in events if type(event) is TextDelta]
-        if self.shows_tool_deltas and any(type(event) is ToolCallDelta for event in events):
+        if self.reading.tool_deltas and any(type(event) is ToolCallDelta for event in events):
             self._showed_a_call = True
 
     def answered(self, work: ChatWork) -> None:
         self.shown, self.finish_reason = work, work.completion.finish_reason
 
+    def ended_early(self, work: ChatWork, error: ProviderError | None) -> None:
+        if work is not self.shown:
+            return
+        has_shown = self._showed_a_call or any(map(str.strip, self._text))
+        # An answer that came to its end did not break off, however little it is worth.
+        self._broke_off = not isinstance(error, InvalidOutputError) or (
+            has_shown and error.raw_answer is None
+        )
+        if self._broke_off:
+            self.counts["cut_streams"] = self.counts.get("cut_streams", 0) + 1
+
     def can_mend(self, work: ChatWork, error: ProviderError, route: Route) -> bool:
+        candidate = work.candidate
         if isinstance(error, BadRequestError) and (option := error.rejected_option):
+            self._rejected_options[candidate] = work.rejected_options | {option}
             was_set = getattr(work.request.options, option, None) is not None
-            return (was_set or option == "max_tokens") and route.learn_rejected(option)
-        if work.rejected is None or self.given or work.candidate in self._corrections:
+            return (was_set or option == "max_tokens") and option not in work.rejected_options
+        if not (work.wants_correction and isinstance(error, InvalidOutputError)):
+            return False
+        if self.given or candidate in self._corrections:
             return False
         from registry.output.structured import correction
 
-        self._corrections[work.candidate] = correction(work.rejected, error)
+        self._corrections[candidate] = correction(error)
         return True
 
     def recover(self, work: ChatWork, error: ProviderError, policy: CallPolicy) -> bool:
-        entry = work.candidate.entry
         if error.error_kind == "context_length":
-            self._too_small = max(self._too_small, entry.descriptor.capabilities.context_window or 0)
-        if self.shown is None:
-            return True
-        if policy.stream_recovery == "restart" and self.shows_events:
-            self._restart = self._restart or Restart(f"{entry.id}: {error.error_kind}")
-            return True
-        length, request = sum(map(len, self._text)), self.request
-        is_structured = self._showed_a_call or (length and (request.output or request.tools))
-        if policy.stream_recovery != "continue" or is_structured:
-            return False
-        if length:
-            self._continues = True
-            seams = self._notes.setdefault("streamSeams", [])
-            if not seams or seams[-1]["offset"] != length:
-                seams.append({"offset": length, "modelId": entry.id, "cause": error.error_kind})
-        return True
+            window = work.candidate.entry.descriptor.capabilities.context_window
+            self._too_small = max(self._too_small, window or 0)
+        if isinstance(error, InvalidOutputError) and (error.partial_text or error.raw_answer is not None):
+            self._unusable = error
+        return self.shown is None or self._recover_stream(work, error, policy)
 
     def final_error(self, error: RegistryError) -> RegistryError:
-        if self.shown is None or error.error_kind == "content_filter":
-            return error
-        interrupted = StreamInterruptedError(f"The stream broke off, so its text is incomplete. {error}")
-        interrupted.error_kind, interrupted.retry_after = error.error_kind, error.retry_after
-        interrupted.partial_text = "".join(self._text)
-        return interrupted
+        if self._broke_off and error.error_kind != "content_filter":
+            interrupted = StreamInterruptedError(f"The stream broke off, so its text is incomplete. {error}")
+            interrupted.error_kind, interrupted.retry_after = error.error_kind, error.retry_after
+            interrupted.partial_text = "".join(self._text)
+            return interrupted
+        if unusable := self._unusable:
+            error.partial_text, error.raw_answer = unusable.partial_text, unusable.raw_answer
+        return error
+
+    def _view(self) -> StreamView:
+        view = StreamView(self.reading)
+        view.restart = self._restart
+        if self._continues:
+            view.trimmer = OverlapTrimmer("".join(self._text))
+        if self.reading.bare_json and self.request.output:
+            from registry.output.streamed import BareJson
+
+            view.bare_json = BareJson(self.request.output)
+        return view
+
+    def _continuation(self, candidate: Candidate) -> tuple[Message, ...]:
+        route = self._route_of(candidate.entry)
+        prefill = route.link is not None and route.link.codec.accepts_prefill(route.target)
+        return continuation_messages("".join(self._text), prefill)
+
+    def _recover_stream(self, work: ChatWork, error: ProviderError, policy: CallPolicy) -> bool:
+        text, model, reading = "".join(self._text), work.candidate.entry.id, self.reading
+        if policy.stream_recovery == "restart" and (reading.events or reading.partials):
+            restarts = True
+        else:
+            # Each partial value replaces the one before, so a corrected answer can simply follow.
+            restarts = reading.partials and not self._broke_off
+        if restarts:
+            self._restart = self._restart or Restart(f"{model}: {error.error_kind}")
+            return True
+        if not (self._broke_off or text.strip() or self._showed_a_call):
+            return True
+        is_structured = self._showed_a_call or (text and (self.request.output or self.request.tools))
+        if policy.stream_recovery != "continue" or is_structured:
+            return False
+        if text.strip():
+            self._continues = True
+            seams = self._notes.setdefault("streamSeams", [])
+            if not seams or seams[-1]["offset"] != len(text):
+                seams.append({"offset": len(text), "modelId": model, "cause": error.error_kind})
+        return True

@@ -1,64 +1,63 @@
-"""One attempt at a chat: its own request, and its own reading of the answer."""
+"""One attempt at a chat: its own request, and the checks that its answer must pass."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from msgspec import json, structs
+from msgspec import structs
 
 from registry.advisors.answers import STAND_IN
 from registry.advisors.attempt import ModelAttempt
-from registry.advisors.chain import AdvisedCall, StreamFilter
+from registry.advisors.chain import AdvisedCall
+from registry.core.errors import InvalidOutputError, TruncatedAnswerError
+from registry.core.messages import Thought
 from registry.core.refusal import Refusal
-from registry.core.reply import Completion, Delta, Restart, StreamEvent, TextDelta, ToolCallDelta
-from registry.core.request import ChatRequest
-from registry.execution.continuation import OverlapTrimmer, continuation_messages
+from registry.core.reply import Completion, StreamEvent, TextDelta
 from registry.execution.job import Exchange
 from registry.execution.own_chat import BeanChat, GivenAnswer
 from registry.execution.server_chat import Deltas, ServerChat
+from registry.execution.stream_view import StreamView
 from registry.health.routes import Route
 from registry.models.entry import ModelEntry
 from registry.selection.demand import ChatDemand
 from registry.selection.plan import Plan
 
 if TYPE_CHECKING:
-    from registry.output.extraction import Extracted
+    from registry.output.extraction import Found
 
 
 class ChatWork(ChatDemand):
     """The job fills this in before the attempt, and reads its results after."""
 
+    view: StreamView | None = None
     streams = False
-    shows_events = False
     shows_tool_deltas = False
     output: Any = None
     given: Completion | None = None
     """An advisor's answer, which stands in for the model's."""
     stand_in: ModelEntry | None = None
-    restart: Restart | None = None
-    """To go before this attempt's first events."""
+    rejected_options: frozenset[str] = frozenset()
+    """Those that this model has refused in this call."""
+    has_own_turns = False
+    """A correction or a continuation follows the caller's messages."""
 
+    begun = False
+    """Some of the answer has come, whether or not the caller has seen it."""
+    protocol_limit = False
+    """The protocol needs a token limit, and its codec chose one."""
     completion: Completion
-    extracted: Extracted[Any] | None = None
-    rejected: str | None = None
-    """An answer that was whole, but not the JSON that was asked for."""
+    found: Found | None = None
+    wants_correction = False
     advised: ModelAttempt | None = None
 
     _advice: AdvisedCall | None = None
-    _filters: Sequence[StreamFilter] = ()
-    _trimmer: OverlapTrimmer | None = None
-    _calls_begun: frozenset[int] = frozenset()
-
-    def continue_from(self, shown: str, prefill: bool) -> None:
-        self._trimmer, self._text = OverlapTrimmer(shown), [shown]
-        messages = (*self.request.messages, *continuation_messages(shown, prefill))
-        self.request = structs.replace(self.request, messages=messages)
+    _sent_limit: int | None = None
 
     async def advise(self, advice: AdvisedCall, plan: Plan) -> None:
         self._advice, self.advised = advice, ModelAttempt(plan, self.candidate, self.request)
         await advice.before_attempt(self.advised)
-        assert isinstance(self.advised.request, ChatRequest)
+        assert isinstance(self.advised.request, type(self.request))
         self.request = self.advised.request
         if self.advised.answer:
             self.given, self.stand_in = self.advised.answer, STAND_IN
@@ -68,9 +67,11 @@ class ChatWork(ChatDemand):
 
     def exchange(self, route: Route, under_budget: bool) -> Exchange:
         request, adjustments = self.bounded(route, under_budget)
+        self._sent_limit = request.options.max_tokens
         if self._advice and self.advised:
             adjustments += tuple(self.advised.adjustments)
-            self._filters = self._advice.stream_filters(self.advised) if self.streams else ()
+            if self.view:
+                self.view.filters = self._advice.stream_filters(self.advised)
         exchange: Exchange
         if self.given:
             exchange = GivenAnswer(self, self.given)
@@ -81,51 +82,66 @@ class ChatWork(ChatDemand):
         exchange.adjustments = adjustments
         return exchange
 
-    def relay(self, deltas: Deltas, last: bool = False) -> Sequence[StreamEvent]:
-        if self.shows_tool_deltas:
-            self._calls_begun |= {delta.index for delta in deltas if type(delta) is ToolCallDelta}
-        for each in self._filters:
-            deltas = [*(new for delta in deltas for new in each.feed(delta)), *(each.flush() if last else ())]
-        if not self.shows_events:
-            deltas = [delta for delta in deltas if type(delta) is TextDelta]
-        if self._trimmer:
-            deltas = self._trimmed(self._trimmer, deltas, last)
-        # The old text is only taken back once there is something to put in its place.
-        if (restart := self.restart) and (deltas or last):
-            self.restart = None
-            return (restart, *deltas)
-        return deltas
+    def relay(self, deltas: Deltas) -> Sequence[StreamEvent]:
+        self.begun = True
+        return self.view.relay(deltas) if self.view else ()
 
     async def accept(self, completion: Completion, unseen: Deltas) -> Sequence[StreamEvent]:
-        if self.shows_tool_deltas:
-            unseen = [*unseen, *self._whole_calls(completion, unseen)]
+        view, is_empty = self.view, not completion.tool_calls and not completion.text.strip()
+        last = view.last_deltas(completion, unseen) if view else ()
         if self._advice and self.advised:
             completion = await self._advice.after_attempt(completion, self.advised)
-        if self.output is not None:
-            from registry.output.structured import read_output
+        is_cut = completion.finish_reason == "length"
+        if view and view.trimmer:
+            last = [*last, *([TextDelta(rest)] if (rest := view.trimmer.finish(is_cut)) else ())]
+            completion = structs.replace(completion, text=view.trimmer.text)
+        if is_cut and (is_empty or self.own_limit or self.protocol_limit or self.output is not None):
+            raise self._truncated(completion, is_empty)
+        try:
+            self._check(completion, is_empty)
+            if view and view.bare_json:
+                parsed = self.found.parsed if self.found else None
+                last = [*last, *view.bare_json.rest(completion.text, parsed, bool(completion.tool_calls))]
+        except InvalidOutputError as error:
+            error.raw_answer = completion.text
+            raise
+        self.completion = _without_signed_reasoning(completion) if self.has_own_turns else completion
+        return view.shown([*last, *completion.tool_calls]) if view else ()
 
-            self.rejected = None if completion.finish_reason == "length" else completion.text
-            self.extracted, self.rejected = read_output(completion, self.output), None
-        self.completion = completion
-        if not self.streams:
-            return ()
-        events = self.relay(unseen, last=True)
-        if self._trimmer:
-            self.completion = structs.replace(completion, text="".join(self._text))
-        return [*events, *completion.tool_calls]
+    def _check(self, completion: Completion, is_empty: bool) -> None:
+        if completion.tool_calls:
+            self.request.check_calls(completion.tool_calls)
+        elif self.output is not None:
+            from registry.output.extraction import find_json
 
-    def _trimmed(self, trimmer: OverlapTrimmer, deltas: Deltas, last: bool) -> Deltas:
-        kept = [TextDelta(trimmer.feed(each.text)) if type(each) is TextDelta else each for each in deltas]
-        if last:
-            kept.append(TextDelta(trimmer.flush()))
-        self._text += [each.text for each in kept if type(each) is TextDelta]
-        return [each for each in kept if each != TextDelta("")]
+            self.wants_correction = True
+            self.found = find_json(completion.text, self.output, completion.reasoning)
+        # After tool results, a model may have nothing more to say.
+        elif is_empty and not self.given and self.request.messages[-1].role != "tool":
+            raise InvalidOutputError(
+                "the answer has reasoning, but no text" if completion.reasoning else "the answer has no text"
+            )
 
-    def _whole_calls(self, completion: Completion, unseen: Deltas) -> list[Delta]:
-        """One delta for each call that came in one piece, so that a caller can rely on deltas alone."""
-        begun = self._calls_begun | {delta.index for delta in unseen if type(delta) is ToolCallDelta}
-        return [
-            ToolCallDelta(index, call.id, call.name, json.encode(call.arguments).decode())
-            for index, call in enumerate(completion.tool_calls)
-            if index not in begun
-        ]
+    def _truncated(self, completion: Completion, is_empty: bool) -> TruncatedAnswerError:
+        limit, cut = self._sent_limit, "cut the answer off" + (" before it had any text" if is_empty else "")
+        if self.own_limit:
+            why = f"the limit of {limit} tokens, which modelreg set to keep within the budget, {cut}"
+        elif self.protocol_limit:
+            why = f"the token limit that modelreg chose for this protocol {cut}; set max_tokens"
+        elif limit and limit == self.request.options.max_tokens:
+            why = f"the token limit {cut}; raise max_tokens above {limit}"
+        else:
+            why = f"the model's own token limit or context window {cut}"
+        error = TruncatedAnswerError(why)
+        error.partial_text = completion.text
+        return error
+
+
+def _without_signed_reasoning(completion: Completion) -> Completion:
+    """It was signed over turns that the caller's history lacks, so Claude would refuse it in the next."""
+    parts = [
+        part
+        for part in completion.parts
+        if not (isinstance(part, Thought) and (part.signature or part.redacted) and not part.tool_call_id)
+    ]
+    return structs.replace(completion, parts=tuple(parts))

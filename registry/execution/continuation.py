@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from registry.core.errors import InvalidOutputError
 from registry.core.messages import Message
 
 _INSTRUCTION = (
@@ -10,6 +11,7 @@ _INSTRUCTION = (
 )
 _LOOK_BACK = 1000
 _SURELY_REPEATED = 12
+_SURELY_STARTED_OVER = 40
 
 
 def continuation_messages(shown: str, prefill: bool) -> tuple[Message, ...]:
@@ -27,15 +29,39 @@ class OverlapTrimmer:
     """Holds new text back for as long as it may be a repeat of the old text's end, or of all of it."""
 
     def __init__(self, shown: str) -> None:
-        self._shown = shown
+        self._kept = [shown]
+        # A model that starts over may do so with the space that it was asked for.
+        self._shown = " " + shown
         self._held = ""
-        self._starts = [0, *range(max(len(shown) - _LOOK_BACK, 1), len(shown))]
+        self._starts = [0, 1, *range(max(len(self._shown) - _LOOK_BACK, 2), len(self._shown))]
         """Where in the old text a repeat could have begun."""
         self._overlap = 0
 
+    @property
+    def text(self) -> str:
+        """The old text, and all that was let through."""
+        return "".join(self._kept)
+
     def feed(self, text: str) -> str:
-        if not self._starts:
-            return text
+        if self._starts:
+            text = self._hold(text)
+        self._kept.append(text)
+        return text
+
+    def finish(self, is_cut: bool) -> str:
+        """What was still held back. Raises where the new text adds nothing to the old."""
+        rest = self._held[self._overlap :] if self._starts else ""
+        # A short ending may well occur in the old text too.
+        if rest and (
+            is_cut or len(rest.strip()) >= _SURELY_REPEATED or (self._starts[0] < 2 and self._has_word(rest))
+        ):
+            rest = ""
+        self._kept.append(rest)
+        if not any(map(str.strip, self._kept[1:])):
+            raise InvalidOutputError("the continuation added nothing to the text that was shown")
+        return rest
+
+    def _hold(self, text: str) -> str:
         shown, offset = self._shown, len(self._held)
         self._held += text
         still_open = []
@@ -46,16 +72,20 @@ class OverlapTrimmer:
                 elif self._is_repeat(start):
                     self._overlap = max(self._overlap, len(shown) - start)
         self._starts = still_open
-        return "" if still_open else self.flush()
-
-    def flush(self) -> str:
-        held, self._held, self._starts = self._held, "", []
-        return held[self._overlap :]
+        if still_open:
+            return ""
+        opening = self._held.lstrip()[:_SURELY_STARTED_OVER]
+        if not self._overlap and len(opening) == _SURELY_STARTED_OVER and shown.lstrip().startswith(opening):
+            raise InvalidOutputError("the continuation started over, in other words")
+        return self._held[self._overlap :]
 
     def _is_repeat(self, start: int) -> bool:
         """A short match may be chance, as in `10` + `0`, unless it is white space or whole words."""
         overlap = self._shown[start:]
         if overlap.isspace() or len(overlap) >= _SURELY_REPEATED:
             return True
-        starts_a_word = start == 0 or overlap[0].isspace() or self._shown[start - 1].isspace()
-        return starts_a_word and sum(map(str.isalpha, overlap)) >= 2
+        return (overlap[0].isspace() or self._shown[start - 1].isspace()) and self._has_word(overlap)
+
+    @staticmethod
+    def _has_word(text: str) -> bool:
+        return sum(map(str.isalpha, text)) >= 2

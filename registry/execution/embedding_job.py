@@ -23,8 +23,6 @@ from registry.models.entry import ModelEntry
 from registry.selection.plan import CallPolicy, Candidate, Plan
 from registry.transports.requests import RuntimeLink, read_body
 
-_BATCH_BYTES = 250_000
-"""OpenAI takes at most 300,000 tokens a request, and no token is shorter than a byte."""
 _TOKENS_AROUND_A_TEXT = 4
 
 
@@ -66,6 +64,9 @@ class EmbeddingJob:
         self.vectors += work.vectors_in_order()
         self.usage += work.usage
         self.notes = work.advised.metadata if work.advised else {}
+
+    def ended_early(self, work: EmbeddingWork, error: ProviderError | None) -> None:
+        """The caller has seen nothing of it."""
 
     def can_mend(self, work: EmbeddingWork, error: ProviderError, route: Route) -> bool:
         return False
@@ -202,6 +203,6 @@ class _ServerEmbedding(HttpExchange):
         batch = self._work.request.texts[start : start + self._link.codec.embedding_batch(self._route.target)]
         for count, text in enumerate(batch):
             size += utf8_length([text])
-            if count and size > _BATCH_BYTES:
+            if count and size > self._link.codec.embedding_batch_bytes:
                 return batch[:count]
         return batch

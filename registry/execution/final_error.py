@@ -19,17 +19,17 @@ def final_error(
     setbacks: Mapping[Candidate, Setback],
     last: ProviderError | None,
     out_of_time: bool,
+    streams: bool,
 ) -> RegistryError:
     refusals = {candidate: setback.refusal for candidate, setback in setbacks.items() if setback.refusal}
     if last is None and (refusals or not out_of_time):
         return nothing_to_call(plan, refusals)
 
-    entries = {candidate.entry.id: candidate.entry for candidate in plan.candidates}
     lines = [f"{each.model_id} at {each.server}: {each.error_kind}: {each.error}" for each in attempts]
     lines += [
         f"{candidate.entry.id}: passed over: {refusal.reason}" for candidate, refusal in refusals.items()
     ]
-    tips = dict.fromkeys(advice(entries[each.model_id], each.error_kind or "") for each in attempts)
+    tips = dict.fromkeys(_hint(plan, each, out_of_time, streams) for each in attempts)
     waits = [
         ended_by.retry_after
         for setback in setbacks.values()
@@ -44,3 +44,24 @@ def final_error(
     error.args = ("\n".join([headline, *(f"  {line}" for line in lines), *filter(None, tips)]),)
     error.retry_after = retry_after
     return error
+
+
+def _hint(plan: Plan, attempt: Attempt, out_of_time: bool, streams: bool) -> str:
+    """Names only what would change the result under this call's settings."""
+    kind, policy = attempt.error_kind or "", plan.policy
+    if kind == "timeout":
+        if out_of_time:
+            return "If the model is only slow, raise the context's timeout_ms."
+        limits = f"timeout-ms (now {policy.timeout * 1000:.0f})"
+        if streams and policy.first_token_timeout != policy.timeout:
+            first = f"first-token-timeout-ms (now {policy.first_token_timeout * 1000:.0f})"
+            limits = f"{first} for its first word, or {limits} for later ones"
+        return f"If the model is only slow, raise {limits}."
+    if kind == "content_filter":
+        if kind in policy.fail_over_on or not plan.selection.allow_fallback:
+            return ""
+        lone = sum(not each.refusal for each in plan.candidates) < 2
+        backup = "add a backup that this request may use, and " if lone else ""
+        return f"To let another model answer such calls, {backup}list content_filter under fail-over-on."
+    entries = (each.entry for each in plan.candidates if each.entry.id == attempt.model_id)
+    return next((advice(entry, kind) for entry in entries), "")

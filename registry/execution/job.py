@@ -74,6 +74,9 @@ class Job(Protocol):
 
     def answered(self, work: Any) -> None: ...
 
+    def ended_early(self, work: Any, error: ProviderError | None) -> None:
+        """An attempt has failed, or with no error the caller has left."""
+
     def can_mend(self, work: Any, error: ProviderError, route: Route) -> bool:
         """Whether the same model deserves another go at once, with a request changed to suit it."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Protocol
 
 from registry.core.errors import (
@@ -32,6 +33,8 @@ class Receiver(Protocol):
 
     streams: bool
     shows_tool_deltas: bool
+    rejected_options: frozenset[str]
+    protocol_limit: bool
 
     def relay(self, deltas: Deltas) -> Sequence[StreamEvent]: ...
 
@@ -60,8 +63,10 @@ class ServerChat(HttpExchange):
         super().__init__(route, link, under_budget)
         self._receiver = receiver
         self._request = request
-        self._streamed = receiver.streams and route.target.capabilities.streaming is not False
-        self._reader = link.codec.reader(route.target, request, self._streamed)
+        rejected = receiver.rejected_options
+        self._target = target = replace(route.target, rejected_options=rejected) if rejected else route.target
+        self._streamed = receiver.streams and target.capabilities.streaming is not False
+        self._reader = link.codec.reader(target, request, self._streamed)
         self._reader.shows_tool_deltas = receiver.shows_tool_deltas
 
     def usage(self, generous: bool) -> Usage:
@@ -93,12 +98,13 @@ class ServerChat(HttpExchange):
 
     def _encode(self) -> WireRequest:
         try:
-            encoded = self._link.codec.encode(self._route.target, self._request, self._streamed)
+            encoded = self._link.codec.encode(self._target, self._request, self._streamed)
         except (UnicodeError, TypeError, RecursionError) as error:
             raise InvalidRequestError(
                 f"The request cannot be written as JSON ({type(error).__name__})."
             ) from None
         self.adjustments += encoded.adjustments
+        self._receiver.protocol_limit = encoded.own_limit
         return encoded
 
     async def _read_whole(self, response: HttpResponse) -> None:

@@ -35,12 +35,15 @@ class Extracted(Struct, Generic[T], frozen=True):
     """The stage that found it."""
 
 
-class _Candidate(NamedTuple):
+class Found(NamedTuple):
+    """A piece of an answer that may be its JSON, and the result of checking it."""
+
     text: str
     source: Source
     parsed: Any = None
     value: Any = None
     fault: str = ""
+    feedback: str = ""
 
 
 def output_spec(output: Any) -> OutputSpec:
@@ -59,6 +62,11 @@ def extract_json(text: str, output: Any = dict, *, reasoning: str = "") -> Extra
     Pass `reasoning` where the thinking is already apart from the text.
     `InvalidOutputError` says what is wrong without quoting the answer.
     """
+    found = find_json(text, output, reasoning)
+    return Extracted(found.value, found.source)
+
+
+def find_json(text: str, output: Any, reasoning: str) -> Found:
     wanted = output_type(output)
     body = text.removeprefix("\ufeff").strip()
     if not reasoning and "think>" in body:
@@ -68,8 +76,10 @@ def extract_json(text: str, output: Any = dict, *, reasoning: str = "") -> Extra
         raise InvalidOutputError(_MALFORMED)
     found = found or _from_thinking(reasoning, wanted)
     if found.fault:
-        raise InvalidOutputError(found.fault)
-    return Extracted(found.value, found.source)
+        error = InvalidOutputError(found.fault)
+        error.feedback = found.feedback
+        raise error
+    return found
 
 
 def _split_thinking(text: str) -> tuple[str, str]:
@@ -82,7 +92,7 @@ def _split_thinking(text: str) -> tuple[str, str]:
     return body, "".join(tags.reasoning)
 
 
-def _from_body(body: str, wanted: OutputType) -> _Candidate | None:
+def _from_body(body: str, wanted: OutputType) -> Found | None:
     if _is_scalar(body):
         return _judge(body, "strict", wanted)
     spans = find_spans(body)
@@ -101,14 +111,14 @@ def _from_body(body: str, wanted: OutputType) -> _Candidate | None:
     return found or marked or _emphasised(prose, wanted)
 
 
-def _from_thinking(reasoning: str, wanted: OutputType) -> _Candidate:
+def _from_thinking(reasoning: str, wanted: OutputType) -> Found:
     for span in reversed(find_spans(reasoning)):
         if not (candidate := _read(reasoning, span, wanted)).fault:
             return candidate._replace(source="reasoning")
     raise InvalidOutputError("The answer holds no JSON. Reply with the JSON alone.")
 
 
-def _agreed(candidates: list[_Candidate]) -> _Candidate | None:
+def _agreed(candidates: list[Found]) -> Found | None:
     valid = [index for index, candidate in enumerate(candidates) if not candidate.fault]
     if not valid:
         return candidates[-1] if candidates else None
@@ -131,37 +141,38 @@ def _keys_in(text: str) -> set[str]:
     }
 
 
-def _read(text: str, span: Span, wanted: OutputType) -> _Candidate:
+def _read(text: str, span: Span, wanted: OutputType) -> Found:
     piece = text[span.start : span.end]
     if not span.whole:
-        return _Candidate(piece, "scan", fault=_MALFORMED)
+        return Found(piece, "scan", fault=_MALFORMED)
     is_fenced = _FENCE_BEFORE.search(text[max(0, span.start - 40) : span.start])
     return _judge(piece, "strict" if len(piece) == len(text) else "fence" if is_fenced else "scan", wanted)
 
 
-def _judge(text: str, source: Source, wanted: OutputType) -> _Candidate:
+def _judge(text: str, source: Source, wanted: OutputType) -> Found:
     try:
         parsed = parse(text)
     except ValueError as error:
         try:
             parsed = parse(mended := repair(text))
         except ValueError:
-            return _Candidate(text, source, fault=f"The JSON is malformed: {error}.")
+            return Found(text, source, fault=f"The JSON is malformed: {error}.")
         text, source = mended, "repair"
     try:
-        return _Candidate(text, source, parsed, wanted.validate(parsed, text))
+        return Found(text, source, parsed, wanted.validate(parsed, text))
     except MismatchError as error:
-        return _Candidate(text, source, parsed, fault=f"The JSON does not fit the schema: {error}.")
+        fault, feedback = (f"The JSON does not fit the schema: {each}." for each in (error, error.in_full))
+        return Found(text, source, parsed, fault=fault, feedback=feedback)
 
 
-def _marked(prose: str, wanted: OutputType) -> _Candidate | None:
+def _marked(prose: str, wanted: OutputType) -> Found | None:
     answers = marked_answers(prose)
     if len(answers) > 1:
         raise InvalidOutputError("The answer gives different final answers. Give one.")
     return _as_field(answers.pop(), wanted) if answers else None
 
 
-def _emphasised(prose: str, wanted: OutputType) -> _Candidate | None:
+def _emphasised(prose: str, wanted: OutputType) -> Found | None:
     phrases: dict[str, bool] = {}
     for phrase, concludes in bold_phrases(prose, any_text_fits=wanted.takes_any_text):
         phrases[phrase] = concludes
@@ -175,7 +186,7 @@ def _emphasised(prose: str, wanted: OutputType) -> _Candidate | None:
     return fitting[0][0] if fitting else None
 
 
-def _as_field(answer: str, wanted: OutputType) -> _Candidate:
+def _as_field(answer: str, wanted: OutputType) -> Found:
     """The answer as the one field's text or, failing that, as its number or boolean."""
     field = json.dumps(wanted.only_field)
     found = _judge(f"{{{field}: {json.dumps(answer)}}}", "final_answer", wanted)

@@ -1,4 +1,4 @@
-"""What `output=` may be, each with its schema and a check whose complaints never quote the answer."""
+"""What `output=` may be, each with its schema and its check."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import json
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
 from itertools import islice
 from typing import Any, get_args
@@ -20,6 +20,8 @@ from registry.core.request import OutputSpec
 
 _CACHED = 256
 _MAX_REASONS = 10
+_MAX_REASON_LENGTH = 1000
+_WORD = re.compile(r"\w+")
 _PYDANTIC_ERRORS = frozenset(get_args(ErrorType))
 _FROM_THE_SCHEMA = frozenset(
     ("expected", "gt", "ge", "lt", "le", "multiple_of", "pattern", "min_length", "max_length")
@@ -28,7 +30,11 @@ _NUMBER_AS_TEXT = re.compile(r'"\s*+[-+]?(?:nan|inf|[\d._]++e)', re.IGNORECASE)
 
 
 class MismatchError(ValueError):
-    """The value is JSON, but not what was asked for."""
+    """The value is JSON, but not what was asked for. The message quotes nothing of it."""
+
+    def __init__(self, message: str, in_full: str = "") -> None:
+        super().__init__(message)
+        self.in_full = in_full or message
 
 
 class OutputType(ABC):
@@ -59,15 +65,18 @@ class OutputType(ABC):
         fields = (part.get("properties") for part in _objects_in(self.spec.schema))
         return {name for names in fields if isinstance(names, dict) for name in names}
 
-    def _mismatch(self, reasons: Iterable[tuple[Iterable[str | int], str]]) -> MismatchError:
-        """A key that the schema doesn't declare is the answer's own data."""
-        lines = []
-        for path, reason in islice(reasons, _MAX_REASONS):
+    def _mismatch(self, reasons: Iterable[tuple[Sequence[str | int], str, str]]) -> MismatchError:
+        """Each reason comes without the answer's own data, and in full. An undeclared key is such data."""
+        lines, in_full = [], []
+        for path, reason, full_reason in islice(reasons, _MAX_REASONS):
             parts = [
                 str(part) if isinstance(part, int) or part in self._field_names else "*" for part in path
             ]
             lines.append(f"{'.'.join(parts) or 'the top level'}: {reason}")
-        return MismatchError("; ".join(dict.fromkeys(lines)))
+            in_full.append(
+                f"{'.'.join(map(str, path)) or 'the top level'}: {full_reason}"[:_MAX_REASON_LENGTH]
+            )
+        return MismatchError("; ".join(dict.fromkeys(lines)), "; ".join(dict.fromkeys(in_full)))
 
 
 class _AnyObject(OutputType):
@@ -99,7 +108,7 @@ class _PythonType(OutputType):
             ):
                 raise MismatchError("a number is not finite")
             return result
-        raise self._mismatch((detail["loc"], _pydantic_reason(detail)) for detail in details)
+        raise self._mismatch((each["loc"], _pydantic_reason(each, value), each["msg"]) for each in details)
 
 
 class _JsonSchema(OutputType):
@@ -135,7 +144,9 @@ class _JsonSchema(OutputType):
         except RecursionError:
             raise InvalidRequestError("`output` has a $ref that leads back to itself.") from None
         if errors:
-            raise self._mismatch((error.absolute_path, _schema_reason(error)) for error in errors)
+            raise self._mismatch(
+                (error.absolute_path, _schema_reason(error), error.message) for error in errors
+            )
         return value
 
 
@@ -164,15 +175,37 @@ def output_type(output: Any) -> OutputType:
     return _python_type(output)
 
 
-def _pydantic_reason(detail: ErrorDetails) -> str:
+def _pydantic_reason(detail: ErrorDetails, answer: Any) -> str:
     """A parser's or a validator's own words may quote the value."""
     if detail["type"] not in _PYDANTIC_ERRORS or detail["type"] in ("value_error", "assertion_error"):
-        return "was rejected by a check of its value"
+        message = detail["msg"].removeprefix("Value error, ").removeprefix("Assertion failed, ")
+        return _without_words_of(answer, message[:_MAX_REASON_LENGTH])
     return (
         detail["msg"]
         if _FROM_THE_SCHEMA.issuperset(detail.get("ctx", ()))
         else detail["type"].replace("_", " ")
     )
+
+
+def _without_words_of(answer: Any, message: str) -> str:
+    """Short plain words stay, since any sentence has some, unless one is a whole value."""
+    values = {str(value).casefold() for value in _values_in(answer)}
+    words = {word for value in values for word in _WORD.findall(value)}
+
+    def shown(found: re.Match[str]) -> str:
+        word = found[0]
+        is_plain = len(word) <= 3 and word.isalpha() and word.islower()
+        return "…" if word.casefold() in (values if is_plain else words) else word
+
+    return _WORD.sub(shown, message)
+
+
+def _values_in(value: Any) -> Iterator[Any]:
+    if isinstance(value, dict | list):
+        for child in value.values() if isinstance(value, dict) else value:
+            yield from _values_in(child)
+    else:
+        yield value
 
 
 def _schema_reason(error: Any) -> str:

@@ -178,18 +178,56 @@ def test_each_attempt_is_built_from_its_own_models_options(connect, serve):
     assert messages == [{"role": "user", "content": "hi"}] and "temperature" not in backup.requests[0].body
 
 
-def test_an_option_that_the_server_rejects_is_dropped_from_then_on(connect, serve):
+def refusing(serve, is_refused):
     complaint = {
         "message": "Unsupported value: 'temperature'",
         "param": "temperature",
         "code": "unsupported_value",
     }
     refusal = faults.raw(json.dumps({"error": complaint}).encode(), status=400)
-    server = serve().always(lambda request: refusal if "temperature" in request.body else faults.answer())
+    return serve().always(lambda request: refusal if is_refused(request.body) else faults.answer())
+
+
+def test_a_rejected_option_is_dropped_for_that_call_alone(connect, serve):
+    server = refusing(serve, lambda body: body.get("temperature", 0) > 1)
     client = connect(chain(server))
-    assert kinds(client.chat("hi", temperature=0.2)) == [("a", "bad_request"), ("a", None)]
-    [attempt] = client.chat("hi", temperature=0.2).attempts
-    assert "dropped temperature" in attempt.adjustments[0]
+    reply = client.chat("hi", temperature=1.9)
+    assert kinds(reply) == [("a", "bad_request"), ("a", None)]
+    assert "dropped temperature" in reply.attempts[1].adjustments
+    client.chat("hi", temperature=0.2)
+    assert server.requests[-1].body["temperature"] == 0.2
+
+
+def test_calls_at_once_each_get_their_corrective_retry(connect, serve):
+    server = refusing(serve, lambda body: server.wait_for_requests(8) and "temperature" in body)
+    client = connect(chain(server)).container.client()
+    results = list(client.batch(["hi"] * 8, concurrency=8, temperature=0.2))
+    assert [kinds(each.reply) for each in results] == [[("a", "bad_request"), ("a", None)]] * 8
+
+
+def test_an_option_that_is_rejected_again_is_not_tried_a_third_time(connect, serve):
+    reply = connect(chain(refusing(serve, lambda _: True), serve())).chat("hi", temperature=1)
+    assert kinds(reply) == [("a", "bad_request"), ("a", "bad_request"), ("b", None)]
+
+
+@pytest.mark.parametrize(
+    ("fault", "layer", "context", "said", "unsaid"),
+    [
+        (faults.hang(), {"timeout-ms": 50}, {}, "timeout-ms (now 50)", "context's"),
+        (faults.hang(), {"first-token-timeout-ms": 50}, {}, "first-token-timeout-ms (now 50)", "context's"),
+        (faults.hang(), {}, {"timeout_ms": 200}, "raise the context's timeout_ms", "timeout-ms"),
+        (faults.content_filter(), {}, {}, "add a backup", "timeout"),
+        (faults.content_filter(), {"fail-over-on": "content_filter"}, {}, "filtered", "fail-over-on"),
+    ],
+)
+def test_a_hint_fits_the_settings_in_force(connect, serve, fault, layer, context, said, unsaid):
+    client = connect(chain(serve().always(fault), layer=layer))
+    with (
+        pytest.raises(registry.ProviderError) as caught,
+        client.stream("hi", ExecutionContext(**context)) as s,
+    ):
+        list(s)
+    assert said in str(caught.value) and unsaid not in str(caught.value)
 
 
 def test_observers_hear_everything_and_cannot_fail_the_call(connect, serve, caplog):

@@ -177,7 +177,7 @@ def test_a_model_that_cannot_stream_is_asked_for_a_whole_reply(connect, serve):
 
 def joined(shown, pieces):
     trimmer = OverlapTrimmer(shown)
-    return shown + "".join(map(trimmer.feed, pieces)) + trimmer.flush()
+    return shown + "".join(map(trimmer.feed, pieces)) + trimmer.finish(is_cut=False)
 
 
 @pytest.mark.parametrize(
@@ -186,7 +186,7 @@ def joined(shown, pieces):
         ("Give 10", "0 mg", "Give 100 mg"),
         ("a bal", "loon", "a balloon"),
         ("It is ", " so", "It is so"),
-        ("Done", "", "Done"),
+        ("Dr. No is done", ".", "Dr. No is done."),
     ],
 )
 def test_a_chance_match_at_the_seam_is_kept(shown, new, whole):
