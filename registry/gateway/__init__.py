@@ -1,4 +1,4 @@
-"""The OpenAI-compatible gateway: an ASGI application over the async client."""
+"""The gateway: OpenAI's and Anthropic's APIs, as an ASGI application over the async client."""
 
 from registry.gateway.app import create_app
 

@@ -5,16 +5,19 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from dataclasses import dataclass
+from datetime import UTC
 from hashlib import sha256
+from math import inf
 
 from registry.core.context import Allowance, TierId
 from registry.core.hosts import is_loopback
-from registry.gateway.asgi import Connection
+from registry.core.ports import Clock
 from registry.gateway.errors import ApiError
+from registry.gateway.exchange import Request
 from registry.models.entry import ModelEntry
 from registry.models.snapshot import Snapshot
 from registry.selection.permissions import allowed_tiers, may_use_tier, permission_refusal
-from registry.settings.schema import GatewaySettings
+from registry.settings.schema import GatewayKeySettings, GatewaySettings, RateLimitSettings
 
 log = logging.getLogger("modelreg")
 
@@ -29,16 +32,17 @@ class Caller:
     allowance: Allowance | None = None
     """`None` for a caller on this machine, of a gateway without keys."""
     local_only: bool = False
+    expires_at: float = inf
 
     @property
     def limited(self) -> bool:
         """A key with any limit is a tenant's, and sees nothing of other callers."""
         key = self.allowance
-        return key is not None and (self.local_only or key.layers is not None or key.monthly_usd is not None)
+        return key is not None and (self.local_only or key != Allowance(key.name))
 
     def only_tier(self, snapshot: Snapshot) -> TierId | None:
         """What `auto` means for a key that has no choice."""
-        layers = self.allowance.layers if self.allowance else None
+        layers = self.allowance.layers if self.allowance and not self.allowance.models else None
         tiers = {snapshot.tiers.resolve(tier) for tier in layers or ()}
         return tiers.pop() if len(tiers) == 1 else None
 
@@ -55,45 +59,55 @@ _LOCAL_CALLER = Caller()
 class Gate:
     """Admits or refuses each request by its key, host and origin."""
 
-    def __init__(self, settings: GatewaySettings, keys_required: bool) -> None:
+    def __init__(self, settings: GatewaySettings, keys_required: bool, clock: Clock) -> None:
         self._keys_required = keys_required
+        self._clock = clock
         self._adopt(settings)
 
     def is_shut(self, settings: GatewaySettings) -> bool:
         """It needs a key, and has none that works."""
         if settings is not self._settings:
             self._adopt(settings)
-        return self._keys_required and not self._callers
+        now = self._clock.now()
+        return self._keys_required and all(caller.expires_at <= now for caller in self._callers.values())
 
-    def admit(self, connection: Connection, settings: GatewaySettings) -> Caller:
+    def foreign_origin(self, request: Request, settings: GatewaySettings) -> bytes | None:
+        """The origin of a page elsewhere that may call. Refuses any other page."""
         if settings is not self._settings:
             self._adopt(settings)
-        headers = connection.headers
-        host, origin = headers.get(b"host", b""), headers.get(b"origin")
-        if origin is not None and origin.partition(b"://")[2] != host:
-            raise ApiError(403, "origin_not_allowed", "A page from another origin may not call this gateway.")
-        name = _host_name(host)
+        origin = request.headers.get(b"origin")
+        if origin is None or origin.partition(b"://")[2] == request.headers.get(b"host", b""):
+            return None
+        if origin.lower() not in self._origins:
+            raise ApiError(403, "origin_not_allowed", "This page is not under gateway.allowed-origins.")
+        return origin
+
+    def admit(self, request: Request, peer: str | None, settings: GatewaySettings) -> None:
+        """Sets the request's caller. An expired key is set too, so that the log can name it."""
+        if settings is not self._settings:
+            self._adopt(settings)
+        headers = request.headers
+        name = _host_name(headers.get(b"host", b""))
         listed = name in self._hosts
         # A key stops a page that has pointed its own name at us, so with keys a list is optional.
         if not (listed or is_loopback(name) or (self._keys_required and not self._hosts)):
             raise ApiError(403, "host_not_allowed", "This Host is not under gateway.allowed-hosts.")
-        if self._keys_required:
-            return self._key_holder(headers.get(b"authorization", b""))
-        peer = connection.scope.get("client")
-        if not (peer and is_loopback(peer[0])) or not (listed or _PROXY_HEADERS.isdisjoint(headers)):
-            raise ApiError(403, "loopback_only", "Without gateway.keys, only this machine is served.")
-        return _LOCAL_CALLER
-
-    def _key_holder(self, authorization: bytes) -> Caller:
-        scheme, _, secret = authorization.partition(b" ")
-        if scheme.lower() == b"bearer" and (caller := self._callers.get(_digest(secret))):
-            return caller
-        message = "Send a key of this gateway, as the header Authorization: Bearer KEY."
-        raise ApiError(401, "invalid_api_key", message, headers=_CHALLENGE)
+        if not self._keys_required:
+            if not (peer and is_loopback(peer)) or not (listed or _PROXY_HEADERS.isdisjoint(headers)):
+                raise ApiError(403, "loopback_only", "Without gateway.keys, only this machine is served.")
+            request.caller = _LOCAL_CALLER
+            return
+        request.caller = caller = self._callers.get(_digest(request.secret))
+        if caller is None:
+            message = "Send a key of this gateway, as the header Authorization: Bearer KEY or x-api-key: KEY."
+            raise ApiError(401, "invalid_api_key", message, headers=_CHALLENGE)
+        if caller.expires_at <= self._clock.now():
+            raise ApiError(401, "expired_api_key", "This key has expired.", headers=_CHALLENGE)
 
     def _adopt(self, settings: GatewaySettings) -> None:
         self._settings = settings
         self._hosts = {_host_name(host.strip().encode()) for host in settings.allowed_hosts}
+        self._origins = {each.strip().rstrip("/").lower().encode() for each in settings.allowed_origins}
         self._callers = callers_by_digest(settings)
         # For good: an edit that loses the keys must shut the gateway, not open it.
         self._keys_required |= bool(settings.keys)
@@ -112,13 +126,24 @@ def callers_by_digest(settings: GatewaySettings) -> dict[bytes, Caller]:
     digests = {name: _digest(key.key.get_secret_value().encode()) for name, key in settings.keys.items()}
     uses = Counter([*digests.values(), _digest(b"")])
     return {
-        digests[name]: Caller(
-            Allowance(name, None if key.layers is None else frozenset(key.layers), key.monthly_usd),
-            key.local_only,
-        )
-        for name, key in settings.keys.items()
-        if uses[digests[name]] == 1
+        digests[name]: _caller(name, key) for name, key in settings.keys.items() if uses[digests[name]] == 1
     }
+
+
+def _caller(name: str, key: GatewayKeySettings) -> Caller:
+    rates = key.rate_limit or RateLimitSettings()
+    allowance = Allowance(
+        name,
+        None if key.layers is None else frozenset(key.layers),
+        key.monthly_usd,
+        daily_usd=key.daily_usd,
+        models=None if key.models is None else frozenset(key.models),
+        requests_per_minute=rates.requests_per_minute,
+        tokens_per_minute=rates.tokens_per_minute,
+        concurrent_calls=rates.concurrent_calls,
+    )
+    expires_at = key.expires.replace(tzinfo=key.expires.tzinfo or UTC).timestamp() if key.expires else inf
+    return Caller(allowance, key.local_only, expires_at)
 
 
 def _digest(secret: bytes) -> bytes:

@@ -1,34 +1,33 @@
-"""The ASGI application: it finds the route, admits the caller, and turns failures into responses."""
+"""The ASGI application: it admits the caller, hands the request to the API or a page, and logs it."""
 
 from __future__ import annotations
 
 import asyncio
-import logging
-import traceback
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from importlib.util import find_spec
 
 from registry.container import RegistryContainer
-from registry.core.errors import MissingExtraError, RegistryError
-from registry.gateway import status_page
+from registry.core.errors import MissingExtraError
+from registry.gateway import access_log, status_page
 from registry.gateway.access import Caller, Gate
+from registry.gateway.api import Api, error_response, require_method
 from registry.gateway.asgi import Connection, Message, Receive, Send
 from registry.gateway.errors import ApiError, translate
-from registry.gateway.openai_api import OpenAiApi
-from registry.gateway.streaming import frame
+from registry.gateway.exchange import Request, Response
+from registry.settings.schema import GatewaySettings
 from registry.usage.tracing import callers_trace, flush_spans
-
-log = logging.getLogger("modelreg")
-
-Route = Callable[[Connection, Caller], Awaitable[None]]
 
 _PAGES = ("/", "/status")
 _PROBES = ("/health/live", "/health/ready")
+_UNTRACED = nullcontext()
+_CLIENT_LEFT = 499
+"""As nginx logs it."""
 
 
 def create_app(container: RegistryContainer, *, keys_required: bool = False) -> Gateway:
     """An ASGI application to serve or to mount. `keys_required` shuts out even this machine without a key."""
-    require_extra("prometheus_client")
+    require_extra("prometheus_client", "cryptography")
     return Gateway(container, keys_required)
 
 
@@ -40,22 +39,26 @@ def require_extra(*modules: str) -> None:
 class Gateway:
     """The ASGI application that serves a container's models over HTTP."""
 
-    def __init__(self, container: RegistryContainer, keys_required: bool) -> None:
+    calls_in_flight = 0
+    """Requests to the API that have come whole, and are not yet answered."""
+
+    def __init__(
+        self, container: RegistryContainer, keys_required: bool, log: access_log.Sink = access_log.to_logger
+    ) -> None:
         from registry.gateway.metrics import Metrics
 
         self._container = container
         self._registry = container.registry()
-        self._gate = Gate(self._registry.snapshot().settings.gateway, keys_required)
-        self._api = api = OpenAiApi(container)
+        self._clock = container.clock()
+        self._log = log
+        self._gate = Gate(self._registry.snapshot().settings.gateway, keys_required, self._clock)
+        self._api = Api(container)
         self._metrics = Metrics(container)
         container.events().recorders.append(self._metrics.count_call)
-        self._routes: dict[str, tuple[str, Route]] = {
-            "/v1/chat/completions": ("POST", api.chat),
-            "/v1/embeddings": ("POST", api.embeddings),
-            "/v1/models": ("GET", api.models),
-            "/metrics": ("GET", self._scrape),
-            "/status.json": ("GET", self._report),
-            **dict.fromkeys(_PAGES, ("GET", _page)),
+        self._pages: dict[str, Callable[[Caller], Awaitable[Response]]] = {
+            "/metrics": self._scrape,
+            "/status.json": self._report,
+            **dict.fromkeys(_PAGES, self._page),
         }
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
@@ -63,81 +66,124 @@ class Gateway:
             return await self._live(receive, send)
         if scope["type"] != "http":
             return await send({"type": "websocket.close"})
-        connection, caller = Connection(scope, receive, send), None
+        connection = Connection(scope, receive, send)
+        request, clock = connection.request, self._clock
+        started_at, start = clock.now(), clock.monotonic()
+        settings = self._registry.snapshot().settings.gateway
+        origin, status = None, _CLIENT_LEFT
         try:
-            if connection.path in _PROBES:
-                return await self._probe(connection)
-            caller = self._gate.admit(connection, self._registry.snapshot().settings.gateway)
-            route = self._route(connection)
-            if b"traceparent" not in connection.headers:
-                return await route(connection, caller)
-            with callers_trace(connection.headers):
-                return await route(connection, caller)
-        except ApiError as error:
-            return await self._fail(connection, error)
-        except RegistryError as error:
-            is_local = caller is not None and caller.allowance is None
-            return await self._fail(connection, translate(error, in_full=is_local))
+            origin = self._gate.foreign_origin(request, settings)
+            response = await self._admit(connection, settings, origin)
         except Exception as error:
-            # Without its message, which may quote the request.
-            place = "".join(traceback.format_tb(error.__traceback__))
-            log.error("%s in request %s:\n%s", type(error).__name__, connection.request_id, place)
-            return await self._fail(connection, ApiError(500, "internal_error", "The gateway failed."))
+            response = _refusal(request, translate(error, request.id))
+        try:
+            if response is None:
+                status = await self._call(connection, origin)
+            else:
+                await connection.write(_shared_with(origin, response))
+                status = response.status
+        finally:
+            if request.error:
+                self._metrics.count_error(request.error.status, request.error.code)
+            if settings.access_log and request.path not in _PROBES:
+                seconds = clock.monotonic() - start
+                self._log(access_log.line_of(request, connection.peer, status, started_at, seconds))
 
-    def _route(self, connection: Connection) -> Route:
-        path = "/v1/models" if connection.path.startswith("/v1/models/") else connection.path
-        if path not in self._routes:
-            raise ApiError(404, "unknown_url", f"No such path. There are: {', '.join(self._routes)}.")
-        method, route = self._routes[path]
-        if connection.scope["method"] != method:
-            raise ApiError(405, "method_not_allowed", f"Use {method}.", headers=[(b"allow", method.encode())])
-        return route
+    async def close(self) -> None:
+        await self._container.async_client().aclose()
+        # A worker ends without running the SDK's own exit hook.
+        await asyncio.to_thread(flush_spans)
 
-    async def _fail(self, connection: Connection, error: ApiError) -> None:
-        self._metrics.count_error(error.status, error.code)
-        if connection.started:
-            await connection.write(frame(error.body), more=False)
-        elif error.status == 401 and connection.path in _PAGES:
-            # A browser cannot send the key with its first request, so the page asks for it.
-            await _page(connection, None, error)
-        else:
-            headers = [(b"x-request-id", connection.request_id.encode()), *error.headers]
-            await connection.respond_json(error.body, headers, error.status)
+    async def _admit(
+        self, connection: Connection, settings: GatewaySettings, origin: bytes | None
+    ) -> Response | None:
+        """The response of anything but the API. For the API, it reads the body."""
+        request = connection.request
+        if request.path in _PROBES:
+            return await self._probe(request.path)
+        if origin and request.method == "OPTIONS":
+            return _preflight(request)
+        self._gate.admit(request, connection.peer, settings)
+        if page := self._pages.get(request.path):
+            assert request.caller is not None
+            require_method(request, "GET")
+            return await page(request.caller)
+        await connection.read_body()
+        return None
 
-    async def _probe(self, connection: Connection) -> None:
+    async def _call(self, connection: Connection, origin: bytes | None) -> int:
+        request = connection.request
+        self.calls_in_flight += 1
+        try:
+            with (
+                connection,
+                callers_trace(request.headers) if b"traceparent" in request.headers else _UNTRACED,
+            ):
+                response = await self._api.respond(request)
+                await connection.write(_shared_with(origin, response))
+                return response.status
+            return _CLIENT_LEFT
+        finally:
+            self.calls_in_flight -= 1
+
+    async def _probe(self, path: str) -> Response:
         """Open to all, since an orchestrator has no key, and so it says only yes or no."""
         well = True
-        if connection.path == "/health/ready":
+        if path == "/health/ready":
             snapshot = await self._api.snapshot()
             well = not self._gate.is_shut(snapshot.settings.gateway) and await asyncio.to_thread(
                 self._container.status().can_answer, snapshot
             )
-        await connection.respond_json({"status": "ok" if well else "unavailable"}, (), 200 if well else 503)
+        return Response.of_json({"status": "ok" if well else "unavailable"}, (), 200 if well else 503)
 
-    async def _report(self, connection: Connection, caller: Caller) -> None:
+    async def _page(self, _: Caller) -> Response:
+        return Response.of(b"text/html; charset=utf-8", *status_page.page())
+
+    async def _report(self, caller: Caller) -> Response:
         await self._api.snapshot()
         report = await asyncio.to_thread(status_page.report, self._container, caller)
-        await connection.respond_json(report, status_page.PRIVATE)
+        return Response.of_json(report, status_page.PRIVATE)
 
-    async def _scrape(self, connection: Connection, caller: Caller) -> None:
+    async def _scrape(self, caller: Caller) -> Response:
         if caller.limited:
             raise ApiError(
                 403, "key_limited", "Metrics cover all callers, so they need a key without limits."
             )
         text = await asyncio.to_thread(self._metrics.render)
-        await connection.respond(200, b"text/plain; version=0.0.4; charset=utf-8", text, status_page.PRIVATE)
+        return Response.of(b"text/plain; version=0.0.4; charset=utf-8", text, status_page.PRIVATE)
 
     async def _live(self, receive: Receive, send: Send) -> None:
         await receive()
         await send({"type": "lifespan.startup.complete"})
         await receive()
-        await self._container.async_client().aclose()
-        # uvicorn ends a worker by its signal, so the SDK's own exit hook never runs.
-        await asyncio.to_thread(flush_spans)
+        await self.close()
         await send({"type": "lifespan.shutdown.complete"})
 
 
-async def _page(connection: Connection, _caller: Caller | None, refusal: ApiError | None = None) -> None:
+def _refusal(request: Request, error: ApiError) -> Response:
+    response = error_response(request, error)
+    if error.status != 401 or request.path not in _PAGES:
+        return response
+    # A browser cannot send the key with its first request, so the page asks for it.
     html, headers = status_page.page()
-    status, challenge = (refusal.status, refusal.headers) if refusal else (200, ())
-    await connection.respond(status, b"text/html; charset=utf-8", html, [*headers, *challenge])
+    return Response.of(b"text/html; charset=utf-8", html, [*headers, *error.headers], 401)
+
+
+def _preflight(request: Request) -> Response:
+    """A browser asks leave without the key. Each SDK has headers of its own, so all are allowed."""
+    headers = [
+        (b"access-control-allow-methods", b"GET, POST"),
+        (b"access-control-allow-headers", request.headers.get(b"access-control-request-headers", b"")),
+        (b"access-control-max-age", b"600"),
+    ]
+    return Response(204, headers, b"")
+
+
+def _shared_with(origin: bytes | None, response: Response) -> Response:
+    if origin:
+        response.headers += (
+            (b"access-control-allow-origin", origin),
+            (b"access-control-expose-headers", b"*"),
+            (b"vary", b"origin"),
+        )
+    return response

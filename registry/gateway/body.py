@@ -1,68 +1,82 @@
-"""Reads a request's JSON body, within limits that are checked before anything is built from it."""
+"""Reads a request's JSON body, within limits that bound the memory and the stack that it takes."""
 
 from __future__ import annotations
 
-from itertools import accumulate
+import gc
 from typing import Any
 
 import msgspec
 
-from registry.gateway.asgi import Connection
 from registry.gateway.errors import ApiError, invalid
+from registry.gateway.exchange import Request
 
 MAX_BODY_BYTES = 32 << 20
 MAX_DEPTH = 64
 MAX_VALUES = 500_000
 
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
-_DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_WINDOW_BYTES = 1 << 16
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[{,'))
 _decode = msgspec.json.Decoder(dict[str, Any]).decode
 
 
-async def read_json(connection: Connection) -> dict[str, Any]:
+def read_json(request: Request) -> dict[str, Any]:
     # A web page can post text or a form without asking the browser's leave, but not JSON.
-    content_type = connection.headers.get(b"content-type", b"")
+    content_type = request.headers.get(b"content-type", b"")
     if content_type.partition(b";")[0].strip().lower() != b"application/json":
         raise ApiError(415, "unsupported_media_type", "Send the header Content-Type: application/json.")
-    length = connection.headers.get(b"content-length", b"")
-    if length.isdigit() and float(length) > MAX_BODY_BYTES:
-        raise _too_large()
-    message = await connection.receive()
-    body = message.get("body", b"")
-    if message.get("more_body"):
-        body = bytearray(body)
-        while message.get("more_body") and len(body) <= MAX_BODY_BYTES:
-            message = await connection.receive()
-            body += message.get("body", b"")
-    if message["type"] == "http.disconnect":
-        raise invalid(None, "The body ended early.")
+    body, request.body = request.body, b""  # It may be large, and a stream may last long.
     return parse(body)
 
 
 def parse(body: bytes) -> dict[str, Any]:
     if len(body) > MAX_BODY_BYTES:
-        raise _too_large()
-    if len(body) > MAX_VALUES or body.count(b"{") + body.count(b"[") > MAX_DEPTH:
-        _check_structure(body)
+        raise too_large()
+    # A value takes two bytes at least.
+    if len(body) > 2 * MAX_VALUES and _marks_in(body) > MAX_VALUES:
+        _count_values(body)
     try:
-        return _decode(body.removeprefix(b"\xef\xbb\xbf"))
+        parsed = _decode(body.removeprefix(b"\xef\xbb\xbf"))
+    except RecursionError:
+        raise _too_deep() from None
     except (msgspec.DecodeError, UnicodeError) as error:
         raise invalid(None, f"The body must be one JSON object, in UTF-8: {error}.", "invalid_json") from None
+    if len(body) > 2 * MAX_DEPTH:
+        _check_depth(parsed)
+    return parsed
 
 
-def _check_structure(body: bytes) -> None:
-    if b"\\" in body:
-        body = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+def too_large() -> ApiError:
+    return ApiError(413, "request_too_large", f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.")
+
+
+def _marks_in(body: bytes) -> int:
+    """No fewer than its values. `find` is many times faster than `count`, and base64 has none of these."""
+    return sum(
+        body.count(mark, found, start + _WINDOW_BYTES)
+        for start in range(0, len(body), _WINDOW_BYTES)
+        for mark in b",[{"
+        if (found := body.find(mark, start, start + _WINDOW_BYTES)) >= 0
+    )
+
+
+def _count_values(body: bytes) -> None:
+    """Counts the marks that stand outside strings."""
+    body = body.replace(b"\\\\", b"").replace(b'\\"', b"")
     # A value has at most four quotes, with those of its key.
     pieces = body.translate(None, _NOT_STRUCTURE).split(b'"', 4 * MAX_VALUES)
-    marks = b"".join(pieces[::2])
-    values = len(marks) - marks.count(b"]") - marks.count(b"}")
-    if values > MAX_VALUES or len(marks) > 2 * MAX_VALUES or len(pieces) > 4 * MAX_VALUES:
+    if len(pieces) > 4 * MAX_VALUES or sum(map(len, pieces[::2])) > MAX_VALUES:
         raise ApiError(413, "request_too_large", f"The body holds more than {MAX_VALUES:,} values.")
-    steps = memoryview(marks.translate(_DEPTH_STEPS, b",")).cast("b")
-    if max(accumulate(steps), default=0) > MAX_DEPTH:
-        raise invalid(None, f"The body is nested more than {MAX_DEPTH} levels deep.", "too_deep")
 
 
-def _too_large() -> ApiError:
-    return ApiError(413, "request_too_large", f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.")
+def _check_depth(parsed: object) -> None:
+    level = [parsed]
+    for _ in range(MAX_DEPTH):
+        # All that the level's lists and objects hold, with no loop in Python.
+        if not (level := gc.get_referents(*level)):
+            return
+    if any(isinstance(each, dict | list) for each in level):
+        raise _too_deep()
+
+
+def _too_deep() -> ApiError:
+    return invalid(None, f"The body is nested more than {MAX_DEPTH} levels deep.", "too_deep")

@@ -1,15 +1,19 @@
-"""Errors in OpenAI's shape, and the status that each of the library's errors gets."""
+"""The status, code and message that a client gets for each failure."""
 
 from __future__ import annotations
 
+import logging
 import re
+import traceback
+from collections.abc import Sequence
 from math import ceil
-from typing import Any
 
 from registry.core.errors import InvalidRequestError, ModelSelectionError, RegistryError
-from registry.gateway.asgi import Headers
 
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+log = logging.getLogger("modelreg")
+
+Headers = Sequence[tuple[bytes, bytes]]
+
 _BY_KIND = {
     "invalid_request": (400, "invalid_request"),
     "bad_request": (400, "bad_request"),
@@ -53,20 +57,20 @@ class ApiError(Exception):
         self.param = param
         self.headers = headers
 
-    @property
-    def body(self) -> dict[str, Any]:
-        kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
-        if self.code == "insufficient_quota":
-            kind = self.code
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
-
 
 def invalid(param: str | None, message: str, code: str = "invalid_request") -> ApiError:
     return ApiError(400, code, message, param)
 
 
-def translate(error: RegistryError, in_full: bool) -> ApiError:
+def translate(error: Exception, request_id: str, in_full: bool = False) -> ApiError:
     """`in_full` is for a caller on this machine, who may read addresses and advice for the operator."""
+    if isinstance(error, ApiError):
+        return error
+    if not isinstance(error, RegistryError):
+        # Without its message, which may quote the request.
+        place = "".join(traceback.format_tb(error.__traceback__))
+        log.error("%s in request %s:\n%s", type(error).__name__, request_id, place)
+        return ApiError(500, "internal_error", "The gateway failed.")
     kind = error.error_kind
     # The upstream's bad key or missing model is the operator's to fix, so never the caller's 401 or 404.
     status, code = _BY_KIND.get(kind, (502, f"upstream_{kind}"))
@@ -81,14 +85,18 @@ def translate(error: RegistryError, in_full: bool) -> ApiError:
     return ApiError(status, code, str(error) if is_safe else _summary(error), headers=headers)
 
 
+def without_addresses(text: str) -> str:
+    return _ADDRESS.sub("[address]", text)
+
+
 def _summary(error: RegistryError) -> str:
     if error.error_kind == "budget":
-        return "A monthly budget has less left than this call could cost. A lower max_tokens may fit."
+        return "A budget has less left than this call could cost. A lower max_tokens may fit."
     if isinstance(error, ModelSelectionError):
         return f"No model can take this request: {', '.join(sorted(error.causes)) or 'none is set'}."
     lines = (
         f"{each.model_id}: {each.error_kind}"
-        + (f": {_ADDRESS.sub('[address]', each.error or '')}" if each.error_kind in _CALLERS_OWN else "")
+        + (f": {without_addresses(each.error or '')}" if each.error_kind in _CALLERS_OWN else "")
         for each in error.attempts
     )
     return f"No model gave a whole answer ({'; '.join(dict.fromkeys(lines)) or error.error_kind})."

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
-from registry.core.context import ExecutionContext
+from registry.core.context import ExecutionContext, read_context
 from registry.gateway.access import Caller
 from registry.gateway.errors import ApiError, invalid
+from registry.gateway.exchange import Request
 from registry.models.entry import ModelEntry
 from registry.models.snapshot import Snapshot
 
@@ -14,13 +16,51 @@ MAX_USER_CHARACTERS = 256
 
 
 def context_for(
-    name: object, user: object, caller: Caller, snapshot: Snapshot, embedding: bool = False
+    request: Request, name: object, user: object, snapshot: Snapshot, embedding: bool = False
 ) -> ExecutionContext:
     if not isinstance(name, str):
         raise invalid("model", "model must be a tier such as layer1, auto, or a name from /v1/models.")
     if user is not None and not (isinstance(user, str) and len(user) <= MAX_USER_CHARACTERS):
         raise invalid("user", f"user must be a string of at most {MAX_USER_CHARACTERS} characters.")
-    context = ExecutionContext(user_id=user, allowance=caller.allowance, local_only=caller.local_only)
+    request.model, request.user = name, user
+    if request.caller:
+        return _chosen(request, name, request.caller, snapshot, embedding)
+    own = read_context(request.context)
+    context = _chosen(request, name, _caller_of(request), snapshot, embedding)
+    if name == "auto" and own.chooses and not embedding:
+        context = replace(
+            context,
+            tier=own.tier,
+            preferred_model=own.preferred_model,
+            analysis_level=own.analysis_level,
+            security_task_type=own.security_task_type,
+        )
+    context.timeout_ms, context.allow_fallback, context.metadata = (
+        own.timeout_ms,
+        own.allow_fallback,
+        dict(own.metadata),
+    )
+    context.user_id = own.user_id or user
+    request.id = context.request_id = own.request_id or request.id
+    # An application's tier still binds when the SDK's caller names another.
+    return context.within(own, keep_tier_rules=True)
+
+
+def _caller_of(request: Request) -> Caller:
+    if request.caller:
+        return request.caller
+    own = read_context(request.context)
+    return Caller(own.allowance, own.local_only)
+
+
+def _chosen(
+    request: Request, name: str, caller: Caller, snapshot: Snapshot, embedding: bool
+) -> ExecutionContext:
+    context = ExecutionContext(
+        request_id=request.id, user_id=request.user, allowance=caller.allowance, local_only=caller.local_only
+    )
+    if wish := request.headers.get(b"cache-control"):
+        context.use_cache = not (b"no-cache" in wish.lower() or b"no-store" in wish.lower())
     if name == "auto" and not embedding:
         context.tier = caller.only_tier(snapshot)
     elif (tier := snapshot.tiers.id_of(name)) and not (embedding and snapshot.find(name)):
@@ -49,8 +89,9 @@ def _named(name: str, caller: Caller, snapshot: Snapshot, embedding: bool) -> Mo
     return entry
 
 
-def listing(caller: Caller, snapshot: Snapshot) -> dict[str, dict[str, Any]]:
-    """OpenAI's model objects, by name."""
+def listing(request: Request, snapshot: Snapshot) -> dict[str, dict[str, Any]]:
+    """Model objects by name, with the fields of both OpenAI's and Anthropic's."""
+    caller = _caller_of(request)
     tiers = [
         tier for tier in snapshot.tiers.values() if tier.chain and caller.may_use_tier(tier.id, snapshot)
     ]
@@ -60,8 +101,9 @@ def listing(caller: Caller, snapshot: Snapshot) -> dict[str, dict[str, Any]]:
         if caller.may_use(entry, snapshot):
             for name in _names(entry):
                 owners.setdefault(name, entry.runtime_id)
+    constant = {"object": "model", "type": "model", "created": 0, "created_at": "1970-01-01T00:00:00Z"}
     return {
-        name: {"id": name, "object": "model", "created": 0, "owned_by": by} for name, by in owners.items()
+        name: {"id": name, "display_name": name, "owned_by": by, **constant} for name, by in owners.items()
     }
 
 

@@ -57,7 +57,7 @@ def test_a_fallback_is_told_and_can_be_found_by_its_request_id(gateway, serve):
 
 
 def test_a_name_that_is_not_listed_reaches_nothing(web, upstream):
-    for name in ("", "layer3", "qwen2.5:7b", "on-a/other", f"{upstream.url}/a", "A"):
+    for name in ("", "layer3", "qwen2.5:7b", "on-a/other", f"{upstream.url}/a"):
         assert refusal(web.chat(name)) == refusal(web.embed(name)) == (404, "model_not_found")
     assert not upstream.requests
 
@@ -93,7 +93,6 @@ def test_options_tools_and_images_reach_the_model(web, upstream):
 def test_a_field_that_cannot_be_honoured_is_refused_by_name(web, upstream):
     for name, value in {
         "n": 2,
-        "logprobs": True,
         "logit_bias": {"1": 5},
         "functions": [{"name": "f"}],
         "temprature": 1,
@@ -116,14 +115,15 @@ def test_a_field_that_cannot_be_honoured_is_refused_by_name(web, upstream):
 def test_a_hint_that_is_ignored_is_reported(web):
     response = web.chat(
         store=True,
-        parallel_tool_calls=False,
+        drop_params=True,
+        repeat_last_n=64,
         service_tier="auto",
-        tools=[TOOL | {"cache_control": {"type": "ephemeral"}}],
+        tools=[TOOL | {"colour": "red"}],
         messages=[{"role": "user", "content": "x", "weight": 1}],
     )
     assert (
         response.headers["x-modelreg-ignored"]
-        == "store, parallel_tool_calls, tools.cache_control, messages.weight"
+        == "store, drop_params, repeat_last_n, tools.colour, messages.weight"
     )
 
 
@@ -163,7 +163,8 @@ def test_json_comes_bare_and_checked(web, upstream, stream):
     assert text == '{"dose":125}'
 
     upstream.always(faults.answer('{"dose": 12', finish_reason="length"))
-    assert refusal(web.chat(response_format=wanted, stream=stream)) == (502, "invalid_output")
+    response = web.chat(response_format=wanted, stream=stream)
+    assert (events(response.text)[-1] if stream else response.json())["error"]["code"] == "invalid_output"
 
 
 def test_embeddings_come_as_floats_or_base64(web):
@@ -202,7 +203,7 @@ def test_auto_needs_an_embedding_model(gateway, upstream):
         (faults.error(401), (502, "upstream_authentication")),
         (faults.error(404, code="model_not_found"), (502, "upstream_model_not_found")),
         (faults.error(400, code="context_length_exceeded"), (400, "context_length_exceeded")),
-        (faults.content_filter(), (400, "content_filter")),
+        (faults.error(400, code="content_filter"), (400, "content_filter")),
         (faults.hang(), (504, "upstream_timeout")),
     ],
     ids=lambda value: value[1] if isinstance(value, tuple) else "",
@@ -220,7 +221,7 @@ def test_a_rate_limit_says_how_long_to_wait(gateway, serve):
 
 
 def test_wrong_paths_and_methods_get_errors_in_the_same_shape(web):
-    assert refusal(web.post("/v1/responses", json={})) == (404, "unknown_url")
+    assert refusal(web.post("/v1/images", json={})) == (404, "unknown_url")
     assert refusal(response := web.get(CHAT)) == (405, "method_not_allowed")
     assert response.headers["allow"] == "POST"
 

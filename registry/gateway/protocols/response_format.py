@@ -5,7 +5,6 @@ Answers are validated on the event loop, so a caller's schema must be cheap to c
 
 from __future__ import annotations
 
-import asyncio
 from functools import lru_cache
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -13,14 +12,15 @@ from urllib.parse import unquote
 from msgspec import json
 
 from registry.gateway.errors import ApiError, invalid
-from registry.gateway.patterns import is_cheap
+from registry.gateway.protocols.patterns import is_cheap
 from registry.output.extraction import output_spec
 
 MAX_SCHEMA_BYTES = 128 << 10
 MAX_SUBSCHEMAS = 5000
 MAX_CHECKS_A_VALUE = 200
+QUICK_SCHEMA_BYTES = 1024
+"""A larger one is prepared off the event loop."""
 
-_QUICK_BYTES = 1024
 _DATA = ("const", "enum", "default", "examples", "required", "dependentRequired", "discriminator")
 _DEFINITIONS = ("$defs", "definitions")
 _BY_NAME = ("properties", "patternProperties", "dependentSchemas", "dependencies")
@@ -29,33 +29,34 @@ _CHANGES_SCOPE = ("$id", "id", "$schema")
 
 
 class Output(NamedTuple):
-    """What a request's `response_format` asks for."""
+    """The client's `output`, and what of the caller's schema it leaves unchecked."""
 
     output: Any
     ignored: tuple[str, ...] = ()
 
 
-async def read_output(response_format: object) -> Output:
-    match response_format:
+def read_format(place: str, wanted: Any) -> bytes | None:
+    """The schema as JSON, empty for any object, or `None` for plain text. The protocols write it alike."""
+    match wanted:
         case {"type": "text"}:
-            return Output(None)
+            return None
         case {"type": "json_object", **rest} if not any(rest.values()):
-            return Output(dict)
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)} as wrapper}:
+            return b""
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)} as wrapper} | (
+            {"type": "json_schema", "schema": dict(schema)} as wrapper
+        ):
             labels = {"title": wrapper.get("name"), "description": wrapper.get("description")}
             text = json.encode(schema | {key: label for key, label in labels.items() if label})
             if len(text) > MAX_SCHEMA_BYTES:
                 raise _refusal(f"is larger than {MAX_SCHEMA_BYTES >> 10} KiB")
-            return _prepare(text) if len(text) <= _QUICK_BYTES else await asyncio.to_thread(_prepare, text)
-    raise invalid(
-        "response_format",
-        "response_format must be {type: text}, {type: json_object}, "
-        "or {type: json_schema, json_schema: {name, schema}}.",
-    )
+            return text
+    raise invalid(place, f"{place} must have the type text, json_object, or json_schema with a schema.")
 
 
 @lru_cache(128)
-def _prepare(text: bytes) -> Output:
+def prepare_output(text: bytes) -> Output:
+    if not text:
+        return Output(dict)
     schema = json.decode(text)
     survey = _Survey(schema)
     try:

@@ -1,0 +1,92 @@
+"""From the client's reply to what a protocol writes, and to the headers that say how it came about."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from registry.core.errors import ContentFilterError
+from registry.core.reply import Embeddings, Reply
+from registry.gateway import sealing
+from registry.gateway.errors import without_addresses
+from registry.gateway.exchange import Request, header_text
+from registry.gateway.protocols.base import Answer, Question, json_text
+
+_MODEL_REFUSED = "The model refused: "
+
+
+def answer_of(reply: Reply[Any], request: Request, question: Question) -> Answer:
+    request.answer = Answer(
+        reply.model_id,
+        reply.finish_reason,
+        reply.usage,
+        None if reply.cost is None else float(reply.cost),
+        reply.text if reply.output_source is None else _bare_json(reply),
+        reply.reasoning if question.shows_reasoning else "",
+        sealing.sealed_calls(reply.as_completion().message(), request.secret) if reply.tool_calls else (),
+        None,
+        reply.annotations,
+        reply.logprobs,
+        {"annotations": reply.annotations} if reply.annotations else None,
+    )
+    return request.answer
+
+
+def refusal_of(error: ContentFilterError, request: Request) -> Answer:
+    """Raises the error again if the provider itself gave an error, as for a prompt that its filter blocks."""
+    if (error.status or 200) != 200 or not error.attempts:
+        raise error
+    last = error.attempts[-1]
+    costs = [each.cost_nanos for each in error.attempts if each.cost_nanos is not None]
+    said = last.error or "The answer was filtered."
+    by_model = said.startswith(_MODEL_REFUSED)
+    request.answer = Answer(
+        last.model_id,
+        "refusal" if by_model else "content_filter",
+        last.usage,
+        sum(costs) / 1e9 if len(costs) == len(error.attempts) else None,
+        refusal=said.removeprefix(_MODEL_REFUSED) if by_model else without_addresses(said),
+    )
+    return request.answer
+
+
+def closing_notes(reply: Reply[Any]) -> dict[str, Any]:
+    """For a stream, whose headers left before this was known."""
+    return {
+        "source": reply.metadata["modelSelectionSource"],
+        "fallback": reply.metadata["modelSelectionFallbackUsed"],
+        "adjustments": reply.attempts[-1].adjustments,
+        "usage_estimated": reply.usage.estimated,
+    }
+
+
+def selection_headers(metadata: Mapping[str, Any], ignored: Iterable[str]) -> list[tuple[bytes, bytes]]:
+    headers = []
+    if "selectedModelId" in metadata:
+        headers = [
+            (b"x-modelreg-model", header_text(metadata["selectedModelId"])),
+            (b"x-modelreg-source", header_text(metadata["modelSelectionSource"])),
+            (b"x-modelreg-fallback", b"true" if metadata["modelSelectionFallbackUsed"] else b"false"),
+        ]
+    if metadata.get("cacheHit"):
+        headers.append((b"x-modelreg-cache", b"hit"))
+    if ignored:
+        headers.append((b"x-modelreg-ignored", header_text(", ".join(dict.fromkeys(ignored)))))
+    return headers
+
+
+def outcome_headers(reply: Reply[Any] | Embeddings, ignored: Iterable[str]) -> list[tuple[bytes, bytes]]:
+    headers = selection_headers(reply.metadata, ignored)
+    if adjustments := reply.attempts[-1].adjustments:
+        headers.append((b"x-modelreg-adjustments", header_text("; ".join(adjustments))))
+    if reply.usage.estimated:
+        headers.append((b"x-modelreg-usage-estimated", b"true"))
+    if reply.cost is not None:
+        headers.append((b"x-modelreg-cost-usd", f"{reply.cost:f}".encode()))
+    return headers
+
+
+def _bare_json(reply: Reply[Any]) -> str:
+    """Without the fence or prose around it."""
+    is_bare = reply.output_source == "strict" and reply.text.startswith("{")
+    return reply.text if is_bare else json_text(reply.output)

@@ -1,0 +1,184 @@
+"""The API under /v1. It knows no server, so the gateway and an in-process SDK client share it."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from registry.client.arguments import read_request
+from registry.client.clients import AsyncClient
+from registry.container import RegistryContainer
+from registry.core.context import ExecutionContext
+from registry.core.errors import ConfigError, ContentFilterError
+from registry.core.tokens import request_size
+from registry.gateway import answers, models, sealing
+from registry.gateway.body import read_json
+from registry.gateway.errors import ApiError, translate
+from registry.gateway.exchange import Request, Response, header_text
+from registry.gateway.protocols import (
+    chat_request,
+    embeddings,
+    messages_reply,
+    messages_request,
+    openai_values,
+    responses_request,
+)
+from registry.gateway.protocols.base import Answer, Json, Question, Writer
+from registry.gateway.protocols.chat_reply import ChatWriter
+from registry.gateway.protocols.fields import NOTHING_IS_STORED, flag
+from registry.gateway.protocols.response_format import QUICK_SCHEMA_BYTES, prepare_output
+from registry.gateway.protocols.responses_reply import ResponsesWriter
+from registry.gateway.relay import Relay
+from registry.models.snapshot import Snapshot
+
+__all__ = ["Api", "Request", "Response", "error_response"]
+
+Reader = Callable[[Request, Json], Question]
+Route = Callable[[Request], Awaitable[Response]]
+
+_STREAM_HEADERS = (
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+)
+
+
+class Api:
+    """Answers OpenAI's and Anthropic's requests. With `blocking`, its coroutines need no event loop."""
+
+    def __init__(self, container: RegistryContainer, blocking: bool = False) -> None:
+        self._registry = container.registry()
+        self._directory = container.directory()
+        self._clock = container.clock()
+        if blocking:
+            self._driver = container.dispatcher().driver
+            self._client = AsyncClient(container.dispatcher(), self._directory, container.release)
+        else:
+            self._driver = container.async_dispatcher().driver
+            self._client = container.async_client()
+        self._routes: dict[str, tuple[str, Route]] = {
+            "/chat/completions": ("POST", partial(self._chat, chat_request.read, ChatWriter)),
+            "/responses": ("POST", partial(self._chat, responses_request.read, ResponsesWriter)),
+            "/messages": ("POST", partial(self._chat, messages_request.read, messages_reply.MessagesWriter)),
+            "/messages/count_tokens": ("POST", self._count_tokens),
+            "/embeddings": ("POST", self._embed),
+            "/models": ("GET", self._models),
+        }
+
+    async def respond(self, request: Request) -> Response:
+        """A failure is a response too, in the shape that the request's protocol gives it."""
+        try:
+            response = await self._route(request)(request)
+        except Exception as error:
+            return error_response(request, translate(error, request.id, _may_read_all(request)))
+        response.headers.append((b"x-request-id", request.id.encode()))
+        return response
+
+    async def snapshot(self) -> Snapshot:
+        """With nothing configured, one that has a local Ollama's model if there is any."""
+        snapshot = self._registry.snapshot()
+        if not snapshot.entries:
+            with suppress(ConfigError):
+                snapshot = await self._driver.call(self._directory.ensure_a_model)
+        return snapshot
+
+    def _route(self, request: Request) -> Route:
+        path = _without_version(request.path)
+        found = self._routes.get(path) or self._routes.get("/models" if path.startswith("/models/") else "")
+        if found is None:
+            if path.startswith(("/responses/", "/conversations", "/files")):
+                raise ApiError(404, "unknown_url", NOTHING_IS_STORED)
+            paths = ", ".join(f"/v1{each}" for each in self._routes)
+            raise ApiError(404, "unknown_url", f"No such path. The API has: {paths}.")
+        require_method(request, found[0])
+        return found[1]
+
+    async def _chat(self, read: Reader, writer_class: type[Writer], request: Request) -> Response:
+        body = read_json(request)
+        question = read(request, body)
+        messages = sealing.with_thoughts(question.messages, request.secret, question.ignored)
+        options = question.options
+        if question.schema is not None:
+            options["output"] = await self._output(question, question.schema)
+        context = await self._context(request, body, question.user)
+        writer = writer_class(request, question, int(self._clock.now()))
+        if "stream" in body and flag(body, "stream"):
+            stream = self._client.stream(messages, context, **options)
+            frames = Relay(request, question, writer, _may_read_all(request)).frames(stream)
+            first = await anext(frames)
+            headers = answers.selection_headers(stream.metadata, question.ignored)
+            return Response(200, [*_STREAM_HEADERS, *headers], first, frames)
+        try:
+            reply = await self._client.chat(messages, context, **options)
+        except ContentFilterError as error:
+            answer = answers.refusal_of(error, request)
+            headers = answers.selection_headers({}, question.ignored)
+            headers.append((b"x-modelreg-model", header_text(answer.model)))
+        else:
+            answer = answers.answer_of(reply, request, question)
+            headers = answers.outcome_headers(reply, question.ignored)
+        return Response.of_json(writer.whole(answer), headers)
+
+    async def _output(self, question: Question, schema: bytes) -> Any:
+        prepare = partial(prepare_output, schema)
+        output, ignored = prepare() if len(schema) <= QUICK_SCHEMA_BYTES else await self._driver.call(prepare)
+        question.ignored += ignored
+        return output
+
+    async def _count_tokens(self, request: Request) -> Response:
+        """An estimate. Asking a provider would send it a prompt that it may never be chosen to answer."""
+        body = read_json(request)
+        question = messages_request.read(request, body)
+        await self._context(request, body, question.user)
+        messages = sealing.with_thoughts(question.messages, request.secret, question.ignored)
+        tokens = request_size(read_request(messages, None, question.options)).about
+        return Response.of_json({"input_tokens": tokens}, [(b"x-modelreg-usage-estimated", b"true")])
+
+    async def _embed(self, request: Request) -> Response:
+        body = read_json(request)
+        texts, ignored = embeddings.read(body)
+        context = await self._context(request, body, body.get("user"), embedding=True)
+        result = await self._client.embed(texts, context, dimensions=body.get("dimensions"))
+        cost = None if result.cost is None else float(result.cost)
+        request.answer = Answer(result.model_id, "stop", result.usage, cost)
+        return Response.of_json(
+            embeddings.write(body, result, cost), answers.outcome_headers(result, ignored)
+        )
+
+    async def _models(self, request: Request) -> Response:
+        listing = models.listing(request, await self.snapshot())
+        if not (name := _without_version(request.path).removeprefix("/models").removeprefix("/")):
+            return Response.of_json({"object": "list", "data": list(listing.values()), "has_more": False})
+        if name not in listing:
+            raise models.not_found(name)
+        return Response.of_json(listing[name])
+
+    async def _context(
+        self, request: Request, body: Json, user: object, embedding: bool = False
+    ) -> ExecutionContext:
+        return models.context_for(request, body.get("model"), user, await self.snapshot(), embedding)
+
+
+def require_method(request: Request, method: str) -> None:
+    if request.method != method:
+        raise ApiError(405, "method_not_allowed", f"Use {method}.", headers=[(b"allow", method.encode())])
+
+
+def error_response(request: Request, error: ApiError) -> Response:
+    request.error = error
+    is_anthropic = (
+        _without_version(request.path).startswith("/messages") or b"anthropic-version" in request.headers
+    )
+    body = messages_reply.error_body(error) if is_anthropic else openai_values.error_body(error)
+    return Response.of_json(body, [(b"x-request-id", request.id.encode()), *error.headers], error.status)
+
+
+def _without_version(path: str) -> str:
+    """Some clients add /v1 to the base URL and others do not, so it may come once, twice or never."""
+    return path.removeprefix("/v1").removeprefix("/v1")
+
+
+def _may_read_all(request: Request) -> bool:
+    return request.caller is None or request.caller.allowance is None

@@ -1,0 +1,88 @@
+"""Words an answer as OpenAI's /v1/chat/completions does."""
+
+from __future__ import annotations
+
+from msgspec import json
+
+from registry.gateway.errors import ApiError
+from registry.gateway.protocols import openai_values
+from registry.gateway.protocols.base import Answer, Json, Writer, json_text
+
+
+class ChatWriter(Writer):
+    """Writes a chat completion, or its chunks."""
+
+    _calls = 0
+
+    def whole(self, answer: Answer) -> Json:
+        message: Json = {"role": "assistant", "content": answer.text, "refusal": answer.refusal}
+        if answer.reasoning:
+            message["reasoning_content"] = answer.reasoning
+        if answer.calls:
+            message["tool_calls"] = [_call(c.id, c.name, json_text(c.arguments)) for c in answer.calls]
+        if not answer.text and (answer.calls or answer.refusal):
+            message["content"] = None
+        completion = self._envelope("chat.completion", answer.model)
+        completion["choices"] = [_last_choice(answer, "message", message)]
+        completion["usage"] = _usage(answer)
+        return answer.with_notes(completion)
+
+    def begin(self, model: str) -> bytes:
+        envelope = json.encode(self._envelope("chat.completion.chunk", model))
+        self._opening = b'data: %b,"choices":[{"index":0,"delta":' % envelope[:-1]
+        return self._chunk({"role": "assistant", "content": ""})
+
+    def reasoning(self, piece: str) -> bytes:
+        return self._chunk({"reasoning_content": piece})
+
+    def text(self, piece: str) -> bytes:
+        return self._chunk({"content": piece})
+
+    def call(self, call_id: str, name: str, piece: str) -> bytes:
+        self._calls += 1
+        return self._chunk({"tool_calls": [{"index": self._calls - 1, **_call(call_id, name, piece)}]})
+
+    def arguments(self, piece: str) -> bytes:
+        return self._chunk({"tool_calls": [{"index": self._calls - 1, "function": {"arguments": piece}}]})
+
+    def end(self, answer: Answer) -> bytes:
+        envelope = answer.with_notes(self._envelope("chat.completion.chunk", answer.model))
+        delta: Json = {"refusal": answer.refusal} if answer.refusal else {}
+        ending = _frame(envelope | {"choices": [_last_choice(answer, "delta", delta)]})
+        if (self._question.body.get("stream_options") or {}).get("include_usage"):
+            ending += _frame(envelope | {"choices": [], "usage": _usage(answer)})
+        return ending + b"data: [DONE]\n\n"
+
+    def error(self, error: ApiError) -> bytes:
+        return _frame(openai_values.error_body(error))
+
+    def _envelope(self, kind: str, model: str) -> Json:
+        return {
+            "id": f"chatcmpl-{self._request.id}",
+            "object": kind,
+            "created": self._created,
+            "model": model,
+        }
+
+    def _chunk(self, delta: Json) -> bytes:
+        return b'%b%b,"finish_reason":null}]}\n\n' % (self._opening, json.encode(delta))
+
+
+def _last_choice(answer: Answer, field: str, message: Json) -> Json:
+    if answer.annotations and (cited := openai_values.url_citations(answer)):
+        message["annotations"] = [{"type": "url_citation", "url_citation": each} for each in cited]
+    logprobs = {"content": openai_values.logprobs(answer), "refusal": None} if answer.logprobs else None
+    finish_reason = "stop" if answer.ending == "refusal" else answer.ending
+    return {"index": 0, field: message, "logprobs": logprobs, "finish_reason": finish_reason}
+
+
+def _call(call_id: str, name: str, arguments: str) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _usage(answer: Answer) -> Json:
+    return openai_values.usage(answer, "prompt_tokens", "completion_tokens")
+
+
+def _frame(value: Json) -> bytes:
+    return b"data: %b\n\n" % json.encode(value)

@@ -1,0 +1,142 @@
+"""Sorts a request's fields: read, ignored and reported, or refused. Only those read reach a model."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from difflib import get_close_matches
+
+from registry.core.descriptors import ModelOptions
+from registry.core.errors import InvalidRequestError
+from registry.gateway.errors import ApiError, invalid
+from registry.gateway.protocols.base import Json, Question
+from registry.tools.definitions import tool_spec
+
+OPTIONS = frozenset(ModelOptions.__struct_fields__)
+
+_ASKS_NOTHING: dict[str, tuple[object, ...]] = {
+    "best_of": (1,),
+    "modalities": (["text"],),
+    "n": (1,),
+    "service_tier": ("auto", "default"),
+    "truncation": ("disabled",),
+    "verbosity": ("medium",),
+}
+_ROUTING = (
+    "api_base api_key api_version base_url custom_llm_provider extra_headers fallbacks guardrails headers "
+    "inference_geo local_only model_list models provider route user_config"
+)
+_STORED = "background container conversation previous_response_id prompt"
+_UNSUPPORTED = (
+    "audio best_of function_call functions grammar guided_choice guided_grammar guided_json guided_regex "
+    "logit_bias mcp_servers modalities mock_response moderation n structured_outputs web_search_options"
+)
+NOTHING_IS_STORED = "This gateway stores nothing. Send the whole conversation each time, with store: false."
+_REFUSED = {
+    **dict.fromkeys(_ROUTING.split(), "The gateway's configuration alone decides where a prompt goes."),
+    **dict.fromkeys(_STORED.split(), NOTHING_IS_STORED),
+    **dict.fromkeys(_UNSUPPORTED.split(), "Leave it out."),
+}
+"""Fields without which the answer would not be the one that was asked for."""
+_MISSPELLING = 0.9
+
+
+def begin_question(body: Json, known: frozenset[str]) -> Question:
+    """Takes the model's options, under the names that Python gives them. `known` must include those."""
+    options = {name: body[name] for name in OPTIONS.intersection(body) if body[name] is not None}
+    return Question(body, options, ignored_fields(body, known))
+
+
+def ignored_fields(body: Json, known: frozenset[str]) -> list[str]:
+    if known.issuperset(body):
+        return []
+    ignored: list[str] = []
+    for name, value in body.items():
+        if name in known or not value or value in _ASKS_NOTHING.get(name, ()):
+            continue
+        if name in _REFUSED:
+            raise invalid(name, f"{name} is not supported. {_REFUSED[name]}", "unsupported_parameter")
+        # Comparing is slow, and a real request has few such fields.
+        if len(ignored) < 20 and (meant := get_close_matches(name[:100], known, 1, _MISSPELLING)):
+            raise invalid(name, f"Unknown field {name!r}. Did you mean '{meant[0]}'?", "unknown_parameter")
+        ignored.append(name)
+    return ignored
+
+
+def report(question: Question, place: str, fields: Json, known: frozenset[str]) -> None:
+    if not known.issuperset(fields):
+        question.ignored += [f"{place}.{name}" for name in fields if name not in known and fields[name]]
+
+
+def section(question: Question, name: str, known: Collection[str]) -> Json:
+    """An object in the body, with its unknown fields reported."""
+    if (fields := question.body.get(name)) is None:
+        return {}
+    if not isinstance(fields, dict):
+        raise invalid(name, f"{name} must be an object.")
+    report(question, name, fields, frozenset(known))
+    return fields
+
+
+def objects(fields: Json, name: str) -> list[Json]:
+    if (listed := fields.get(name)) is None:
+        return []
+    if type(listed) is not list or not {dict}.issuperset(map(type, listed)):
+        raise invalid(name, f"{name} must be a list of objects.")
+    return listed
+
+
+def flag(fields: Json, name: str) -> bool:
+    if (value := fields.get(name)) is not None and not isinstance(value, bool):
+        raise invalid(name, f"{name} must be true or false.")
+    return bool(value)
+
+
+def set_option(question: Question, name: str, value: object) -> None:
+    """For an option that the protocol has another name for."""
+    if value is not None and question.options.setdefault(name, value) != value:
+        raise invalid(name, f"{name} is given twice, under two names and with different values.")
+
+
+def read_thinking(question: Question) -> bool:
+    """Anthropic's `thinking`, which clients of chat completions send too. Returns whether it is on."""
+    thinking = section(question, "thinking", ("type", "budget_tokens"))
+    if not thinking:
+        return False
+    if not isinstance(kind := thinking.get("type"), str):
+        raise invalid("thinking", "thinking needs a type, such as enabled or disabled.")
+    if kind == "disabled":
+        question.options["reasoning_effort"] = "none"
+    elif (budget := thinking.get("budget_tokens")) is not None:
+        set_option(question, "reasoning_budget", budget)
+    else:
+        question.options.setdefault("reasoning_effort", "high")
+    return kind != "disabled"
+
+
+def add_tool(question: Question, tool: Json) -> None:
+    try:
+        question.options.setdefault("tools", []).append(tool_spec(tool))
+    except InvalidRequestError:
+        raise invalid(
+            "tools", "A tool needs a name. Its description is text, and its schema an object."
+        ) from None
+
+
+def vendor_tool(kind: object) -> ApiError:
+    message = f"Only tools that the client runs as functions are supported, not {str(kind)[:60]!r}."
+    return invalid("tools", message, "unsupported_tool")
+
+
+def read_tool_choice(question: Question) -> None:
+    """As both of OpenAI's protocols write it."""
+    match question.body.get("tool_choice"):
+        case None:
+            return
+        case (
+            ("auto" | "none" | "required" as choice)
+            | {"type": "function", "function": {"name": str(choice)}}
+            | {"type": "function", "name": str(choice)}
+        ):
+            question.options["tool_choice"] = choice
+        case _:
+            raise invalid("tool_choice", "tool_choice must be auto, none, required, or one function.")

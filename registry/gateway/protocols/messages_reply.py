@@ -1,0 +1,131 @@
+"""Words an answer as Anthropic's /v1/messages does."""
+
+from __future__ import annotations
+
+from registry.gateway.errors import ApiError
+from registry.gateway.protocols.base import Answer, Json, Writer, named_event
+
+SIGNATURE = "modelreg"
+"""Clients send a thinking block that has no signature back as plain text."""
+
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
+
+
+def error_body(error: ApiError) -> Json:
+    kind = _ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": str(error), "code": error.code}}
+
+
+class MessagesWriter(Writer):
+    """Writes a message, or its events."""
+
+    _open = ""
+    _index = -1
+
+    def whole(self, answer: Answer) -> Json:
+        content: list[Json] = []
+        if answer.reasoning:
+            content.append({"type": "thinking", "thinking": answer.reasoning, "signature": SIGNATURE})
+        if answer.text or not (answer.calls or answer.refusal):
+            content.append({"type": "text", "text": answer.text})
+            if answer.annotations and (citations := _citations(answer)):
+                content[-1]["citations"] = citations
+        content += [
+            {"type": "tool_use", "id": c.id, "name": c.name, "input": c.arguments} for c in answer.calls
+        ]
+        message = self._message(answer.model, content, _usage(answer))
+        message.update(_stop(answer))
+        return answer.with_notes(message)
+
+    def begin(self, model: str) -> bytes:
+        # The counts are known only at the end, where `message_delta` replaces these.
+        message = self._message(model, [], {"input_tokens": 0, "output_tokens": 0})
+        return named_event({"type": "message_start", "message": message})
+
+    def reasoning(self, piece: str) -> bytes:
+        opening = b""
+        if self._open != "thinking":
+            opening = self._start({"type": "thinking", "thinking": "", "signature": ""})
+        return opening + self._delta({"type": "thinking_delta", "thinking": piece})
+
+    def text(self, piece: str) -> bytes:
+        opening = b"" if self._open == "text" else self._start({"type": "text", "text": ""})
+        return opening + self._delta({"type": "text_delta", "text": piece})
+
+    def call(self, call_id: str, name: str, piece: str) -> bytes:
+        return self._start({"type": "tool_use", "id": call_id, "name": name, "input": {}}) + self.arguments(
+            piece
+        )
+
+    def arguments(self, piece: str) -> bytes:
+        return self._delta({"type": "input_json_delta", "partial_json": piece})
+
+    def end(self, answer: Answer) -> bytes:
+        cited = _citations(answer) if self._open == "text" else ()
+        events = [self._delta({"type": "citations_delta", "citation": each}) for each in cited]
+        ending = answer.with_notes({"type": "message_delta", "delta": _stop(answer), "usage": _usage(answer)})
+        return b"".join([*events, self._close(), named_event(ending), named_event({"type": "message_stop"})])
+
+    def error(self, error: ApiError) -> bytes:
+        return named_event(error_body(error))
+
+    def _message(self, model: str, content: list[Json], usage: Json) -> Json:
+        return {
+            "id": f"msg_{self._request.id}",
+            "type": "message",
+            "role": "assistant",
+            "model": model,
+            "content": content,
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": usage,
+        }
+
+    def _start(self, block: Json) -> bytes:
+        closing = self._close()
+        self._open, self._index = block["type"], self._index + 1
+        return closing + named_event(
+            {"type": "content_block_start", "index": self._index, "content_block": block}
+        )
+
+    def _delta(self, delta: Json) -> bytes:
+        return named_event({"type": "content_block_delta", "index": self._index, "delta": delta})
+
+    def _close(self) -> bytes:
+        kind, self._open = self._open, ""
+        signed = (
+            self._delta({"type": "signature_delta", "signature": SIGNATURE}) if kind == "thinking" else b""
+        )
+        return signed + named_event({"type": "content_block_stop", "index": self._index}) if kind else b""
+
+
+def _stop(answer: Answer) -> Json:
+    if answer.refusal is None:
+        return {"stop_reason": _STOP_REASONS[answer.ending], "stop_sequence": None}
+    details = {"type": "refusal", "explanation": answer.refusal}
+    return {"stop_reason": "refusal", "stop_sequence": None, "stop_details": details}
+
+
+def _usage(answer: Answer) -> Json:
+    used = answer.usage
+    return {
+        "input_tokens": used.input_tokens - used.cached_tokens - used.cache_write_tokens,
+        "output_tokens": used.output_tokens,
+        "cache_read_input_tokens": used.cached_tokens,
+        "cache_creation_input_tokens": used.cache_write_tokens,
+        "cost": answer.cost,
+    }
+
+
+def _citations(answer: Answer) -> list[Json]:
+    """Anthropic's own, whose types all end alike. Its clients reject any other."""
+    return [each for each in answer.annotations if str(each.get("type")).endswith("_location")]

@@ -1,0 +1,206 @@
+"""Words an answer as OpenAI's /v1/responses does."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from registry.gateway import sealing
+from registry.gateway.errors import ApiError
+from registry.gateway.exchange import Request
+from registry.gateway.protocols import openai_values
+from registry.gateway.protocols.base import Answer, Json, Question, Writer, json_text, named_event
+
+_INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
+_ECHOED = ("instructions", "max_output_tokens", "temperature", "top_p")
+
+
+class ResponsesWriter(Writer):
+    """Writes a response, or its events."""
+
+    _model = ""
+    _open = ""
+    """The kind of the last item's content, while more of it may come."""
+    _sequence = -1
+
+    def __init__(self, request: Request, question: Question, created: int) -> None:
+        super().__init__(request, question, created)
+        self._items: list[Json] = []
+        self._pieces: list[str] = []
+        self._place: Json = {}
+
+    def whole(self, answer: Answer) -> Json:
+        if answer.reasoning:
+            self._add_reasoning()["summary"] = [_summary(answer.reasoning)]
+        if answer.refusal:
+            self._add_message("completed")["content"] = [_refusal(answer.refusal)]
+        elif answer.text or not answer.calls:
+            self._add_message(_status(answer))["content"] = [_text(answer.text, answer)]
+        for call in answer.calls:
+            self._add_call(call.id, call.name, "completed")["arguments"] = json_text(call.arguments)
+        self._carrier()
+        return self._final(answer)
+
+    def begin(self, model: str) -> bytes:
+        self._model = model
+        response = self._response("in_progress")
+        return self._event("created", response=response) + self._event("in_progress", response=response)
+
+    def reasoning(self, piece: str) -> bytes:
+        opening = b""
+        if self._open != "reasoning_summary_text":
+            opening = self._close() + self._start("reasoning_summary_text", self._add_reasoning())
+            self._place["summary_index"] = 0
+            opening += self._event("reasoning_summary_part.added", **self._place, part=_summary(""))
+        return opening + self._delta(piece)
+
+    def text(self, piece: str) -> bytes:
+        opening = b"" if self._open == "output_text" else self._start_message("output_text", _text(""))
+        return opening + self._delta(piece, logprobs=())
+
+    def call(self, call_id: str, name: str, piece: str) -> bytes:
+        closing = self._close()
+        opening = self._start("function_call_arguments", self._add_call(call_id, name, "in_progress"))
+        return closing + opening + self._delta(piece)
+
+    def arguments(self, piece: str) -> bytes:
+        return self._delta(piece)
+
+    def end(self, answer: Answer) -> bytes:
+        events = b""
+        if answer.refusal:
+            events = self._start_message("refusal", _refusal("")) + self._delta(answer.refusal)
+        elif not self._items:
+            events = self._start_message("output_text", _text(""))
+        events += self._close(answer)
+        if carrier := self._carrier():
+            events += self._start("", carrier) + self._item_event("done")
+        response = self._final(answer)
+        return events + self._event(response["status"], response=response)
+
+    def error(self, error: ApiError) -> bytes:
+        """The SDKs raise on the nested `error`, and the specification has its fields at the top."""
+        nested = openai_values.error_body(error)
+        self._sequence += 1
+        event = nested["error"] | nested | {"type": "error", "sequence_number": self._sequence}
+        failed = self._response("failed") | {"error": {"code": "server_error", "message": str(error)}}
+        return named_event(event) + self._event("failed", response=failed)
+
+    def _carrier(self) -> Json | None:
+        """The Vercel AI SDK sends an answer back as its items' IDs alone, so one last ID holds the texts."""
+        is_ai_sdk = b"ai-sdk/" in self._request.headers.get(b"user-agent", b"")
+        if not is_ai_sdk or self._question.body.get("store") is False:
+            return None
+        said = [(item["id"], item["content"][0]) for item in self._items if item["type"] == "message"]
+        if not said:
+            return None
+        item = self._add_reasoning()
+        texts = {item_id: part.get("text", part.get("refusal")) for item_id, part in said}
+        item["id"] = sealing.seal(item["id"], self._request.secret, texts)
+        return item
+
+    def _add(self, prefix: str, kind: str, **fields: Any) -> Json:
+        self._items.append(
+            {"id": f"{prefix}_{self._request.own_id}{len(self._items)}", "type": kind, **fields}
+        )
+        return self._items[-1]
+
+    def _add_reasoning(self) -> Json:
+        return self._add("rs", "reasoning", summary=[])
+
+    def _add_message(self, status: str) -> Json:
+        return self._add("msg", "message", role="assistant", status=status, content=[])
+
+    def _add_call(self, call_id: str, name: str, status: str) -> Json:
+        return self._add("fc", "function_call", call_id=call_id, name=name, arguments="", status=status)
+
+    def _start(self, kind: str, item: Json) -> bytes:
+        self._open, self._pieces = kind, []
+        self._place = {"item_id": item["id"], "output_index": len(self._items) - 1}
+        return self._item_event("added")
+
+    def _start_message(self, kind: str, part: Json) -> bytes:
+        opening = self._close() + self._start(kind, self._add_message("in_progress"))
+        self._place["content_index"] = 0
+        return opening + self._event("content_part.added", **self._place, part=part)
+
+    def _delta(self, piece: str, **more: object) -> bytes:
+        self._pieces.append(piece)
+        return self._event(f"{self._open}.delta", **self._place, delta=piece, **more)
+
+    def _close(self, answer: Answer | None = None) -> bytes:
+        if not (kind := self._open):
+            return b""
+        item, whole, place, self._open = self._items[-1], "".join(self._pieces), self._place, ""
+        if kind == "function_call_arguments":
+            item.update(arguments=whole, status="completed")
+            events = self._event(f"{kind}.done", **place, name=item["name"], arguments=whole)
+        elif kind == "reasoning_summary_text":
+            item["summary"] = [part := _summary(whole)]
+            events = self._event(f"{kind}.done", **place, text=whole)
+            events += self._event("reasoning_summary_part.done", **place, part=part)
+        else:
+            part = _refusal(whole) if kind == "refusal" else _text(whole, answer)
+            item.update(content=[part], status=_status(answer) if answer else "completed")
+            events = b"".join(
+                self._event("output_text.annotation.added", **place, annotation_index=n, annotation=each)
+                for n, each in enumerate(part.get("annotations", ()))
+            )
+            said = {key: value for key, value in part.items() if key not in ("type", "annotations")}
+            events += self._event(f"{kind}.done", **place, **said)
+            events += self._event("content_part.done", **place, part=part)
+        return events + self._item_event("done")
+
+    def _item_event(self, stage: str) -> bytes:
+        return self._event(f"output_item.{stage}", output_index=len(self._items) - 1, item=self._items[-1])
+
+    def _event(self, kind: str, **fields: object) -> bytes:
+        self._sequence += 1
+        return named_event({"type": f"response.{kind}", "sequence_number": self._sequence, **fields})
+
+    def _final(self, answer: Answer) -> Json:
+        self._model = answer.model
+        response = self._response(_status(answer))
+        response["usage"] = openai_values.usage(answer, "input_tokens", "output_tokens")
+        if answer.ending in _INCOMPLETE:
+            response["incomplete_details"] = {"reason": _INCOMPLETE[answer.ending]}
+        return answer.with_notes(response)
+
+    def _response(self, status: str) -> Json:
+        body = self._question.body
+        return {
+            "id": f"resp_{self._request.id}",
+            "object": "response",
+            "created_at": self._created,
+            "status": status,
+            "model": self._model,
+            "output": self._items,
+            "error": None,
+            "incomplete_details": None,
+            "store": False,
+            "tools": body.get("tools") or (),
+            "tool_choice": body.get("tool_choice") or "auto",
+            "parallel_tool_calls": body.get("parallel_tool_calls") is not False,
+            "text": body.get("text") or {"format": {"type": "text"}},
+            **{name: body.get(name) for name in _ECHOED},
+        }
+
+
+def _status(answer: Answer) -> str:
+    return "incomplete" if answer.ending in _INCOMPLETE else "completed"
+
+
+def _summary(text: str) -> Json:
+    return {"type": "summary_text", "text": text}
+
+
+def _refusal(text: str) -> Json:
+    return {"type": "refusal", "refusal": text}
+
+
+def _text(text: str, answer: Answer | None = None) -> Json:
+    part: Json = {"type": "output_text", "text": text, "annotations": (), "logprobs": ()}
+    if answer and answer.annotations:
+        part["annotations"] = [{"type": "url_citation", **c} for c in openai_values.url_citations(answer)]
+    if answer and answer.logprobs:
+        part["logprobs"] = openai_values.logprobs(answer)
+    return part

@@ -1,0 +1,138 @@
+"""Turns a model's stream into a protocol's events. A stream that is cut or invalid ends in an error."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any, cast
+
+from registry.client.streams import AsyncStream
+from registry.core.errors import ContentFilterError
+from registry.core.reply import ReasoningDelta, Restart, StreamEvent, TextDelta, ToolCallDelta
+from registry.gateway import answers, sealing
+from registry.gateway.errors import ApiError, translate
+from registry.gateway.exchange import Request
+from registry.gateway.json_stream import JsonStream
+from registry.gateway.protocols.base import Answer, Question, Writer, json_text
+
+
+class Relay:
+    """Relays one answer. Calls go out one after another, even where the model interleaves them."""
+
+    _started = _sent_text = False
+
+    def __init__(self, request: Request, question: Question, writer: Writer, in_full: bool) -> None:
+        self._request = request
+        self._question = question
+        self._writer = writer
+        self._in_full = in_full
+        self._forget()
+
+    async def frames(self, stream: AsyncStream[Any]) -> AsyncGenerator[bytes, None]:
+        """A failure before the first frame is raised, so that it keeps its own status."""
+        try:
+            try:
+                events = cast("AsyncGenerator[StreamEvent]", stream.events(tool_deltas=True))
+                async with aclosing(events):
+                    async for event in events:
+                        if self._started:
+                            if frames := self._relay(event):
+                                yield frames
+                        elif self._is_news(event):
+                            yield self._begin(stream.metadata["selectedModelId"]) + self._write(event)
+                answer = answers.answer_of(stream.reply, self._request, self._question)
+                answer.notes = answers.closing_notes(stream.reply) | (answer.notes or {})
+            except ContentFilterError as error:
+                if self._opened:  # A client would try to run half a call.
+                    raise
+                answer = answers.refusal_of(error, self._request)
+                if self._sent_text:
+                    answer.ending = "content_filter"
+            last = self._ending(answer)
+        except Exception as error:
+            if not self._started:
+                raise
+            self._request.error = translate(error, self._request.id, self._in_full)
+            last = self._writer.error(self._request.error)
+        yield last
+
+    def _forget(self) -> None:
+        self._json = None if self._question.schema is None else JsonStream()
+        self._calls: dict[int, tuple[ToolCallDelta, JsonStream]] = {}
+        self._opened = 0
+        self._late_text: list[str] = []
+
+    def _begin(self, model: str) -> bytes:
+        self._started = True
+        return self._writer.begin(model)
+
+    def _relay(self, event: StreamEvent) -> bytes:
+        return self._write(event) if self._is_news(event) else b""
+
+    def _is_news(self, event: StreamEvent) -> bool:
+        """Takes the event in, and says whether there is now something to write."""
+        if type(event) is TextDelta:
+            if self._opened:
+                self._late_text.append(event.text)
+            elif self._json:
+                self._json.add(event.text)
+                return self._json.has_news
+            return not self._opened
+        if type(event) is ReasoningDelta:
+            return self._question.shows_reasoning and not self._opened
+        if type(event) is ToolCallDelta:
+            if event.index not in self._calls:
+                self._calls[event.index] = event, JsonStream()
+            arguments = self._calls[event.index][1]
+            arguments.add(event.arguments)
+            earlier = (self._calls.get(index) for index in range(max(self._opened - 1, 0), event.index))
+            return arguments.has_news and all(each and each[1].complete for each in earlier)
+        if type(event) is Restart:
+            if self._sent_text or self._opened:
+                message = f"The stream broke off, so its text is incomplete ({event.reason})."
+                raise ApiError(502, "stream_interrupted", message)
+            self._forget()  # No part of the answer was sent, so none needs taking back.
+        return False
+
+    def _write(self, event: StreamEvent) -> bytes:
+        writer = self._writer
+        if type(event) is TextDelta:
+            self._sent_text = True
+            return writer.text(self._json.take() if self._json else event.text)
+        if type(event) is ReasoningDelta:
+            return writer.reasoning(event.text)
+        assert type(event) is ToolCallDelta
+        frames = []
+        for index in range(max(self._opened - 1, 0), event.index + 1):
+            first, arguments = self._calls[index]
+            piece = arguments.take(to_the_end=index < event.index)
+            if index < self._opened:
+                frames.append(writer.arguments(piece))
+            else:
+                self._opened += 1
+                call_id = sealing.call_id(first.id, self._request.secret, first.thoughts)
+                frames.append(writer.call(call_id, first.name, piece))
+        return b"".join(frames)
+
+    def _ending(self, answer: Answer) -> bytes:
+        """All that was held back, once it has been checked against the whole answer."""
+        writer, text = self._writer, "".join(self._late_text)
+        rests = []
+        if not answer.refusal:
+            if len(answer.calls) < self._opened:
+                raise ApiError(502, "invalid_output", "A tool call that was streamed did not stand.")
+            for index, call in enumerate(answer.calls):
+                checked = json_text(call.arguments)
+                rests.append(self._calls[index][1].finish(checked) if index < self._opened else checked)
+            if self._json and answer.calls:
+                text = self._json.take(to_the_end=True) + text
+            elif self._json:
+                text = self._json.finish(answer.text)
+        frames = [] if self._started else [self._begin(answer.model)]
+        if self._opened:
+            frames.append(writer.arguments(rests[self._opened - 1]))
+        if text:
+            frames.append(writer.text(text))
+        for call, arguments in zip(answer.calls[self._opened :], rests[self._opened :], strict=True):
+            frames.append(writer.call(call.id, call.name, arguments))
+        return b"".join([*frames, writer.end(answer)])

@@ -1,0 +1,99 @@
+"""Carries signed reasoning through a client, inside the ID of the tool call that it led to.
+
+An ID is the one field that every client sends back, so nothing needs storing. Applications log IDs,
+so the contents are encrypted under the caller's API key. That also keeps them from any other caller.
+"""
+
+from __future__ import annotations
+
+import os
+from base64 import urlsafe_b64decode, urlsafe_b64encode
+from collections.abc import Sequence
+from hashlib import sha256
+from typing import TYPE_CHECKING, TypeVar
+
+from msgspec import DecodeError, msgpack, structs
+
+from registry.core.messages import Message, Part, Thought, ToolCall
+
+if TYPE_CHECKING:
+    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+T = TypeVar("T")
+
+_MARK = "--mr1-"
+"""The digit is the format's version."""
+_NONCE_BYTES = 12
+
+
+def seal(plain_id: str, secret: bytes, value: object) -> str:
+    nonce = os.urandom(_NONCE_BYTES)
+    sealed = nonce + _cipher(secret).encrypt(nonce, msgpack.encode(value), plain_id.encode())
+    return f"{plain_id}{_MARK}{urlsafe_b64encode(sealed).decode().rstrip('=')}"
+
+
+def unseal(given_id: str, secret: bytes, kind: type[T]) -> tuple[str, T | None]:
+    """The plain ID, with what it carried unless that is damaged or another key's."""
+    plain_id, _, text = given_id.partition(_MARK)
+    if not text:
+        return plain_id, None
+    from cryptography.exceptions import InvalidTag
+
+    try:
+        sealed = urlsafe_b64decode(f"{text}==")
+        content = _cipher(secret).decrypt(sealed[:_NONCE_BYTES], sealed[_NONCE_BYTES:], plain_id.encode())
+        return plain_id, msgpack.decode(content, type=kind)
+    except (InvalidTag, ValueError, DecodeError):
+        return plain_id, None
+
+
+def call_id(plain_id: str, secret: bytes, thoughts: Sequence[Thought]) -> str:
+    return seal(plain_id, secret, thoughts) if thoughts else plain_id
+
+
+def sealed_calls(message: Message, secret: bytes) -> list[ToolCall]:
+    """An answer's calls, each with the reasoning since the call before it. The last also has what follows."""
+    thoughts: list[list[Thought]] = [[]]
+    for part in message.parts:
+        if isinstance(part, Thought):
+            thoughts[-1].append(part)
+        elif isinstance(part, ToolCall) and len(thoughts) < len(message.tool_calls):
+            thoughts.append([])
+    return [
+        structs.replace(call, id=call_id(call.id, secret, carried))
+        for call, carried in zip(message.tool_calls, thoughts, strict=False)
+    ]
+
+
+def with_thoughts(messages: Sequence[Message], secret: bytes, ignored: list[str]) -> list[Message]:
+    """The conversation with plain IDs, and with the reasoning back in its place."""
+    return [
+        _opened(each, secret, ignored) if each.tool_calls or each.tool_call_id else each for each in messages
+    ]
+
+
+def _opened(message: Message, secret: bytes, ignored: list[str]) -> Message:
+    if _MARK in message.tool_call_id:
+        return structs.replace(message, tool_call_id=message.tool_call_id.partition(_MARK)[0])
+    if not any(_MARK in call.id for call in message.tool_calls):
+        return message
+    parts: list[Part] = []
+    is_first = True
+    for part in message.parts:
+        if not isinstance(part, ToolCall):
+            parts.append(part)
+            continue
+        plain_id, thoughts = unseal(part.id, secret, list[Thought])
+        if thoughts is None and plain_id != part.id:
+            ignored.append("signed reasoning")
+        # A turn must open with its reasoning, before any text.
+        place = 0 if is_first else len(parts)
+        parts[place:place], is_first = thoughts or (), False
+        parts.append(structs.replace(part, id=plain_id))
+    return message.with_parts(parts)
+
+
+def _cipher(secret: bytes) -> AESGCM:
+    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+    return AESGCM(sha256(b"modelreg sealed ID\0" + secret).digest())
