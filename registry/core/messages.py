@@ -111,13 +111,16 @@ class Message(Struct, Serializable, frozen=True):
     """True on the system message that `system=` made, which the next `system=` replaces."""
 
     def __post_init__(self) -> None:
+        if type(self.content) is str:
+            return
         if isinstance(self.content, str):
+            structs.force_setattr(self, "content", _plain(self.content))
             return
         if not isinstance(self.content, tuple | list) or not all(isinstance(p, Part) for p in self.content):
             raise InvalidRequestError(
                 "A message's content is text, or a tuple of parts such as text and Image."
             )
-        structs.force_setattr(self, "content", tuple(self.content))
+        structs.force_setattr(self, "content", tuple(map(_plain, self.content)))
         if placed := self._parts_of(ToolCall):
             if self.tool_calls and tuple(self.tool_calls) != placed:
                 raise InvalidRequestError(
@@ -160,6 +163,11 @@ class Message(Struct, Serializable, frozen=True):
 
     def _parts_of(self, kind: type[T]) -> tuple[T, ...]:
         return tuple([part for part in self.content if isinstance(part, kind)])
+
+
+def _plain(part: Part) -> Part:
+    """Template engines, numpy and frameworks hand out subclasses of `str`, which msgspec will not encode."""
+    return str.__str__(part) if isinstance(part, str) else part
 
 
 def _base64(content: bytes) -> str:

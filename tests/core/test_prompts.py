@@ -1,3 +1,4 @@
+import msgspec
 import pytest
 
 from registry import CacheMarker, Document, Image, InvalidRequestError
@@ -48,6 +49,14 @@ def test_files_and_images_are_read_as_clients_write_them(part, read):
 def test_a_part_that_cannot_be_sent_is_refused_by_name(part, named):
     with pytest.raises(InvalidRequestError, match=rf"messages\[0\].*{named}"):
         content(part)
+
+
+def test_a_subclass_of_str_is_text():
+    class Markup(str):
+        pass
+
+    for prompt in (Markup("hi"), [{"role": "user", "content": [Markup("hi")]}]):
+        assert b'"hi"' in msgspec.json.encode(read_messages(prompt))
 
 
 def test_cache_control_marks_its_place_on_a_part_or_a_message():

@@ -1,0 +1,13 @@
+"""A LangChain chat model and embeddings that ask the registry."""
+
+from registry.core.errors import MissingExtraError
+
+try:
+    import langchain_core  # noqa: F401
+except ModuleNotFoundError as error:
+    raise MissingExtraError.of("langchain", "RegistryChatModel") from error
+
+from registry.integrations.langchain.chat_model import RegistryChatModel
+from registry.integrations.langchain.embeddings import RegistryEmbeddings
+
+__all__ = ["RegistryChatModel", "RegistryEmbeddings"]

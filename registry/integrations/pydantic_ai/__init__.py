@@ -1,0 +1,12 @@
+"""A pydantic-ai model that asks the registry."""
+
+from registry.core.errors import MissingExtraError
+
+try:
+    import pydantic_ai  # noqa: F401
+except ModuleNotFoundError as error:
+    raise MissingExtraError.of("pydantic-ai", "RegistryModel") from error
+
+from registry.integrations.pydantic_ai.model import RegistryModel
+
+__all__ = ["RegistryModel"]

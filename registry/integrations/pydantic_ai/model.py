@@ -1,0 +1,196 @@
+"""The model itself, and its replies in pydantic-ai's form."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
+
+from pydantic_ai import RunContext
+from pydantic_ai import messages as ai
+from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse, check_allow_model_requests
+from pydantic_ai.profiles import ModelProfile
+from pydantic_ai.settings import ModelSettings
+from pydantic_ai.usage import RequestUsage
+
+from registry.client.streams import AsyncStream
+from registry.core.context import ExecutionContext
+from registry.core.errors import InvalidRequestError
+from registry.core.messages import Message
+from registry.core.reply import ReasoningDelta, Reply, StreamEvent, TextDelta, ToolCallDelta
+from registry.integrations.answers import StreamRelay, answer_text, details
+from registry.integrations.pydantic_ai.requests import read_history, read_options
+
+if TYPE_CHECKING:
+    from registry.container import RegistryContainer
+
+_SYSTEM = "modelreg"
+# No one model is behind this, so it claims all that the registry can fit to whichever answers.
+_PROFILE = ModelProfile(
+    supports_json_schema_output=True,
+    supports_json_object_output=True,
+    supports_thinking=True,
+    supports_inline_system_prompts=True,
+)
+
+
+class RegistryModel(Model):
+    """A pydantic-ai model that asks the registry under `context`, or else under `use_context`'s."""
+
+    unsupported_settings = frozenset(
+        {"timeout", "max_retries", "logit_bias", "extra_headers", "extra_body", "service_tier"}
+    )
+
+    def __init__(
+        self,
+        container: RegistryContainer,
+        context: ExecutionContext | None = None,
+        *,
+        settings: ModelSettings | None = None,
+    ) -> None:
+        super().__init__(settings=settings, profile=_PROFILE)
+        self._container = container
+        self._context = context
+
+    # The base class finds any two models with the same settings equal, whatever their contexts.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    @property
+    def model_name(self) -> str:
+        return _SYSTEM
+
+    @property
+    def system(self) -> str:
+        return _SYSTEM
+
+    async def request(
+        self,
+        messages: list[ai.ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+    ) -> ai.ModelResponse:
+        prompt, options, _ = self._read(messages, model_settings, model_request_parameters)
+        reply = await self._container.async_client().chat(prompt, self._context, **options)
+        parts: list[ai.ModelResponsePart] = [ai.ThinkingPart(reply.reasoning)] if reply.reasoning else []
+        if text := answer_text(reply):
+            parts.append(ai.TextPart(text))
+        parts += [ai.ToolCallPart(call.name, call.arguments, call.id) for call in reply.tool_calls]
+        return ai.ModelResponse(
+            parts,
+            usage=_usage(reply),
+            model_name=reply.model_id,
+            provider_name=_SYSTEM,
+            provider_details=details(reply),
+            provider_response_id=reply.request_id,
+            finish_reason=_finish_reason(reply),
+        )
+
+    @asynccontextmanager
+    async def request_stream(
+        self,
+        messages: list[ai.ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+        run_context: RunContext[Any] | None = None,
+    ) -> AsyncIterator[StreamedResponse]:
+        prompt, options, parameters = self._read(messages, model_settings, model_request_parameters)
+        async with self._container.async_client().stream(prompt, self._context, **options) as stream:
+            response = _StreamedResponse(parameters, stream, StreamRelay("output" in options))
+            await response.start()
+            yield response
+
+    def _read(
+        self, history: list[ai.ModelMessage], settings: ModelSettings | None, given: ModelRequestParameters
+    ) -> tuple[list[Message], dict[str, Any], ModelRequestParameters]:
+        check_allow_model_requests()
+        settings, parameters = self.prepare_request(settings, given)
+        instructions = [part.content for part in self._get_instruction_parts(history, parameters) or ()]
+        return read_history(history, instructions), read_options(settings or {}, parameters), parameters
+
+
+class _StreamedResponse(StreamedResponse):
+    def __init__(
+        self, parameters: ModelRequestParameters, stream: AsyncStream[Any], relay: StreamRelay
+    ) -> None:
+        super().__init__(parameters)
+        self._stream = stream
+        self._events = stream.events(tool_deltas=True)
+        self._relay = relay
+        self._timestamp = datetime.now(UTC)
+
+    async def start(self) -> None:
+        """Waits for the first event, so that a call which no model takes fails when the stream is opened."""
+        self._first = await anext(self._events, None)
+        self._model_name = str(self._stream.metadata.get("selectedModelId", _SYSTEM))
+
+    async def _get_event_iterator(self) -> AsyncIterator[ai.ModelResponseStreamEvent]:
+        event = self._first
+        while event is not None:
+            if self._relay.admits(event):
+                for each in self._translate(event):
+                    yield each
+            event = await anext(self._events, None)
+        reply = self._stream.reply
+        if text := self._relay.held_text(reply):
+            for each in self._translate(TextDelta(text)):
+                yield each
+        self._usage, self._model_name, self.finish_reason = (
+            _usage(reply),
+            reply.model_id,
+            _finish_reason(reply),
+        )
+        self.provider_details, self.provider_response_id = details(reply), reply.request_id
+
+    def _translate(self, event: StreamEvent) -> Iterator[ai.ModelResponseStreamEvent]:
+        parts = self._parts_manager
+        if type(event) is TextDelta:
+            yield from parts.handle_text_delta(vendor_part_id=None, content=event.text)
+        elif type(event) is ReasoningDelta:
+            yield from parts.handle_thinking_delta(vendor_part_id=None, content=event.text)
+        elif type(event) is ToolCallDelta:
+            name, call_id = (event.name, event.id) if self._relay.opens_call(event) else (None, None)
+            if made := parts.handle_tool_call_delta(
+                vendor_part_id=event.index, tool_name=name, args=event.arguments, tool_call_id=call_id
+            ):
+                yield made
+
+    async def close_stream(self) -> None:
+        self._stream.close()
+
+    def get_stream_cancel_errors(self) -> tuple[type[BaseException], ...]:
+        return (InvalidRequestError,)
+
+    @property
+    def model_name(self) -> str:
+        return self._model_name
+
+    @property
+    def provider_name(self) -> str:
+        return _SYSTEM
+
+    @property
+    def provider_url(self) -> None:
+        return None
+
+    @property
+    def timestamp(self) -> datetime:
+        return self._timestamp
+
+
+def _usage(reply: Reply[Any]) -> RequestUsage:
+    usage = reply.usage
+    return RequestUsage(
+        input_tokens=usage.input_tokens,
+        output_tokens=usage.output_tokens,
+        cache_read_tokens=usage.cached_tokens,
+        cache_write_tokens=usage.cache_write_tokens,
+        output_reasoning_tokens=usage.reasoning_tokens,
+        details={"reasoning_tokens": usage.reasoning_tokens} if usage.reasoning_tokens else {},
+        cost=reply.cost,
+    )
+
+
+def _finish_reason(reply: Reply[Any]) -> ai.FinishReason:
+    return "tool_call" if reply.finish_reason == "tool_calls" else reply.finish_reason
