@@ -65,6 +65,9 @@ class FaultHandler(BaseHTTPRequestHandler):
         if len(content := self.rfile.read(length)) < length:
             raise ConnectionAbortedError("The client left in mid-request.")
         body = json.loads(content or b"{}")
+        if self.path == "/api/show":  # Free, like a listing, so it takes no cue.
+            self._send(Act(), _JSON, [b"{}"])
+            return
         headers = {name.lower(): value for name, value in self.headers.items()}
         act, dialect = self._stage.act_for(ReceivedRequest(self.path, headers, body)), self._dialect
         text = self._stage.text if act.text is None else act.text
