@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -83,6 +84,14 @@ def _complete(container: RegistryContainer) -> Complete:
     return lambda request, context, canary: container.dispatcher().complete(request, context, canary)
 
 
+def _is_outside_a_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return True
+    return False
+
+
 def _checks_take_the_same_way(http_client: object, async_http_client: object) -> bool:
     """Health checks block on a thread, so an application's async client alone cannot carry them."""
     return http_client is not None or async_http_client is None
@@ -124,6 +133,7 @@ class RegistryContainer(containers.DeclarativeContainer):
         validate=prices.provided.require_under_budgets,
         release=release.provider,
         clock=clock,
+        may_block=providers.Object(_is_outside_a_loop),
     )
     catalog: providers.Provider[LlmRuntimeCatalog] = providers.Callable(getattr, registry, "catalog")
     planner = Singleton(Planner, registry, providers.Factory(AutomaticRouter, intent_classifier))

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import lru_cache
-from threading import RLock
+from threading import RLock, Thread
 from typing import cast
 
 from msgspec import structs
@@ -25,6 +26,7 @@ from registry.settings.source import ConfigSource
 log = logging.getLogger("modelreg")
 
 _CACHED_LIVE_MODELS = 4096
+_QUICK_TO_LOAD_BYTES = 32 * 1024
 
 
 class DynamicModelRegistry:
@@ -39,6 +41,7 @@ class DynamicModelRegistry:
         validate: Callable[[Snapshot], None],
         release: Callable[[], None],
         clock: Clock,
+        may_block: Callable[[], bool],
     ) -> None:
         self._source = source
         self._providers = providers
@@ -47,6 +50,9 @@ class DynamicModelRegistry:
         self._validate = validate
         self._release = release
         self._clock = clock
+        self._may_block = may_block
+        self.reloading: Future[None] | None = None
+        """Set while a large edit is read beside an event loop. A new call waits for it."""
         self._lock = RLock()
         self._registered: dict[str, ModelDescriptor] = {}
         self._unavailable: set[str] = set()
@@ -62,7 +68,8 @@ class DynamicModelRegistry:
     def snapshot(self) -> Snapshot:
         if self._clock.monotonic() >= self._watcher.next_look and self._lock.acquire(blocking=False):
             try:
-                self._follow_edits()
+                if self.reloading is None and self._watcher.has_settled_edit():
+                    self._follow_edit()
             finally:
                 self._lock.release()
         return self._snapshot
@@ -132,10 +139,27 @@ class DynamicModelRegistry:
 
     def after_fork(self) -> None:
         self._lock = RLock()
+        if self.reloading:
+            self.reloading = None
+            self._watcher.forget_loaded()
 
-    def _follow_edits(self) -> None:
-        if not self._watcher.has_settled_edit():
+    def _follow_edit(self) -> None:
+        if self._watcher.bytes_watched < _QUICK_TO_LOAD_BYTES or self._may_block():
+            self._reload()
             return
+        self.reloading = done = Future()
+
+        def reload() -> None:
+            try:
+                with self._lock:
+                    self._reload()
+            finally:
+                self.reloading = None
+                done.set_result(None)
+
+        Thread(target=reload, name="modelreg-reload", daemon=True).start()
+
+    def _reload(self) -> None:
         self._watcher.mark_loaded()
         try:
             snapshot = self._load()

@@ -22,6 +22,13 @@ class Watcher:
         """Call before reading, so that a write during the read counts as a new edit."""
         self._loaded = self._source.stamp()
 
+    def forget_loaded(self) -> None:
+        self._loaded = ()
+
+    @property
+    def bytes_watched(self) -> int:
+        return sum(stamp.size for stamp in self._seen if stamp)
+
     def changed_since_loaded(self) -> bool:
         return self._source.stamp() != self._loaded
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import lru_cache
 from hashlib import sha256
@@ -32,6 +33,11 @@ class Planner:
         self._router = router
         self._plan = lru_cache(REMEMBERED_NAMES)(_plan_at_revision)
         self._cached_for: Snapshot | None = None
+
+    def reload_under_way(self) -> Future[None] | None:
+        """For a new call to wait on, so that it never runs under rules that an edit has replaced."""
+        self._registry.snapshot()
+        return self._registry.reloading
 
     def plan(
         self,

@@ -1,10 +1,13 @@
 """A live edit never drops a guard by leaving it out."""
 
+import asyncio
+import os
 from pathlib import Path
 
 import pytest
 
 from registry import ConfigError, create_container
+from registry.testing import ScriptedModel
 
 BASE = "layer1:\n  model: qwen2.5:7b\n"
 
@@ -77,3 +80,23 @@ def test_a_key_in_a_file_is_read_and_followed_when_it_is_rotated(clock):
         clock.advance(2)
         key = registry.snapshot().runtimes.named("openai").api_key
     assert key == "the-second-key"
+
+
+def test_a_large_edit_is_read_beside_the_event_loop_and_a_new_call_waits_for_it(clock):
+    def save(model):
+        others = "".join(f"  m{n}:1: {{aliases: [other{n}]}}\n" for n in range(2000))
+        Path("application.yml").write_text(f"state: memory\nlayer1: {model}\nmodels:\n{others}")
+        os.utime("application.yml", (1, 1))
+        clock.advance(2)
+
+    async def ask():
+        save("newer")
+        assert container.registry().snapshot().tiers[1].chain == ("old",)
+        return (await container.async_client().chat("hi")).model_id
+
+    save("old")
+    container = create_container(
+        clock=clock, chat_models={"old": ScriptedModel("a"), "newer": ScriptedModel("b")}
+    )
+    container.registry()
+    assert asyncio.run(ask()) == "newer"
