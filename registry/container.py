@@ -5,12 +5,16 @@ from __future__ import annotations
 import asyncio
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from dependency_injector import containers, providers
 
 from registry.advisors.chain import AdvisorChain, checked_advisor
+from registry.advisors.detectors import Detector, checked_detector
+from registry.advisors.preview import preview
 from registry.advisors.safe_mode import safe_mode_advisor
+from registry.advisors.shipped import cache_advisor, identifier_advisor
 from registry.budget.meter import Meter
 from registry.budget.prices import Prices
 from registry.client.clients import AsyncClient, Client
@@ -110,6 +114,7 @@ class RegistryContainer(containers.DeclarativeContainer):
     embedding_models = providers.Dict()
     bindings = providers.List()
     advisors = providers.List()
+    detectors = providers.List()
     observers = providers.List()
     intent_classifier: providers.Provider[Any] = providers.Object(None)
     http_client: providers.Provider[Any] = providers.Object(None)
@@ -167,7 +172,11 @@ class RegistryContainer(containers.DeclarativeContainer):
     directory = Singleton(ModelDiscovery, registry, routes, probe)
 
     # A request's way down: advisors, the strategy, the guards, the attempt loop.
-    shipped_advisors = providers.List(providers.Object(safe_mode_advisor))
+    shipped_advisors = providers.List(
+        providers.Object(safe_mode_advisor),
+        providers.Factory(partial, providers.Object(identifier_advisor), detectors),
+        providers.Factory(partial, providers.Object(cache_advisor), store.provider, prices, clock),
+    )
     advisor_chain = Singleton(AdvisorChain, advisors, shipped_advisors, registry)
     guards = Singleton(
         Guards,
@@ -187,7 +196,8 @@ class RegistryContainer(containers.DeclarativeContainer):
     # What an application uses.
     client = Singleton(Client, dispatcher, directory, release.provider)
     async_client = Singleton(AsyncClient, async_dispatcher, directory, release.provider)
-    explainer = Singleton(Explainer, selector, guards, routes, usage_writer, blocking_driver)
+    previewer = providers.Factory(partial, providers.Object(preview), advisor_chain, blocking_driver)
+    explainer = Singleton(Explainer, selector, guards, routes, usage_writer, blocking_driver, previewer)
     status = Singleton(StatusBoard, routes, health, monitor, usage_writer, clock)
     lifecycle = providers.Resource(_lifecycle, __self__)
     usage = Singleton(
@@ -208,6 +218,7 @@ def create_container(
     embedding_models: Mapping[str, EmbeddingModel] | None = None,
     bindings: Sequence[LlmRuntimeBinding] = (),
     advisors: Sequence[object] = (),
+    detectors: Sequence[Detector] = (),
     observers: Sequence[Observer] = (),
     http_client: object = None,
     async_http_client: object = None,
@@ -221,6 +232,7 @@ def create_container(
         ("embedding_models", embedding_models, Mapping, "a dict of models by name"),
         ("bindings", bindings, list | tuple, "a list"),
         ("advisors", advisors, list | tuple, "a list"),
+        ("detectors", detectors, list | tuple, "a list"),
         ("observers", observers, list | tuple, "a list"),
     ):
         if value is not None and not isinstance(value, kind):
@@ -239,6 +251,7 @@ def create_container(
         beans.add_kwargs({name: providers.Object(model) for name, model in (given or {}).items()})
     container.bindings.add_args(*bindings or ())
     container.advisors.add_args(*[providers.Object(checked_advisor(each)) for each in advisors or ()])
+    container.detectors.add_args(*[providers.Object(checked_detector(each)) for each in detectors or ()])
     container.observers.add_args(*[providers.Object(checked_observer(each)) for each in observers or ()])
     if clock:
         container.clock.override(clock)

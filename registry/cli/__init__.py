@@ -17,6 +17,7 @@ COMMANDS = {
     "models": "List the configured models, or those that servers offer.",
     "check": "Validate the configuration, and reach each server.",
     "usage": "Report spend, budgets, fallbacks and latency.",
+    "cache": "Clear the response cache.",
     "batch": "Answer a JSONL or CSV file of prompts. It can be resumed.",
     "receipt": "Show, verify or sign a pipeline's receipt.",
     "serve": "Run the OpenAI-compatible gateway.",

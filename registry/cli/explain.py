@@ -90,6 +90,8 @@ def _candidate(candidate: ExplainedCandidate) -> Iterator[tuple[object, object]]
     if candidate.servers:
         place = "local" if candidate.local else "not local"
         yield "", (f"runtime {candidate.runtime} at {', '.join(candidate.servers)}, {place}", "dim")
+    for text in candidate.would_send or ():
+        yield "", terminal.styled(("would get: ", "dim"), text)
 
 
 def _policy(policy: CallPolicy) -> list[tuple[str, object]]:
@@ -100,6 +102,8 @@ def _policy(policy: CallPolicy) -> list[tuple[str, object]]:
         ("local-only", _as_typed(policy.local_only)),
         ("fail-over-on", _as_typed(policy.fail_over_on)),
         ("stream-recovery", policy.stream_recovery),
+        ("identifiers", policy.identifiers.replace("_", "-")),
+        ("cache.ttl-ms", policy.cache_ttl_ms),
     ]
 
 

@@ -147,7 +147,7 @@ class DynamicModelRegistry:
         if self._watcher.bytes_watched < _QUICK_TO_LOAD_BYTES or self._may_block():
             self._reload()
             return
-        self.reloading = done = Future()
+        self.reloading = done = Future[None]()
 
         def reload() -> None:
             try:

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Coroutine
+from dataclasses import replace
+from typing import Any
+
 from msgspec import Struct
 
 from registry.core.blocking import run_blocking
@@ -20,6 +24,9 @@ from registry.selection.selector import Selector
 from registry.selection.strategy import NO_REQUEST
 from registry.usage.writer import UsageWriter
 
+Preview = Callable[[Plan, ExecutionContext, ChatRequest], Coroutine[Any, Any, list[ChatRequest | Refusal]]]
+"""For each candidate: the request as our own advisors would leave it, or why it would get none."""
+
 
 class ExplainedCandidate(Struct, frozen=True):
     """One candidate, with whether it would answer and why."""
@@ -34,6 +41,8 @@ class ExplainedCandidate(Struct, frozen=True):
     runtime: str
     servers: list[str]
     local: bool
+    would_send: list[str] | None = None
+    """The text of each message, where masking or safe mode would change any."""
 
 
 class Exit(Struct, frozen=True):
@@ -60,13 +69,20 @@ class Explainer:
     """Calls no model. It reads the store, so it sees the breakers and spend of running services too."""
 
     def __init__(
-        self, selector: Selector, guards: Guards, routes: Routes, usage_writer: UsageWriter, driver: Driver
+        self,
+        selector: Selector,
+        guards: Guards,
+        routes: Routes,
+        usage_writer: UsageWriter,
+        driver: Driver,
+        preview: Preview,
     ) -> None:
         self._selector = selector
         self._guards = guards
         self._routes = routes
         self._usage_writer = usage_writer
         self._driver = driver
+        self._preview = preview
 
     def explain(self, context: ExecutionContext, prompt: Prompt | None = None) -> Explanation:
         context, request = read_context(context), ChatRequest(read_messages(prompt)) if prompt else None
@@ -77,20 +93,28 @@ class Explainer:
         # Brings in the breakers that other processes opened, for the routes that exist by now.
         self._usage_writer.flush()
         explained: list[ExplainedCandidate] = []
-        for candidate in plan.candidates:
-            demand = ChatDemand(candidate, request or NO_REQUEST)
-            refusal = self._guards.check(AttemptReservation(plan, candidate, context, demand, None))
+        asked = request or NO_REQUEST
+        for candidate, sent in zip(
+            plan.candidates, run_blocking(self._preview(plan, context, asked)), strict=True
+        ):
+            refusal, texts = sent if isinstance(sent, Refusal) else None, None
+            if isinstance(sent, ChatRequest):
+                demand = ChatDemand(candidate, sent)
+                refusal = self._guards.check(AttemptReservation(plan, candidate, context, demand, None))
+                texts = None if sent.messages == asked.messages else [each.text for each in sent.messages]
             has_winner = any(each.verdict == "chosen" for each in explained)
-            explained.append(_explained(candidate, refusal, has_winner))
+            explained.append(_explained(candidate, refusal, has_winner, texts))
         tier, may_draw = plan.tier, plan.group is not None and context.user_id is None
         canary = tier.settings.canary if tier and may_draw else None
         widest = make_plan(plan.snapshot, plan.selection._replace(canary=True)) if canary else plan
+        previews = zip(widest.candidates, run_blocking(self._preview(widest, context, asked)), strict=True)
+        reached = tuple([candidate for candidate, sent in previews if isinstance(sent, ChatRequest)])
         policy = plan.snapshot.routing_policy
         return Explanation(
             plan.selection.tier,
             plan.policy,
             explained,
-            _exits_of("this request", widest),
+            _exits_of("this request", replace(widest, candidates=reached)),
             f"{canary.model} gets {canary.percent:g}% of calls without a user." if canary else None,
             plan.routing_score,
             policy.threshold if policy and plan.routing_score is not None else None,
@@ -144,7 +168,9 @@ def _destination(entry: ModelEntry) -> str:
     )
 
 
-def _explained(candidate: Candidate, refusal: Refusal | None, has_winner: bool) -> ExplainedCandidate:
+def _explained(
+    candidate: Candidate, refusal: Refusal | None, has_winner: bool, would_send: list[str] | None
+) -> ExplainedCandidate:
     entry = candidate.entry
     if refusal:
         verdict, reason = "passed_over", refusal.reason
@@ -164,4 +190,5 @@ def _explained(candidate: Candidate, refusal: Refusal | None, has_winner: bool) 
         entry.runtime_id,
         servers,
         entry.local,
+        would_send,
     )

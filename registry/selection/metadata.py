@@ -22,6 +22,7 @@ _OUTCOME_KEYS = (
     "modelSelectionFailure",
     "routingScore",
     "cacheHit",
+    "identifierCounts",
     "escalatedFrom",
     "escalationReason",
     "escalationRefused",

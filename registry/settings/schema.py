@@ -381,12 +381,20 @@ class RoutingSettings(Section):
     """A file from `modelreg tune`, which picks the layer for a request with no tier and no model."""
 
 
+def _regular_expression(value: object) -> str:
+    try:
+        return re.compile(str(value)).pattern
+    except (re.error, OverflowError, RecursionError) as error:
+        problem = {"why": str(error)}
+        raise PydanticCustomError("pattern", "should be a regular expression: {why}", problem) from None
+
+
 class IdentifierRuleSettings(Section):
     """The keys under `identifier-rules`."""
 
     terms: tuple[str, ...] = Field(default=(), repr=False)
     """Further texts that count as identifiers."""
-    patterns: dict[str, str] = {}
+    patterns: dict[str, Annotated[str, BeforeValidator(_regular_expression)]] = {}
     """Further kinds of identifier by name, each with its regular expression."""
 
 

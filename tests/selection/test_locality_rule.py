@@ -7,7 +7,8 @@ import asyncio
 import json
 import os
 import random
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 
@@ -22,6 +23,8 @@ from registry.testing import faults
 LOCAL, CLOUD = ["ward-a", "ward-b", "ward-c"], ["far-x", "far-y", "far-z"]
 MODELS, TIERS = LOCAL + CLOUD, ["layer1", "layer2", "scans"]
 TURNS = {"Summarize this: the notes": "layer1", "thanks": "layer2", "Read this x-ray": "scans"}
+PHONE = "+1 415 555 0134"
+TURNS[f"Please ring {PHONE}"] = "layer2"
 
 
 @dataclass
@@ -63,7 +66,9 @@ def random_config(chance, near, far):
     def tier():
         model, canary, *backups = chance.sample(MODELS, chance.randint(2, 4))
         trial = {"canary": {"model": canary, "percent": 50}} if chance.random() < 0.3 else {}
-        return {"model": model, "backups": backups, "local-only": chance.random() < 0.4, **trial}
+        rules = {"identifiers": chance.choice(["off", "off", "mask", "keep-local"])}
+        rules["cache"] = {"ttl-ms": chance.choice([0, 60_000])}
+        return {"model": model, "backups": backups, "local-only": chance.random() < 0.4, **trial, **rules}
 
     return {
         "state": "memory",
@@ -132,10 +137,12 @@ def by_gateway(container, ask, context):
 @pytest.mark.parametrize("way", [by_client, by_stream, by_selected_model, by_batch, by_gateway])
 @pytest.mark.parametrize("seed", range(2))
 def test_no_prompt_leaves_unless_chosen_and_explain_predicts_each_answer(serve, clock, way, seed):
-    chance, down, asked = random.Random(f"{way.__name__}{seed}"), set(), []
+    chance, down, asked, told = random.Random(f"{way.__name__}{seed}"), set(), [], []
 
     def act(request):
         asked.append(model := request.body["model"])
+        if model in CLOUD and PHONE in str(request.body):
+            told.append(model)
         return faults.error(chance.choice([400, 503])) if model in down else faults.answer("Done.")
 
     near, far, file = serve().always(act), serve().always(act), Path("application.yml")
@@ -161,7 +168,12 @@ def test_no_prompt_leaves_unless_chosen_and_explain_predicts_each_answer(serve, 
                 ask = Ask(ask.tier, ask.name if known and not ask.tier else None, False, ask.turns)
             fields = {"tier": ask.tier, "preferred_model": ask.name, "local_only": ask.local_only}
             context = ExecutionContext(**fields, user_id=str(chance.random()), metadata=dict(earlier))
-            down.clear(), down.update(chance.sample(MODELS, chance.randint(0, 5))), asked.clear()
+            (
+                down.clear(),
+                down.update(chance.sample(MODELS, chance.randint(0, 5))),
+                asked.clear(),
+                told.clear(),
+            )
             explained = container.explainer().explain(context, messages(ask)).candidates
             usable = [each.model_id for each in explained if each.verdict != "passed_over"]
             try:
@@ -170,9 +182,22 @@ def test_no_prompt_leaves_unless_chosen_and_explain_predicts_each_answer(serve, 
                 # Without the prompt, select_model may find nothing where routing would.
                 usable = usable if asked or way is not by_selected_model else []
             assert set(asked) & set(CLOUD) <= may_leave_for(config, ask), (ask, text)
+            tier = config["tiers"].get(ask.tier) or config.get(ask.tier) or {"identifiers": "off"}
+            assert not told or tier["identifiers"] == "off", (ask, text)
+            if tier["identifiers"] == "keep-local" and PHONE in str(ask.turns):
+                assert not set(asked) & set(CLOUD), (ask, text)
             answered = [model for model in asked if model not in down]
             assert answered == [model for model in usable if model not in down][:1], (ask, text)
+            tried = list(asked)
             left, stayed = left + bool(set(asked) & set(CLOUD)), stayed + (not may_leave_for(config, ask))
+            if asked and way is by_client:  # A cached answer from afar is none for a local-only request.
+                with suppress(RegistryError):
+                    again = container.client().chat(
+                        messages(ask), replace(context, local_only=True, metadata={})
+                    )
+                    assert again.metadata["selectedModelId"] not in CLOUD and set(asked[len(tried) :]) <= set(
+                        LOCAL
+                    )
             earlier = json.loads(json.dumps(context.metadata))
     container.release()
     assert left > 20 and stayed > 20
