@@ -128,10 +128,12 @@ class ChatWork(ChatDemand):
             why = f"the limit of {limit} tokens, which modelreg set to keep within the budget, {cut}"
         elif self.protocol_limit:
             why = f"the token limit that modelreg chose for this protocol {cut}; set max_tokens"
-        elif limit and limit == self.request.options.max_tokens:
+        elif limit is None:
+            why = f"the server's own token limit or context window {cut}; set max_tokens, or ask for less"
+        elif limit == self.request.options.max_tokens:
             why = f"the token limit {cut}; raise max_tokens above {limit}"
         else:
-            why = f"the model's own token limit or context window {cut}"
+            why = f"the model's limit of {limit} tokens {cut}; ask for less"
         error = TruncatedAnswerError(why)
         error.partial_text = completion.text
         return error

@@ -90,12 +90,12 @@ def test_an_empty_turn_after_tool_results_is_fine(connect, serve):
     ],
 )
 def test_a_continuation_that_adds_nothing_has_failed(connect, serve, repeat):
-    servers = serve(ADVICE).always(faults.cut(11)), serve().always(repeat)
+    servers = serve(ADVICE).always(faults.cut(11, cleanly=True)), serve().always(repeat)
     layer, seen = {"stream-recovery": "continue"}, []
     reply = read(connect(chain(*servers, serve(" aspirin."), layer=layer)), seen)
     assert "".join(seen).split() == reply.text.split() == ADVICE.split()
     assert kinds(reply)[1:] == [("b", "invalid_output"), ("c", None)]
-    servers[0].script(faults.cut(11)).always(faults.error(400))
+    servers[0].script(faults.cut(11, cleanly=True)).always(faults.error(400))
     with pytest.raises(registry.StreamInterruptedError) as caught:
         read(connect(chain(*servers, layer=layer)), [])
     assert caught.value.partial_text.strip() == SHOWN
