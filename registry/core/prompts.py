@@ -149,8 +149,7 @@ def read_media(url: str, name: str = "", detail: str | None = None) -> Image | D
     header = header.lower()
     if not (header.startswith("data:") and header.endswith(";base64") and data):
         raise InvalidRequestError(
-            "an image's URL is http(s), or data:image/…;base64,…. Send a file's content, not its path "
-            "(in Python: Image.from_file)."
+            "an image's URL is http(s), or data:image/…;base64,…. Send a file's content, not its path."
         )
     return media_part(data, header.removeprefix("data:").partition(";")[0], name, detail)
 

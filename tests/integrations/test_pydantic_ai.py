@@ -81,8 +81,8 @@ async def test_retries_of_a_tool_and_of_the_output_reach_the_model(model, server
     server.script(faults.answer("", tool_calls=[("final_result", {"stage": "T1"})]))
     await Agent(model, tools=[find], output_type=Stage).run("Stage it")
     sent = server.requests[-1].body
-    assert "Give an ID." in sent["messages"][2]["content"] and sent["tool_choice"] == "required"
-    assert len(sent["messages"]) == 5
+    assert "Give an ID." in sent["messages"][-3]["content"] and sent["tool_choice"] == "required"
+    assert sent["messages"][-1]["role"] == "user" and "Invalid JSON" in str(sent["messages"][-1])
 
 
 async def test_text_arrives_before_the_answer_ends_and_cancelling_hangs_up(model, server):

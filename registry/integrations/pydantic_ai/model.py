@@ -31,7 +31,6 @@ _PROFILE = ModelProfile(
     supports_json_schema_output=True,
     supports_json_object_output=True,
     supports_thinking=True,
-    supports_inline_system_prompts=True,
 )
 
 
