@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import click
 
 from registry.cli.invocation import Invocation
@@ -15,16 +17,16 @@ from registry.cli.invocation import Invocation
 )
 @click.pass_obj
 def command(invocation: Invocation, host: str, port: int, workers: int) -> None:
-    """Run the OpenAI-compatible gateway, with its status page and metrics."""
+    """Serve OpenAI's and Anthropic's APIs, with a status page and metrics."""
     from registry.gateway.app import require_extra
 
-    require_extra("uvicorn", "httptools", "prometheus_client")
+    require_extra("granian", "prometheus_client", "cryptography")
     from registry.gateway import server
 
     settings = invocation.container().registry().snapshot().settings
-    with server.listen(settings, host, port, workers) as listener:
-        url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        click.echo(f"Serving {url}/v1, with the status page at {url}/status", err=True)
-        server.run(
-            listener, workers, invocation.config_file, invocation.profiles, bool(settings.gateway.keys)
-        )
+    address = server.free_address(settings, host, port, workers)
+    url = f"http://{f'[{host}]' if ':' in host else host}:{address[1]}"
+    announce = partial(click.echo, f"Serving {url}/v1, with the status page at {url}/status", err=True)
+    server.run(
+        address, workers, invocation.config_file, invocation.profiles, bool(settings.gateway.keys), announce
+    )

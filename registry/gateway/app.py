@@ -89,6 +89,9 @@ class Gateway:
                 seconds = clock.monotonic() - start
                 self._log(access_log.line_of(request, connection.peer, status, started_at, seconds))
 
+    def open(self) -> None:
+        """Called when the server starts, on its event loop."""
+
     async def close(self) -> None:
         await self._container.async_client().aclose()
         # A worker ends without running the SDK's own exit hook.
@@ -154,6 +157,7 @@ class Gateway:
 
     async def _live(self, receive: Receive, send: Send) -> None:
         await receive()
+        self.open()
         await send({"type": "lifespan.startup.complete"})
         await receive()
         await self.close()

@@ -1,39 +1,46 @@
-"""Runs the gateway under uvicorn, in one process or several."""
+"""Runs the gateway under granian: a supervisor, and one worker process or several."""
 
 from __future__ import annotations
 
-import gc
-import logging
 import os
-import signal
 import socket
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
 from tempfile import TemporaryDirectory
+from threading import Thread
 
-import uvicorn
-from uvicorn.supervisors import Multiprocess
+from granian import Granian
+from granian.constants import HTTPModes, Interfaces, RuntimeModes
+from granian.http import HTTP1Settings
+from granian.log import LogLevels
 
-from registry.container import create_container
 from registry.core.errors import ConfigError
 from registry.core.hosts import is_loopback
 from registry.gateway.access import callers_by_digest
-from registry.gateway.app import Gateway, create_app
 from registry.gateway.metrics import SHARED_FOLDER_VARIABLE
-from registry.gateway.protocol import HttpProtocol
+from registry.gateway.worker import load_worker
 from registry.settings.schema import Settings
 
 DRAIN_SECONDS = 300
-_KEEP_ALIVE_SECONDS = 75
-"""Longer than clients and load balancers keep a connection, so that it is they who close it."""
+IDLE_SECONDS = 75
+"""For a request's headers to come. Load balancers keep a connection for less, so it is they who close it."""
+MAX_HEADER_BYTES = 64 << 10
+
 _OPEN_FILES = (65_536, 10_240)
 """A stream takes two. macOS may refuse more than the second figure."""
 _BACKLOG = 4096
+_MAX_CONNECTIONS = 30_000
+_LOG_TO_STDERR = {
+    "handlers": {
+        name: {"class": "logging.StreamHandler", "formatter": "generic"} for name in ("console", "access")
+    }
+}
 
 
-def listen(settings: Settings, host: str, port: int, workers: int) -> socket.socket:
+def free_address(settings: Settings, host: str, port: int, workers: int) -> tuple[str, int]:
     """Refuses a way of serving that would leave the gateway open, or its budgets unshared."""
     state = settings.state.get_secret_value() if settings.state else ""
     if workers > 1 and state == "memory":
@@ -43,66 +50,62 @@ def listen(settings: Settings, host: str, port: int, workers: int) -> socket.soc
             "Every key is empty or shared" if settings.gateway.keys else f"Listening on '{host}' needs a key"
         )
         raise ConfigError(f"{why}. Set gateway.keys.NAME.key to a long random secret.")
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    # Tried here, since granian would share a port with another gateway and say nothing.
     try:
-        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
+        with socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        ) as probe:
+            address: tuple[str, int] = probe.getsockname()[:2]
+            return address
     except OSError as error:
         reason = str(error.strerror).partition(" (while")[0]
         raise OSError(f"Cannot listen on {host}:{port}: {reason}. Choose another --port or --host.") from None
-    # Connections inherit it. Without it, asyncio's own loop would hold each reply's body for an ACK.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
 
 
 def run(
-    listener: socket.socket, workers: int, config_file: str | None, profiles: Sequence[str], has_keys: bool
+    address: tuple[str, int],
+    workers: int,
+    config_file: str | None,
+    profiles: Sequence[str],
+    has_keys: bool,
+    on_ready: Callable[[], None],
 ) -> None:
     _raise_open_file_limit()
-    config = uvicorn.Config(
-        partial(_worker_app, config_file, profiles, has_keys),
-        factory=True,
+    server = Granian(
+        "modelreg",
+        *address,
+        interface=Interfaces.ASGI,
         workers=workers,
+        runtime_mode=RuntimeModes.st,
+        http=HTTPModes.http1,
+        http1_settings=HTTP1Settings(
+            header_read_timeout=IDLE_SECONDS * 1000, max_buffer_size=MAX_HEADER_BYTES
+        ),
+        websockets=False,
         backlog=_BACKLOG,
-        lifespan="on",
-        http=HttpProtocol,
-        ws="none",
-        log_level="warning",
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=DRAIN_SECONDS,
-        timeout_worker_healthcheck=60,
+        backpressure=_MAX_CONNECTIONS,
+        log_level=LogLevels.error,
+        log_dictconfig=_LOG_TO_STDERR,
+        respawn_failed_workers=True,
+        workers_kill_timeout=DRAIN_SECONDS,
     )
-    if workers == 1:
-        # uvicorn raises the signal again once it has drained, which would make a clean stop a failure.
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-        uvicorn.Server(config).run([listener])
-        return
-    with TemporaryDirectory(prefix="modelreg-metrics-") as folder:
-        os.environ[SHARED_FOLDER_VARIABLE] = folder
-        supervisor = _Supervisor(config, [listener])
-        supervisor.run()
-    if any(worker.exitcode == uvicorn.config.STARTUP_FAILURE for worker in supervisor.processes):
-        raise ConfigError("A worker could not start.")
+    Thread(target=_await_listener, args=(address, on_ready), daemon=True).start()
+    with ExitStack() as stack:
+        if workers > 1:
+            os.environ[SHARED_FOLDER_VARIABLE] = stack.enter_context(
+                TemporaryDirectory(prefix="modelreg-metrics-")
+            )
+        server.serve(target_loader=partial(load_worker, config_file, profiles, has_keys), wrap_loader=False)
 
 
-class _Supervisor(Multiprocess):
-    def terminate_all(self) -> None:
-        # Or new connections would queue, unanswered, for as long as streams drain.
-        for listener in self.sockets:
-            listener.close()
-        super().terminate_all()
-
-
-def _worker_app(config_file: str | None, profiles: Sequence[str], has_keys: bool) -> Gateway:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("modelreg").setLevel(logging.INFO)
-    app = create_app(create_container(config_file, profiles=profiles), keys_required=has_keys)
-    # What start-up made lives for good, and a request's objects die without the collector's help.
-    gc.freeze()
-    gc.set_threshold(20_000)
-    return app
+def _await_listener(address: tuple[str, int], on_ready: Callable[[], None]) -> None:
+    """A worker listens only once it has loaded."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address[0], address[0])
+    while True:
+        with suppress(OSError), socket.create_connection((host, address[1]), timeout=1):
+            break
+        time.sleep(0.02)
+    on_ready()
 
 
 def _raise_open_file_limit() -> None:

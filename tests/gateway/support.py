@@ -10,7 +10,6 @@ import httpx
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
-from registry.gateway.protocol import HttpProtocol
 from registry.testing.dialects import OpenAiDialect
 from registry.testing.faults import Act
 
@@ -34,7 +33,7 @@ def keys(**limits):
 
 
 class Host:
-    """uvicorn on a thread, serving whichever application is in `app`."""
+    """An application's own uvicorn on a thread, serving whichever application is in `app`."""
 
     app = None
 
@@ -44,7 +43,7 @@ class Host:
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         config = uvicorn.Config(
             self,
-            http=HttpProtocol,
+            http="h11",
             lifespan="off",
             ws="none",
             log_config=None,

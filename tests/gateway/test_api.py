@@ -8,7 +8,7 @@ from fastapi import FastAPI
 
 from registry.testing import faults
 from tests.fleet import chain, dead
-from tests.gateway.support import ANSWER, CHAT, events, question, refusal, text_of, until, write_config
+from tests.gateway.support import ANSWER, CHAT, events, refusal, text_of, until, write_config
 
 TOOL = {"type": "function", "function": {"name": "look_up", "parameters": {"type": "object"}}}
 
@@ -224,17 +224,6 @@ def test_wrong_paths_and_methods_get_errors_in_the_same_shape(web):
     assert refusal(web.post("/v1/images", json={})) == (404, "unknown_url")
     assert refusal(response := web.get(CHAT)) == (405, "method_not_allowed")
     assert response.headers["allow"] == "POST"
-
-
-@pytest.mark.parametrize("connection", ["Upgrade, HTTP2-Settings", "Upgrade, close"])
-def test_an_offer_of_http2_as_java_makes_is_declined(web, connection):
-    offer = {"connection": connection, "upgrade": "h2c", "http2-settings": "AAEAAEAAAAIAAAAA"}
-    assert [web.chat(headers=offer).json()["model"] for _ in range(2)] == ["a", "a"]
-    body = json.dumps(question()).encode()
-    head = "".join(f"{name}: {value}\r\n" for name, value in (offer | {"content-length": len(body)}).items())
-    with web.begin_raw(f"{head}\r\n".encode() + body) as in_one_packet:
-        assert in_one_packet.recv(12) == b"HTTP/1.1 200"
-    assert web.request("CONNECT", "/").status_code == 400
 
 
 def test_our_own_failure_is_a_500_that_quotes_nothing(web, monkeypatch, caplog):

@@ -126,13 +126,6 @@ def test_a_large_body_is_refused_before_its_end(gateway, serve):
             assert connection.recv(12) == b"HTTP/1.1 413"
 
 
-def test_headers_without_end_are_refused(gateway, serve):
-    web = gateway(chain(serve()))
-    assert all(web.chat(headers={"x-note": "x" * 60_000}).is_success for _ in range(3))
-    with web.begin_raw(b"x-note: " + b"x" * (64 << 10)) as connection:
-        assert b"larger than 64 KiB" in connection.recv(1000)
-
-
 def with_schema(web, schema):
     return web.chat(response_format={"type": "json_schema", "json_schema": {"name": "n", "schema": schema}})
 

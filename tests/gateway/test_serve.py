@@ -1,7 +1,8 @@
 """`modelreg serve` as a real process."""
 
 import asyncio
-import os
+import json
+import re
 import signal
 import socket
 import subprocess
@@ -11,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 
 import aiohttp
+import psutil
 import pytest
 from click.testing import CliRunner
 
@@ -75,30 +77,15 @@ def test_sigterm_lets_a_stream_finish_and_be_recorded(launch, serve, workers):
 
     assert (text_of(chunks), chunks[-1]) == ("Hello world", "[DONE]")
     assert web.process.wait(60) == 0
-    assert len(web.log.read_text().splitlines()) == 1
+    _, logged = web.log.read_text().splitlines()
+    assert json.loads(logged)["request_id"] == response.headers["x-request-id"]
     found = CliRunner().invoke(main, ["usage", "--request", response.headers["x-request-id"]])
     assert found.exit_code == 0
 
 
-def test_metrics_add_up_over_workers(launch, serve, redis_server):
-    # Redis, since a worker that is paused below might hold SQLite's lock.
-    settings = chain(dead(serve()), serve(), models={"b": PAID}, state=redis_server.url)
+def test_metrics_add_up_over_workers(launch, serve):
+    settings = chain(dead(serve()), serve(), models={"b": PAID}, state="state.db")
     web = launch(settings | {"monthly-usd": 100}, "--workers", "2")
-
-    def workers():
-        children = ["pgrep", "-P", str(web.process.pid), "-f", "spawn_main"]
-        found = subprocess.run(children, capture_output=True).stdout.split()
-        return len(found) == 2 and list(map(int, found))
-
-    def through_each(action):
-        """Only the worker that is left running can take a connection."""
-        for other in until(workers):
-            os.kill(other, signal.SIGSTOP)
-            try:
-                with Web(web.url) as fresh:
-                    yield action(fresh)
-            finally:
-                os.kill(other, signal.SIGCONT)
 
     def totals(one):
         return [
@@ -110,8 +97,61 @@ def test_metrics_add_up_over_workers(launch, serve, redis_server):
             one.metric("budget_limit_usd", scope="total"),
         ]
 
-    assert list(through_each(lambda one: [one.chat().status_code for _ in range(3)])) == [[200] * 3] * 2
-    assert list(through_each(totals)) == [pytest.approx([6, 30, 6, 6, 0.03, 100])] * 2
+    def on_new_connections(action):
+        """The kernel spreads them over the workers."""
+        for _ in range(20):
+            with Web(web.url) as fresh:
+                yield action(fresh)
+
+    until(lambda: sum(each.status == psutil.CONN_LISTEN for each in sockets_of(web.process)) >= 2)
+    assert set(on_new_connections(lambda one: one.chat().status_code)) == {200}
+    assert list(on_new_connections(totals)) == [pytest.approx([20, 100, 20, 20, 0.1, 100])] * 20
+
+
+def sockets_of(process):
+    return [
+        each for worker in psutil.Process(process.pid).children() for each in worker.net_connections("tcp")
+    ]
+
+
+def test_odd_connections_are_served_or_refused_and_delay_no_stop(launch, serve):
+    upstream = serve().script(faults.hang())
+    web = launch(chain(upstream))
+    with web.begin():
+        assert upstream.wait_for_requests(1, 60)
+    assert upstream.wait_until_idle(60)
+
+    as_java = {
+        "connection": "Upgrade, HTTP2-Settings",
+        "upgrade": "h2c",
+        "http2-settings": "AAEAAEAAAAIAAAAA",
+    }
+    assert [web.chat(headers=as_java).json()["model"] for _ in range(2)] == ["a", "a"]
+    assert web.chat(headers={"x-note": "x" * 60_000}).is_success
+    with web.begin_raw(b"x-note: " + b"x" * (64 << 10)) as endless:
+        assert endless.recv(12) == b"HTTP/1.1 431"
+
+    with web.begin_raw(b"x-half"), web.begin_raw(b"content-length: 9\r\n\r\n{"):
+        web.chat()
+        web.process.terminate()
+        assert web.process.wait(25) == 0
+    assert [json.loads(line)["status"] for line in web.log.read_text().splitlines()[1:]] == [499, *[200] * 4]
+
+
+def test_an_idle_connection_is_closed_and_a_killed_supervisor_leaves_no_worker(serve, tmp_path):
+    config = write_config(tmp_path / "idle.yml", chain(serve()))
+    script = (
+        "from registry.gateway import server; server.IDLE_SECONDS = 1; from registry.cli import main; main()"
+    )
+    command = [sys.executable, "-c", script, "--config", config, "serve", "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            port = int(re.search(r":(\d+)/v1", process.stderr.readline())[1])
+            with socket.create_connection(("127.0.0.1", port), 30) as silent:
+                assert silent.recv(1) == b""
+        finally:
+            process.kill()
+    until(lambda: is_refused(port))
 
 
 def test_two_gateways_on_one_redis_keep_one_budget(launch, serve, redis_server):
