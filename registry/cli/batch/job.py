@@ -43,6 +43,7 @@ class BatchRun:
         progress: Progress,
         context: ExecutionContext,
         concurrency: int,
+        /,
         system: str | None,
         **options: Any,
     ) -> None:
