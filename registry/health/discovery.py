@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import TypeVar
 
 from msgspec import Struct
@@ -79,6 +80,8 @@ class ModelDiscovery:
             place: frozenset(model.name for model in listing) if isinstance(listing, list) else listing
             for place, listing in zip(places, _in_parallel(self._listing, places), strict=True)
         }
+        served = [(entry, n) for entry in entries if not entry.refusal for n in _positions(entry)]
+        _in_parallel(self._learn, served)
         checks = []
         for entry in entries:
             if entry.runtime in runtimes and (runtime := entry.runtime):
@@ -101,7 +104,7 @@ class ModelDiscovery:
         entries = [
             entry for entry in map(snapshot.entries.__getitem__, ids) if entry.free and not entry.refusal
         ]
-        places = [(entry, n) for entry in entries if entry.runtime for n in range(len(entry.runtime.servers))]
+        places = [(entry, n) for entry in entries for n in _positions(entry)]
         return list(filter(None, _in_parallel(self._warm_up, places)))
 
     def ensure_a_model(self) -> Snapshot:
@@ -118,6 +121,7 @@ class ModelDiscovery:
         for model in listing:
             if model.chat and not model.remote:
                 snapshot.adopt_default(model.name, runtime.id)
+                self._learn((snapshot.entries[model.name], 0))
                 return snapshot
         raise ConfigError(
             f"No model is configured, and Ollama at {where} has no local chat model. {_NEXT_STEPS}"
@@ -128,6 +132,13 @@ class ModelDiscovery:
             return self._probe.list_models(self._routes.link(place[0]), place[1])
         except MissingExtraError as error:
             return error
+
+    def _learn(self, place: tuple[ModelEntry, int]) -> None:
+        entry, position = place
+        with suppress(MissingExtraError):
+            link = self._routes.link(entry.runtime) if entry.runtime else None
+            if link and (capabilities := self._probe.describe(link, position, entry.name)):
+                self._registry.learn_capabilities(entry.id, capabilities)
 
     def _judge(
         self, entry: ModelEntry, runtime: Runtime, position: int, found: frozenset[str] | Exception
@@ -158,9 +169,15 @@ class ModelDiscovery:
         request = route.link and route.link.codec.warm_up_request(route.target, entry.embedding)
         if not route.link or not request:
             return None
+        self._probe.list_models(route.link, position)
+        self._learn(place)
         error = self._probe.send(route.link, position, request, DEFAULT_TIMEOUT_MS / 1000)
         problem, fix = (str(error), advice(entry, error.error_kind)) if error else (None, "")
         return ModelCheck(entry.id, entry.runtime_id, route.link.runtime.servers[position].url, problem, fix)
+
+
+def _positions(entry: ModelEntry) -> range:
+    return range(len(entry.runtime.servers) if entry.runtime else 0)
 
 
 def _in_parallel(function: Callable[..., T], items: Iterable[object]) -> list[T]:

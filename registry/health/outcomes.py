@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 from msgspec import DecodeError, Struct, json
 
 from registry.core.forking import reset_after_fork
 from registry.core.ledger import CallRecord
+from registry.core.reply import Attempt
 from registry.stores.contract import Store, StoredDocument
+from registry.transports.requests import RuntimeLink
 
 KEPT_OUTCOMES = 20
 KEPT_SECONDS = 24 * 3600
@@ -18,9 +20,9 @@ _KEY = "status/outcomes"
 _FORMAT = 1
 
 Outcome = tuple[float, str | None]
-"""When an attempt ended, in seconds since the epoch, and its `error_kind`."""
+"""When an attempt ended (Unix time), and its `error_kind`; `deadline` if it ended the call by a timeout."""
 Outcomes = dict[str, dict[str, list[Outcome]]]
-"""By model, and then by server. Oldest first."""
+"""By model, and then by place, so that a new key or address starts clean. Oldest first."""
 
 
 class _Stored(Struct):
@@ -35,12 +37,23 @@ class OutcomeLog:
     """
 
     def __init__(self) -> None:
+        self._places: dict[tuple[str, str], str] = {}
         self.after_fork()
         reset_after_fork(self)
 
+    def name_places(self, link: RuntimeLink) -> None:
+        for server, place in zip(link.runtime.servers, link.places, strict=True):
+            self._places[link.runtime.id, server.url] = place
+
     def note(self, records: Sequence[CallRecord]) -> None:
-        for model_id, server, outcome in _outcomes_in(records):
-            self._unshared[model_id, server].append(outcome)
+        for record in records:
+            for attempt in record.attempts:
+                kind = attempt.error_kind
+                if kind == "cancelled" and record.model_id:
+                    continue  # It lost a race to another attempt.
+                place = self._places.get((attempt.runtime, attempt.server), attempt.server)
+                ended_at = attempt.started_at + attempt.latency_ms / 1000
+                self._unshared[attempt.model_id, place].append((ended_at, kind and _kind(record, attempt)))
 
     def share(self, store: Store) -> None:
         """Blocks. What a `StoreError` holds back is shared the next time."""
@@ -82,13 +95,8 @@ def _decoded(document: StoredDocument | None) -> Outcomes:
     return {}
 
 
-def _outcomes_in(records: Sequence[CallRecord]) -> Iterator[tuple[str, str, Outcome]]:
-    for record in records:
-        for attempt in record.attempts:
-            kind = attempt.error_kind
-            if kind == "cancelled":
-                if record.model_id:
-                    continue  # It lost a race to another attempt.
-                if "cut_streams" in dict(record.counts):
-                    kind = None  # Its caller stopped an answer that was coming.
-            yield attempt.model_id, attempt.server, (attempt.started_at + attempt.latency_ms / 1000, kind)
+def _kind(record: CallRecord, attempt: Attempt) -> str | None:
+    kind = attempt.error_kind
+    if kind == "cancelled" and "cut_streams" in dict(record.counts):
+        return None  # Its caller stopped an answer that was coming.
+    return "deadline" if kind == record.error_kind == "timeout" and attempt is record.attempts[-1] else kind

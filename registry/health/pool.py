@@ -51,6 +51,7 @@ class Endpoint:
     is_in: Callable[[frozenset[str]], bool] | None = None
     """Finds the model in a server's list. Unset where the list does not tell, or there is no other server."""
     answered_at: float = -inf
+    described_at: float = -inf
 
     def refusal(self, now: float, settings: BreakerSettings) -> Refusal | None:
         if now < self.cooldown.until:
@@ -88,9 +89,8 @@ class Pool:
         conversation: Conversation | None = None,
     ) -> int | Refusal:
         """The conversation's own server or else the least busy, by its place in the runtime's list."""
-        if now < self.credential.until:
-            wait = self.credential.until - now
-            return Refusal("quota", f"its credit is spent; trying again in {ceil(wait)} s", wait)
+        if spent := self.quota_refusal(now):
+            return spent
         endpoints = self.endpoints
         if len(endpoints) == 1:
             return endpoints[0].refusal(now, settings) or 0
@@ -104,6 +104,11 @@ class Pool:
             return least_busy[(self._turn + os.getpid()) % len(least_busy)]
         waits = filter(None, refusals.values())
         return min(waits, key=lambda refusal: inf if refusal.retry_after is None else refusal.retry_after)
+
+    def quota_refusal(self, now: float) -> Refusal | None:
+        if (wait := self.credential.until - now) <= 0:
+            return None
+        return Refusal("quota", f"its credit is spent; trying again in {ceil(wait)} s", wait)
 
     def take_turn(self, server: int, conversation: Conversation | None) -> None:
         """Apart from `choose`, so that a check which takes nothing leaves the rotation alone."""

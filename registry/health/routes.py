@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache, partial
+from hashlib import sha256
 from typing import TypeVar
+
+from msgspec import structs
 
 from registry.core.limits import RateLimit
 from registry.core.ports import Signer
@@ -35,12 +38,6 @@ class Route:
     limits: tuple[RateLimit, ...]
     refused_max_tokens: int | None = None
     """The lowest limit of our own that the server has refused as too large."""
-
-    def learn_rejected(self, option: str) -> bool:
-        """Remembers an option that the server refuses, and says whether that is news."""
-        known = self.target.rejected_options
-        self.target = replace(self.target, rejected_options=known | {option})
-        return option not in known
 
 
 def _cached_by_id(build: Callable[[Source], Built], size: int) -> Callable[[Source], Built]:
@@ -84,23 +81,39 @@ class Routes:
             codec,
             tuple({**common, **server.headers, **runtime.headers} for server in runtime.servers),
             self._signer_for(runtime) if runtime.identity else None,
+            tuple(_place(runtime, server.url) for server in runtime.servers),
         )
 
     def _route(self, entry: ModelEntry) -> Route:
         runtime = entry.runtime
         link = self.link(runtime) if runtime else None
+        if link:
+            self._health.outcomes.name_places(link)
         listed = link and link.codec.lists_every_model
         return Route(
             entry,
             link,
-            Target(
-                entry.name,
-                entry.descriptor.capabilities,
-                api=entry.api or (runtime.api if runtime else None),
-                extra_body=entry.extra_body,
-            ),
+            _target(entry),
             self._health.pool_for(
                 entry, partial(link.codec.is_listed, entry.name) if link and listed else None
             ),
             tuple(filter(None, (entry.rate_limit, runtime.rate_limit if runtime else None))),
         )
+
+
+def _target(entry: ModelEntry) -> Target:
+    stated = entry.descriptor.capabilities
+    known = entry.learned.merged(stated) if entry.learned else stated
+    return Target(
+        entry.name,
+        known,
+        api=entry.api or (entry.runtime.api if entry.runtime else None),
+        extra_body=entry.extra_body,
+        described=frozenset(
+            name for name, value in structs.asdict(known).items() if value != getattr(stated, name)
+        ),
+    )
+
+
+def _place(runtime: Runtime, url: str) -> str:
+    return sha256(repr((runtime.id, url, runtime.api_key, sorted(runtime.secrets))).encode()).hexdigest()[:16]

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+from math import inf
+
 from registry.core.blocking import run_blocking
+from registry.core.descriptors import ModelCapabilities
 from registry.core.errors import ProviderError, ServerError
 from registry.core.ports import Clock, Deadline, Driver
 from registry.providers.codec import ListedModel, WireRequest
@@ -13,14 +17,47 @@ LIST_SECONDS = 15.0
 MAX_PAGES = 200
 
 
+@dataclass(frozen=True, slots=True)
+class ServerCheck:
+    """What a server's latest list of models showed. Times are seconds since the epoch."""
+
+    at: float
+    names: frozenset[str]
+    error: ProviderError | None
+    same_since: float
+    """When a check last found something else than the one before it."""
+
+
 class ServerProbe:
     """Its methods block, and return a failure in place of raising it."""
 
     def __init__(self, driver: Driver, clock: Clock) -> None:
         self._driver = driver
         self._clock = clock
+        self.checks: dict[str, ServerCheck] = {}
+        """By the server's place, whoever asked for the list."""
 
     def list_models(self, link: RuntimeLink, server: int) -> list[ListedModel] | ProviderError:
+        began, found = self._clock.now(), self._list(link, server)
+        error = found if isinstance(found, ProviderError) else None
+        names = frozenset(model.name for model in found) if isinstance(found, list) else frozenset()
+        same_since = -inf
+        if last := self.checks.get(link.places[server]):
+            same_since = last.same_since if (names, type(error)) == (last.names, type(last.error)) else began
+        self.checks[link.places[server]] = ServerCheck(began, names, error, same_since)
+        return found
+
+    def describe(self, link: RuntimeLink, server: int, name: str) -> ModelCapabilities | None:
+        """What the server says of a model that was in its latest list, where its protocol can tell."""
+        request, check = link.codec.describe_request(name), self.checks.get(link.places[server])
+        if not (request and check and link.codec.is_listed(name, check.names)):
+            return None
+        try:
+            return link.codec.decode_description(self._fetch(link, server, request, LIST_SECONDS))
+        except ProviderError:
+            return None
+
+    def _list(self, link: RuntimeLink, server: int) -> list[ListedModel] | ProviderError:
         models: list[ListedModel] = []
         request = link.codec.list_request()
         try:

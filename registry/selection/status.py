@@ -96,7 +96,7 @@ class StatusBoard:
 
     def _watch(self, snapshot: Snapshot, entry: ModelEntry) -> Route:
         route = self._routes.of(entry)
-        self._monitor.check_if_due(route, snapshot.settings, also_first=True)
+        self._monitor.check_if_due(route, snapshot.settings)
         return route
 
     def _tier(self, snapshot: Snapshot, tier: Tier) -> ChainStatus:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import atexit
+import os
 import socket
 from collections.abc import AsyncGenerator, Mapping
 from contextvars import ContextVar
@@ -22,6 +24,18 @@ from registry.transports.server_queue import ServerQueue, files_for_one_runtime
 _opening: ContextVar[list[AsyncWait]] = ContextVar("modelreg_opening")
 """For the connector's hooks, to which aiohttp passes nothing of ours. The list is emptied afterwards,
 since a new connection keeps a copy of the context, and would keep its first prompt with it."""
+
+
+_unclosed: dict[AsyncGenerator[None], tuple[asyncio.AbstractEventLoop, int]] = {}
+"""What closes each session, with its loop and process."""
+
+
+@atexit.register
+def _close_at_exit() -> None:
+    """For loops that are run with `run_until_complete`, and never shut down."""
+    for closer, (loop, process) in list(_unclosed.items()):
+        if process == os.getpid() and not (loop.is_closed() or loop.is_running()):
+            loop.run_until_complete(closer.aclose())
 
 
 class _Connector(aiohttp.TCPConnector):
@@ -168,9 +182,11 @@ class AiohttpTransport:
         loop = asyncio.get_running_loop()
         if (opened := self._loops.get(loop)) is None:
             for ended in [each for each in list(self._loops) if each.is_closed()]:
-                self._loops.pop(ended, None)
+                if left := self._loops.pop(ended, None):
+                    _unclosed.pop(left[1], None)
             state = LoopState()
             self._loops[loop] = opened = state, self._close_with_loop(loop, state)
+            _unclosed[opened[1]] = loop, os.getpid()
             await anext(opened[1])
         return opened[0]
 
@@ -181,7 +197,8 @@ class AiohttpTransport:
         try:
             yield
         finally:
-            self._loops.pop(loop, None)
+            if opened := self._loops.pop(loop, None):
+                _unclosed.pop(opened[1], None)
             await state.close()
 
 

@@ -24,6 +24,8 @@ class RuntimeLink:
     headers: tuple[Mapping[str, str], ...]
     """For each of its servers."""
     signer: Signer | None
+    places: tuple[str, ...]
+    """Names each server together with the key that it is sent, and gives neither away."""
 
 
 async def prepare(

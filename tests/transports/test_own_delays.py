@@ -173,3 +173,14 @@ def test_a_silent_connection_is_probed_within_a_minute(connect, serve, own):
                 assert copy.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
                 idle_times.append(copy.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE))
     assert idle_times == [60]
+
+
+def test_a_loop_that_is_never_shut_down_leaves_no_warning_at_exit(serve, root):
+    script = f"""
+import asyncio, registry
+client = registry.create_container(settings={chain(serve("fine"), state="memory")!r}).async_client()
+print(asyncio.new_event_loop().run_until_complete(client.chat("hi")).text)
+"""
+    command, environment = [sys.executable, "-c", script], {**os.environ, "PYTHONPATH": str(root)}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("fine\n", "")
