@@ -70,6 +70,11 @@ class HealthMonitor:
         for thread in filter(Thread.is_alive, started):
             thread.join(max(until - time.monotonic(), 0))
 
+    @property
+    def awaits_first_check(self) -> bool:
+        observed = list(self._observing.items())
+        return any(thread.is_alive() and place not in self._probe.checks for place, (_, thread) in observed)
+
     def latest_check(self, link: RuntimeLink, position: int) -> ServerCheck | None:
         return self._probe.checks.get(link.places[position])
 

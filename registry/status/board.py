@@ -1,0 +1,183 @@
+"""Gathers the evidence, and gives the one report that the page, `check`, metrics and readiness all use."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from msgspec import structs
+
+from registry.core.context import Allowance
+from registry.core.errors import StoreError
+from registry.core.limits import TOTAL_SCOPE, allowance_scope, model_scope
+from registry.core.ports import Clock
+from registry.health.board import HealthBoard
+from registry.health.monitor import HealthMonitor
+from registry.health.outcomes import Outcomes, read_outcomes
+from registry.health.routes import Route, Routes
+from registry.models.entry import ModelEntry
+from registry.models.model_registry import DynamicModelRegistry
+from registry.models.snapshot import Snapshot
+from registry.selection.permissions import allowed_tiers, may_use_tier, permission_refusal
+from registry.status.budgets import is_used_up, judge_budget, name_of
+from registry.status.diagnosis import Evidence, diagnose, of_pool
+from registry.status.report import (
+    Alert,
+    BudgetState,
+    Finding,
+    ModelStatus,
+    ServerStatus,
+    StatusReport,
+    TierStatus,
+)
+from registry.status.tiers import judge_tier
+from registry.status.words import in_words
+from registry.stores.contract import Store
+from registry.usage.ledger import UsageLedger
+
+PATIENCE_SECONDS = 0.5
+"""How long a report waits for the health checks that it starts. Slower ones show in the next."""
+
+
+class StatusBoard:
+    """Tells how models, tiers and budgets are doing. Looking never changes where a call goes."""
+
+    def __init__(
+        self,
+        registry: DynamicModelRegistry,
+        routes: Routes,
+        health: HealthBoard,
+        monitor: HealthMonitor,
+        store: Store,
+        usage: UsageLedger,
+        clock: Clock,
+    ) -> None:
+        self._registry = registry
+        self._routes = routes
+        self._health = health
+        self._monitor = monitor
+        self._store = store
+        self._usage = usage
+        self._clock = clock
+
+    def report(
+        self,
+        caller: Allowance | None = None,
+        local_only: bool = False,
+        *,
+        check_servers: bool = True,
+        with_store: bool = True,
+    ) -> StatusReport:
+        """Blocks. For a `caller`, it covers only what that caller may use."""
+        snapshot, allowed, now = self._registry.snapshot(), allowed_tiers(caller), self._clock.now()
+        entries = [
+            entry
+            for entry in list(snapshot.entries.values())
+            if not permission_refusal(entry, snapshot, local_only, allowed)
+        ]
+        # Built first, since only a model with a route hears of the breakers of other processes.
+        routes = {entry.id: self._routes.of(entry) for entry in entries if not _barred(entry, snapshot)}
+        alerts: list[Alert] = []
+        budgets: list[BudgetState] = []
+        outcomes: Outcomes = {}
+        if error := self._registry.reload_error:
+            lines = tuple(line.strip() for line in error.splitlines())
+            alerts.append(Alert("down", "configuration", "The last edit was refused", lines))
+        try:
+            if with_store:
+                budgets = [judge_budget(each, now) for each in self._usage.budgets()]
+                outcomes = read_outcomes(self._store)
+        except StoreError as failure:
+            alerts.append(Alert("down", "store", "The state store cannot be read", (str(failure),)))
+        if caller:
+            scopes = {TOTAL_SCOPE, allowance_scope(caller.name), *map(model_scope, routes)}
+            budgets = [budget for budget in budgets if budget.scope in scopes]
+        if check_servers:
+            self._check_servers(list(routes.values()), outcomes, snapshot)
+        models = {
+            entry.id: self._model(entry, routes.get(entry.id), outcomes, budgets, snapshot)
+            for entry in entries
+        }
+        tiers = [
+            judge_tier(snapshot, tier, models, local_only, allowed)
+            for tier in snapshot.tiers.values()
+            if may_use_tier(tier.id, snapshot, allowed) and not models.keys().isdisjoint(tier.chain)
+        ]
+        alerts += _alerts(tiers, budgets, list(models.values()))
+        return StatusReport(
+            self._clock.now(), alerts, tiers, list(models.values()), budgets, self._monitor.awaits_first_check
+        )
+
+    def _check_servers(self, routes: Sequence[Route], outcomes: Outcomes, snapshot: Snapshot) -> None:
+        servers = [
+            (route.link, position, server.finding.in_trouble)
+            for route in routes
+            if route.link
+            for position, server in enumerate(self._servers(route, outcomes, snapshot))
+        ]
+        self._monitor.observe(servers, snapshot.settings, PATIENCE_SECONDS)
+
+    def _model(
+        self,
+        entry: ModelEntry,
+        route: Route | None,
+        outcomes: Outcomes,
+        budgets: Sequence[BudgetState],
+        snapshot: Snapshot,
+    ) -> ModelStatus:
+        servers = list(self._servers(route, outcomes, snapshot)) if route else []
+        finding = _barred(entry, snapshot) or of_pool([server.finding for server in servers])
+        if finding.health != "down" and not entry.free:
+            finding = _held_back(entry, budgets) or finding
+        return ModelStatus(entry.id, entry.runtime_id, entry.local, finding, servers)
+
+    def _servers(self, route: Route, outcomes: Outcomes, snapshot: Snapshot) -> Iterator[ServerStatus]:
+        entry, link, settings = route.entry, route.link, snapshot.settings.breaker
+        now, monotonic = self._clock.now(), self._clock.monotonic()
+        for position, endpoint in enumerate(route.pool.endpoints):
+            server, breaker = endpoint.server, endpoint.breaker
+            check = self._monitor.latest_check(link, position) if link else None
+            tells = link and link.codec.lists_every_model and check and not check.error
+            evidence = Evidence(
+                now,
+                route.pool.quota_refusal(monotonic) or endpoint.refusal(monotonic, settings),
+                breaker.state == "closed",
+                outcomes.get(entry.id, {}).get(link.places[position] if link else server.url, ()),
+                endpoint.answered_at + now - monotonic,
+                check,
+                link.codec.is_listed(entry.name, check.names) if link and check and tells else None,
+                settings.recovery_timeout_ms / 1000,
+            )
+            rested = breaker.state == "open" and monotonic >= breaker.open_until
+            state = "half_open" if rested else breaker.state
+            yield ServerStatus(server.url, state, server.in_flight, diagnose(evidence))
+
+
+def _barred(entry: ModelEntry, snapshot: Snapshot) -> Finding | None:
+    """Such a model gets no health check either: where no request may leave the premises, none does."""
+    refusal = permission_refusal(entry, snapshot, bool(snapshot.settings.local_only), ()) or entry.refusal
+    return Finding("down", in_words(refusal.cause), refusal.reason, refusal.cause) if refusal else None
+
+
+def _held_back(entry: ModelEntry, budgets: Sequence[BudgetState]) -> Finding | None:
+    for budget in budgets:
+        if budget.health == "down" and budget.scope in (TOTAL_SCOPE, model_scope(entry.id)):
+            finding = Finding(
+                "degraded", f"{name_of(budget)} refuses its calls", cause="budget", failing=True
+            )
+            return structs.replace(finding, health="down") if is_used_up(budget) else finding
+    return None
+
+
+def _alerts(
+    tiers: list[TierStatus], budgets: list[BudgetState], models: list[ModelStatus]
+) -> Iterator[Alert]:
+    if not models:
+        yield Alert("down", "configuration", "No model is configured")
+    yield from (Alert("down", "tier", f"{tier.title} is down") for tier in tiers if tier.health == "down")
+    for budget in budgets:
+        if budget.health == "down":
+            yield Alert("down", "budget", f"T{name_of(budget)[1:]} refuses calls")
+    for model in models:
+        # A budget has its own alert, and a model that local-only rules out is as the operator wants it.
+        if model.finding.in_trouble and model.finding.cause not in ("budget", "local_only"):
+            yield Alert(model.health, "model", f"{model.id}: {in_words(model.finding.cause or '')}")

@@ -1,0 +1,68 @@
+"""Judges a tier by following its plan, as a call would now."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from msgspec import structs
+
+from registry.models.snapshot import Snapshot
+from registry.models.tiers import Tier
+from registry.selection.permissions import AllowedTiers
+from registry.selection.plan import Candidate, Plan, make_plan, tier_request
+from registry.status.report import Finding, Health, ModelStatus, TierStatus
+from registry.status.words import in_words
+
+_ENDS_THE_CALL = ("cancelled", "deadline")
+_ENDS_IT_BY_DEFAULT = ("authentication", "content_filter")
+
+
+def judge_tier(
+    snapshot: Snapshot, tier: Tier, models: Mapping[str, ModelStatus], local_only: bool, allowed: AllowedTiers
+) -> TierStatus:
+    """`models` are those that the caller may use."""
+    request = tier_request(tier.id, canary=True)._replace(local_only=local_only, allowed=allowed)
+    plan = make_plan(snapshot, request)
+    placed = {
+        each.entry.id: _in_plan(each, models[each.entry.id])
+        for each in plan.candidates
+        if each.entry.id in models
+    }
+    own = [placed[model_id] for model_id in tier.chain if model_id in placed]
+    beyond = [model for model in placed.values() if model.id not in tier.models]
+    serving, problem = _who_serves(plan, [*own, *beyond])
+    health: Health = "healthy"
+    if serving is None or serving in beyond:
+        health = "down"
+    elif serving is not next(model for model in own if model.finding.cause != "local_only"):
+        health = "degraded"
+    return TierStatus(
+        tier.name,
+        f"Layer {tier.id}" if isinstance(tier.id, int) else f"Tier {tier.id}",
+        plan.policy.local_only,
+        health,
+        serving.id if serving else None,
+        problem,
+        own,
+        placed.get(tier.canary or ""),
+        tier.settings.canary.percent if tier.settings.canary else None,
+    )
+
+
+def _in_plan(candidate: Candidate, model: ModelStatus) -> ModelStatus:
+    if refusal := candidate.refusal:
+        return structs.replace(
+            model, finding=Finding("down", in_words(refusal.cause), refusal.reason, refusal.cause)
+        )
+    return model
+
+
+def _who_serves(plan: Plan, models: list[ModelStatus]) -> tuple[ModelStatus | None, str | None]:
+    for model in models:
+        found = model.finding
+        if not found.failing and found.health != "down":
+            return model, None
+        stops = found.cause in _ENDS_IT_BY_DEFAULT and found.cause not in plan.policy.fail_over_on
+        if found.failing and (stops or found.cause in _ENDS_THE_CALL):
+            return None, f"Its calls end at {model.id}: {in_words(found.cause or '')}."
+    return None, "No model is answering its calls."
