@@ -168,6 +168,7 @@ class RegistryContainer(containers.DeclarativeContainer):
         health,
         clock,
         providers.Callable(_checks_take_the_same_way, http_client, async_http_client),
+        registry.provided.learn_capabilities,
     )
     directory = Singleton(ModelDiscovery, registry, routes, probe)
 
