@@ -5,38 +5,56 @@ from __future__ import annotations
 import logging
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cached_property, lru_cache
+from threading import Lock
+from typing import TypeVar
 
-from registry.core.context import Allowance
+from registry.budget.leases import SlotLeases
+from registry.budget.queues import WaitQueues, queues_of
 from registry.core.errors import StoreError
 from registry.core.forking import reset_after_fork
-from registry.core.limits import TOTAL_SCOPE, allowance_scope, model_scope
-from registry.core.money import to_nanos, to_usd
+from registry.core.limits import USER_PREFIX, split_day
+from registry.core.money import to_usd
 from registry.core.observers import BudgetReached, Observers
-from registry.core.ports import Clock
-from registry.core.refusal import Refusal
-from registry.models.entry import ModelEntry
-from registry.models.snapshot import Snapshot
-from registry.stores.contract import BudgetAlert, Denial, Reservation, Store
+from registry.core.ports import Clock, Driver
+from registry.stores.contract import (
+    BudgetAlert,
+    Denial,
+    ForgetfulStoreError,
+    Reservation,
+    Settlement,
+    Step,
+    Store,
+    StoreBusyError,
+    waiting_at_most,
+)
 
+T = TypeVar("T")
 log = logging.getLogger("modelreg")
 
 STORE_COOLDOWN_SECONDS = 1.0
 """After the store fails, calls don't wait for it again for this long."""
 _MAX_OWED_SETTLEMENTS = 100_000
+_STEPS_A_COMMIT = 256
+
+Verdict = Denial | StoreError | None
+"""Why a reservation was not taken, if it was not."""
 
 
-def caps_for(snapshot: Snapshot, entry: ModelEntry, allowance: Allowance | None) -> dict[str, int | None]:
-    """Every scope that a call's cost counts toward, with its cap if it has one."""
-    caps = {TOTAL_SCOPE: snapshot.monthly_nanos, model_scope(entry.id): entry.monthly_nanos}
-    for each in allowance.each() if allowance else ():
-        scope, usd = allowance_scope(each.name), each.monthly_usd
-        stated = (caps.get(scope), None if usd is None else to_nanos(usd))
-        caps[scope] = min([cap for cap in stated if cap is not None], default=None)
-    return caps
+class _Pending:
+    """A step on its way to the store, and then how it went."""
+
+    done = False
+    verdict: Verdict = None
+    alerts: Sequence[BudgetAlert] = ()
+
+    def __init__(self, step: Step) -> None:
+        self.step = step
 
 
 class Meter:
-    """Its methods block, so the engine calls them through its driver."""
+    """Takes and settles reservations. All that wait when the store comes free go in one commit."""
 
     def __init__(
         self, store: Store, local_store: Callable[[], Store], clock: Clock, observers: Observers
@@ -45,40 +63,54 @@ class Meter:
         self._local_store = local_store
         self._clock = clock
         self._observers = observers
+        self._leases = SlotLeases(store, clock)
+        self.queues = WaitQueues(clock)
         self._failure: str | None = None
         self._retry_at = 0.0
+        self._durable = False
         self.after_fork()
         reset_after_fork(self)
 
-    def check(self, reservation: Reservation) -> Refusal | None:
-        """What `admit` would say now. It takes nothing."""
+    def after_fork(self) -> None:
+        self._pending: deque[_Pending] = deque()
+        self._committing = Lock()
+        self._owed: deque[Settlement] = deque(maxlen=_MAX_OWED_SETTLEMENTS)
+        self._admitted_locally: set[str] = set()
+
+    def check(self, reservation: Reservation) -> Verdict:
+        """What `admit` would say now. It takes nothing, and blocks."""
         try:
-            denial = self._store.check(reservation)
+            if reservation.caps:
+                self._store.require_durable()
+            return self._store.check(reservation)
         except StoreError as error:
-            return Refusal("store", f"its budget cannot be checked: {error}") if reservation.caps else None
-        return _refusal(denial, reservation) if denial else None
+            return error
 
-    def admit(self, reservation: Reservation) -> Refusal | None:
-        if self._store_may_answer():
-            try:
-                return self._admit_to(self._store, reservation)
-            except StoreError as error:
-                self._note_failure(error)
-                # The store may have taken the reservation although its reply was lost.
-                self._owed.append((reservation, 0, 0))
-        if reservation.caps:
-            return Refusal("store", f"its budget cannot be checked: {self._failure}")
-        refusal = self._admit_to(self._local_store(), reservation)
-        if refusal is None:
+    async def admit(self, reservation: Reservation, driver: Driver) -> Verdict:
+        """Waits only a moment for another process's lock, and then gives a `StoreBusyError`."""
+        self._pending.append(pending := _Pending(reservation))
+        await driver.query(self._finish, pending)
+        return pending.verdict
+
+    def admit_locally(self, reservation: Reservation) -> Denial | None:
+        """Without the store, each process keeps the rate limits by itself."""
+        self._local_leases.renew_if_late()
+        [(denial, _)] = self._local_store().apply([reservation])
+        if denial is None:
             self._admitted_locally.add(reservation.id)
-        return refusal
+            self._local_leases.hold(reservation)
+        return denial
 
-    def settle(self, reservation: Reservation, nanos: int, tokens: int) -> None:
+    def settle(self, settlement: Settlement, driver: Driver) -> None:
+        reservation = settlement.reservation
         if reservation.id in self._admitted_locally:
             self._admitted_locally.discard(reservation.id)
-            self._local_store().settle(reservation, nanos, tokens)
-        elif not (self._store_may_answer() and self._settle(reservation, nanos, tokens)):
-            self._owed.append((reservation, nanos, tokens))
+            self._local_leases.release(reservation)
+            self._local_store().apply([settlement])
+            self.queues.wake(queues_of(reservation))
+        else:
+            self._pending.append(pending := _Pending(settlement))
+            driver.defer(self._finish, pending)
 
     @property
     def owes(self) -> bool:
@@ -86,56 +118,106 @@ class Meter:
 
     def settle_owed(self) -> None:
         """Makes up for settlements that an outage held back. Until then they count in full."""
-        for _ in range(len(self._owed)):
-            owed = self._owed.popleft()
-            if not self._settle(*owed):
-                self._owed.append(owed)
+        if self._pending:
+            with self._committing:
+                while self._pending:
+                    self._commit()
+        while owed := _take(self._owed, _STEPS_A_COMMIT):
+            try:
+                results = self._store.apply(owed)
+            except StoreError:
+                self._owed.extend(owed)
                 return
+            for settlement, (_, alerts) in zip(owed, results, strict=True):
+                self.queues.wake(queues_of(settlement.reservation))
+                self._announce(alerts)
 
-    def after_fork(self) -> None:
-        self._owed: deque[tuple[Reservation, int, int]] = deque(maxlen=_MAX_OWED_SETTLEMENTS)
-        self._admitted_locally: set[str] = set()
+    @cached_property
+    def _local_leases(self) -> SlotLeases:
+        return SlotLeases(self._local_store(), self._clock)
 
-    def _admit_to(self, store: Store, reservation: Reservation) -> Refusal | None:
-        denial, alerts = store.admit(reservation)
-        if store is self._store:
-            self._failure = None
-        self._announce(alerts)
-        return _refusal(denial, reservation) if denial else None
+    def _finish(self, pending: _Pending) -> None:
+        if not pending.done:
+            with self._committing:
+                while not pending.done and self._pending:
+                    self._commit()
+        # Outside the lock, since an observer may make a call of its own.
+        if pending.alerts:
+            self._announce(pending.alerts)
 
-    def _settle(self, reservation: Reservation, nanos: int, tokens: int) -> bool:
+    def _commit(self) -> None:
+        batch = _take(self._pending, _STEPS_A_COMMIT)
         try:
-            self._announce(self._store.settle(reservation, nanos, tokens))
-        except StoreError as error:
-            self._note_failure(error)
-            return False
-        return True
+            if self._failure is not None and self._clock.monotonic() < self._retry_at:
+                self._fail(batch, StoreError(self._failure))
+                return
+            with waiting_at_most(0):
+                self._apply(batch if self._durable else self._without_unsafe_budgets(batch))
+        except StoreBusyError as busy:
+            # The steps behind these would each meet the same lock in turn.
+            self._fail([*batch, *_take(self._pending, len(self._pending))], busy)
+        except BaseException as error:
+            # The store may have taken the reservations although its reply was lost.
+            self._owed.extend([Settlement(p.step, 0, 0) for p in batch if isinstance(p.step, Reservation)])
+            self._fail(batch, StoreError(str(error)))
+            if not isinstance(error, StoreError):
+                raise
+            if self._failure is None:
+                log.error("Paid calls under a budget are refused until the store is back: %s", error)
+            self._failure, self._retry_at = str(error), self._clock.monotonic() + STORE_COOLDOWN_SECONDS
 
-    def _store_may_answer(self) -> bool:
-        return self._failure is None or self._clock.monotonic() >= self._retry_at
+    def _without_unsafe_budgets(self, batch: list[_Pending]) -> list[_Pending]:
+        """A store that could forget a budget refuses budgets alone, and goes on keeping rate limits."""
+        budgeted = [each for each in batch if isinstance(each.step, Reservation) and each.step.caps]
+        try:
+            if budgeted:
+                self._store.require_durable()
+                self._durable = True
+        except ForgetfulStoreError as error:
+            _log_once(str(error))
+            self._fail(budgeted, error)
+        return [each for each in batch if not each.done]
 
-    def _note_failure(self, error: StoreError) -> None:
-        if self._failure is None:
-            log.error("Paid calls under a budget are refused until the store is back: %s", error)
-        self._failure, self._retry_at = str(error), self._clock.monotonic() + STORE_COOLDOWN_SECONDS
+    def _apply(self, batch: list[_Pending]) -> None:
+        self._leases.renew_if_late()
+        results = self._store.apply([each.step for each in batch])
+        self._failure = None
+        for pending, (denial, alerts) in zip(batch, results, strict=True):
+            step = pending.step
+            if isinstance(step, Settlement):
+                self._leases.release(step.reservation)
+                if self.queues:
+                    self.queues.wake(queues_of(step.reservation))
+            elif step.limits and not denial:
+                self._leases.hold(step)
+            pending.verdict, pending.alerts, pending.done = denial, alerts, True
+
+    def _fail(self, batch: list[_Pending], error: StoreError) -> None:
+        for pending in batch:
+            if pending.done:
+                continue
+            if isinstance(pending.step, Settlement):
+                self._leases.release(pending.step.reservation)
+                self._owed.append(pending.step)
+            pending.verdict, pending.done = error, True
 
     def _announce(self, alerts: Sequence[BudgetAlert]) -> None:
         for alert in alerts:
+            day, scope = split_day(alert.scope)
+            whose = "a user" if scope.startswith(USER_PREFIX) else scope
+            log.warning("The %s budget of %s has reached %d%%", day or alert.month, whose, alert.percent)
             spent, cap = to_usd(alert.spent_nanos), to_usd(alert.cap_nanos)
-            log.warning("The %s budget of %s has reached %d%%", alert.month, alert.scope, alert.percent)
-            self._observers.notify(BudgetReached(alert.scope, alert.month, alert.percent, spent, cap))
+            self._observers.notify(BudgetReached(scope, alert.month, alert.percent, spent, cap, day))
 
 
-def _refusal(denial: Denial, reservation: Reservation) -> Refusal:
-    if denial.cause == "budget":
-        cap, worst = (
-            to_usd(reservation.caps[denial.scope] or 0).normalize(),
-            to_usd(reservation.nanos).normalize(),
-        )
-        budget = f"the monthly budget ({denial.scope}, ${cap:f})"
-        reason = f"{budget} has less left than this call could cost (${worst:f})"
-    elif denial.retry_after is None:
-        reason = f"the request alone exceeds the tokens a minute of {denial.scope}"
-    else:
-        reason = f"the rate limit of {denial.scope} is reached"
-    return Refusal(denial.cause, reason, denial.retry_after)
+@lru_cache(8)
+def _log_once(problem: str) -> None:
+    log.error("Paid calls under a budget are refused: %s", problem)
+
+
+def _take(items: deque[T], most: int) -> list[T]:
+    taken: list[T] = []
+    with suppress(IndexError):
+        while len(taken) < most:
+            taken.append(items.popleft())
+    return taken

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from registry.core.ports import Clock
 from registry.core.reply import Usage
@@ -18,6 +19,11 @@ from registry.models.snapshot import Snapshot
 _FEMTOS_A_NANO = 10**6
 _PERIOD_SECONDS = 900
 """Published prices change by date or by time of day, so each is looked up again every quarter hour."""
+_DEARER_TIERS = ("priority", "fast", "ultrafast")
+_UNLISTED_TIER_FACTOR = Decimal(2)
+"""For a dearer tier that the table has no price for. The listed ones mostly cost 1.7 to 2 times as much."""
+_REGIONAL_FACTOR = Decimal("1.1")
+_REGIONAL_ON_VERTEX = re.compile(r"gemini-(?!1|2|embedding)|claude-[a-z]+-(4-[5-9]|[5-9])")
 
 
 class Rates(Struct, frozen=True):
@@ -28,12 +34,17 @@ class Rates(Struct, frozen=True):
     output: int
     cached: int
     cache_write: int
+    hour_cache_write: int
 
     @classmethod
-    def per_million(cls, above: int, *usd: Decimal | None) -> Rates:
-        input_, output, cached, cache_write = (None if each is None else int(each * 10**9) for each in usd)
+    def per_million(cls, above: int, *usd: Decimal | None, factor: Decimal = Decimal(1)) -> Rates:
+        input_, output, cached, write, hour = (
+            None if each is None else int(each * factor * 10**9) for each in usd
+        )
         plain = input_ or 0
-        return cls(above, plain, output or 0, plain if cached is None else cached, cache_write or plain)
+        # With no price of its own, a long-lived write costs twice the input, as Claude's does.
+        hour = hour or max(2 * plain, write or 0)
+        return cls(above, plain, output or 0, plain if cached is None else cached, write or plain, hour)
 
 
 class Price(Struct, frozen=True):
@@ -42,23 +53,36 @@ class Price(Struct, frozen=True):
     tiers: tuple[Rates, ...]
     """Highest threshold first."""
     request_nanos: int = 0
+    by_service_tier: Mapping[str, Price] = {}
+    """For a reply that says which service tier it had."""
 
     def nanos(self, usage: Usage) -> int:
-        for rates in self.tiers:
-            if usage.input_tokens > rates.above:
-                break
+        if usage.service_tier and (billed := self.by_service_tier.get(usage.service_tier)):
+            return billed.nanos(usage)
+        rates = self._rates(usage)
+        hour = min(usage.hour_cache_write_tokens, usage.cache_write_tokens)
         plain = max(usage.input_tokens - usage.cached_tokens - usage.cache_write_tokens, 0)
-        femtos = plain * rates.input + usage.output_tokens * rates.output
-        femtos += usage.cached_tokens * rates.cached + usage.cache_write_tokens * rates.cache_write
+        femtos = plain * rates.input + usage.output_tokens * rates.output + usage.cached_tokens * rates.cached
+        femtos += (usage.cache_write_tokens - hour) * rates.cache_write + hour * rates.hour_cache_write
         return -(-femtos // _FEMTOS_A_NANO) + self.request_nanos
 
     def worst_nanos(self, bound: Usage) -> int:
         """The prompt may be written to a cache, which can cost more than reading it plainly."""
-        written = Usage(bound.input_tokens, bound.output_tokens, cache_write_tokens=bound.input_tokens)
-        return max(self.nanos(bound), self.nanos(written))
+        rates = self._rates(bound)
+        prompt = max(
+            rates.input, rates.cache_write, rates.hour_cache_write if bound.hour_cache_write_tokens else 0
+        )
+        femtos = bound.input_tokens * prompt + bound.output_tokens * rates.output
+        return -(-femtos // _FEMTOS_A_NANO) + self.request_nanos
+
+    def _rates(self, usage: Usage) -> Rates:
+        for rates in self.tiers:
+            if usage.input_tokens > rates.above:
+                break
+        return rates
 
 
-FREE = Price((Rates(0, 0, 0, 0, 0),))
+FREE = Price((Rates(0, 0, 0, 0, 0, 0),))
 
 
 class Prices:
@@ -66,23 +90,39 @@ class Prices:
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
+        self._served_in: dict[str, str] = {}
 
     def of(self, entry: ModelEntry) -> Price | None:
         if price := entry.price:
             return _configured(price.input, price.output, price.cached_input, price.cache_write)
         if entry.free:
             return FREE
-        if entry.runtime is None or (source := entry.runtime.provider.price_source) is None:
+        if (runtime := entry.runtime) is None or (source := runtime.provider.price_source) is None:
             return None
-        return _published(source, entry.name, int(self._clock.now() // _PERIOD_SECONDS))
+        tier, regional = self._served_in.get(entry.id), False
+        if entry.extra_body or runtime.extra_body:
+            extra = {**runtime.extra_body, **entry.extra_body}
+            asked = str([extra.get(key) for key in ("service_tier", "serviceTier", "speed")]).lower()
+            tier = next((each for each in reversed(_DEARER_TIERS) if each in asked), tier)
+            regional = extra.get("inference_geo") not in (None, "global")
+        if runtime.provider.name == "vertex" and (runtime.location or "").lower() != "global":
+            regional = _REGIONAL_ON_VERTEX.search(entry.name) is not None
+        return _published(source, entry.name, int(self._clock.now() // _PERIOD_SECONDS), tier, regional)
+
+    def note_service_tier(self, entry: ModelEntry, tier: str) -> None:
+        """An account can be set to a dearer tier than its requests ask for. Later calls reserve for it."""
+        if tier in _DEARER_TIERS:
+            self._served_in[entry.id] = tier
 
     def require_under_budgets(self, snapshot: Snapshot) -> None:
-        keys = snapshot.settings.gateway.keys.values()
-        binds_all = snapshot.monthly_nanos is not None or any(key.monthly_usd is not None for key in keys)
+        settings = snapshot.settings
+        budgets = filter(None, (settings, settings.per_user, *settings.gateway.keys.values()))
+        binds_all = any(each.monthly_usd is not None or each.daily_usd is not None for each in budgets)
+        top_key = "daily_usd" if settings.monthly_usd is None and settings.daily_usd else "monthly_usd"
         for entry in snapshot.entries.values():
-            under_budget = binds_all or entry.monthly_nanos is not None
+            under_budget = binds_all or entry.monthly_nanos is not None or entry.daily_nanos is not None
             if under_budget and (entry.runtime or entry.bean) and self.of(entry) is None:
-                where = ("models", entry.id) if entry.id in snapshot.settings.models else ("monthly_usd",)
+                where = ("models", entry.id) if entry.id in snapshot.settings.models else (top_key,)
                 raise snapshot.configuration.error(where, f"'{entry.id}' {NEEDS_PRICE}.")
 
 
@@ -94,28 +134,47 @@ NEEDS_PRICE = (
 
 @lru_cache(1024)
 def _configured(*usd: Decimal | None) -> Price:
-    rates = Rates.per_million(0, *usd)
+    rates = Rates.per_million(0, *usd, None)
     return FREE if (rates,) == FREE.tiers else Price((rates,))
 
 
 @lru_cache(1024)
-def _published(source: str, name: str, period: int) -> Price | None:
+def _published(
+    source: str, name: str, period: int, expected_tier: str | None, regional: bool
+) -> Price | None:
     import genai_prices
 
     moment = datetime.fromtimestamp(period * _PERIOD_SECONDS, UTC)
     try:
-        found = genai_prices.calc_price(
+        model = genai_prices.calc_price(
             genai_prices.Usage(), name, provider_id=source, genai_request_timestamp=moment
-        ).model_price
+        ).model
     except LookupError:
         return None
-    columns = (found.input_mtok, found.output_mtok, found.cache_read_mtok, found.cache_write_mtok)
+    standard, factor = model.get_prices(moment), _REGIONAL_FACTOR if regional else Decimal(1)
     # A row without token prices is no proof that the model is free.
-    if found.input_mtok is None and not name.endswith(":free"):
+    if standard.input_mtok is None and not name.endswith(":free"):
         return None
+    by_tier = dict.fromkeys(("default", "standard"), _price(standard, factor))
+    for tier in "flex", *_DEARER_TIERS:
+        listed = model.get_prices(moment, {"service_tier": tier, "speed": tier})
+        # Anthropic's priority tier is capacity that is bought beforehand.
+        unlisted = listed == standard and tier != "flex" and (source, tier) != ("anthropic", "priority")
+        by_tier[tier] = _price(listed, factor * _UNLISTED_TIER_FACTOR if unlisted else factor)
+    return structs.replace(by_tier[expected_tier or "default"], by_service_tier=by_tier)
+
+
+def _price(row: Any, factor: Decimal) -> Price:
+    columns = (
+        row.input_mtok,
+        row.output_mtok,
+        row.cache_read_mtok,
+        row.cache_write_mtok,
+        row.cache_write_1h_mtok,
+    )
     starts = {0, *(tier.start for column in columns for tier in getattr(column, "tiers", ()))}
-    tiers = (Rates.per_million(start, *_at(start, columns)) for start in sorted(starts, reverse=True))
-    [per_thousand_requests] = _at(0, [found.requests_kcount])
+    tiers = (Rates.per_million(n, *_at(n, columns), factor=factor) for n in sorted(starts, reverse=True))
+    [per_thousand_requests] = _at(0, [row.requests_kcount])
     return Price(tuple(tiers), int((per_thousand_requests or 0) * 10**6))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
@@ -12,6 +13,7 @@ from registry.cli.figures import counted, dollars, duration
 from registry.cli.outcomes import priced
 from registry.cli.terminal import section, styled, table
 from registry.core.ledger import CallRecord
+from registry.core.money import to_usd
 from registry.usage.report import BudgetStatus, CanaryRow, Saving, UsageReport, UsageRow
 
 _BAR_WIDTH = 20
@@ -26,8 +28,9 @@ def month(report: UsageReport, by: str, rows: list[UsageRow]) -> Iterator[Render
         yield styled((f"That leaves out the cost of {counted(total.unpriced, 'call')} (+?).", "yellow"))
     if total.estimated:
         yield styled((f"The tokens and cost of {counted(total.estimated, 'call')} are estimates.", "yellow"))
-    if report.budgets:
-        yield from section("Budgets", table(("", "", ">", ""), map(_budget, report.budgets)))
+    for title, budgets in ("Budgets", report.budgets), ("Dearest users' budgets", report.user_budgets):
+        if budgets:
+            yield from section(title, table(("", "", ">", ""), map(_budget, budgets)))
     if rows:
         count = ">Attempts" if by == "model" else ">Calls"
         headings = (by.title(), count, ">Failed", ">Tokens in", ">Tokens out", ">Cost")
@@ -38,6 +41,8 @@ def month(report: UsageReport, by: str, rows: list[UsageRow]) -> Iterator[Render
     if report.fallbacks:
         causes = ((each.cause, counted(each.calls, "call"), f"{each.rate:.1%}") for each in report.fallbacks)
         yield from section(f"Fallbacks: {report.fallback_rate:.1%} of calls", table(("", ">", ">"), causes))
+    if features := list(_features(report)):
+        yield from section("Caches, escalation, hedges and identifiers", table(("", ""), features))
     if latency := report.latency:
         times = map(duration, (latency.p50_ms, latency.p95_ms, latency.p99_ms))
         yield from section("Latency", "median {}, 95th percentile {}, 99th {}".format(*times))
@@ -65,6 +70,32 @@ def call(record: CallRecord) -> list[RenderableType]:
         for n, a in enumerate(record.attempts, 1)
     ]
     return section(f"Request {record.request_id} ({record.operation})", table(("", ""), rows))
+
+
+def _features(report: UsageReport) -> Iterator[tuple[str, str]]:
+    total, counts = report.total, Counter(report.counts)
+
+    def share(name: str) -> str:
+        return f"{counts[name]:,} ({counts[name] / total.calls:.1%} of calls)"
+
+    if total.cached_tokens or total.cache_write_tokens:
+        read = f"{total.cached_tokens:,} tokens read ({total.cached_tokens / max(total.input_tokens, 1):.1%})"
+        yield "Providers' prompt caches", f"{read}, {total.cache_write_tokens:,} written"
+    if counts["cache_hits"]:
+        yield "Cache hits", f"{share('cache_hits')}, saving {dollars(to_usd(counts['cache_saved_nanos']))}"
+    if counts["escalations"] or counts["escalations_refused"]:
+        refused = counts["escalations_refused"]
+        yield (
+            "Escalations",
+            share("escalations") + (f"; {refused:,} more could not be made" if refused else ""),
+        )
+    if counts["hedges"]:
+        yield "Hedges", f"{share('hedges')}, of which {counts['hedge_wins']:,} answered first"
+    found = [
+        f"{n:,} {name.partition(':')[2]}" for name, n in counts.items() if name.startswith("identifiers:")
+    ]
+    if found:
+        yield "Identifiers found", ", ".join(found)
 
 
 def _row(row: UsageRow) -> tuple[object, ...]:
@@ -95,7 +126,7 @@ def _budget(budget: BudgetStatus) -> tuple[object, ...]:
     bar = styled((full * filled, colour), (empty * (_BAR_WIDTH - filled), "dim"))
     reserved = f", {dollars(budget.reserved)} reserved" if budget.reserved else ""
     return (
-        budget.scope,
+        budget.scope + (", today" if budget.period == "daily" else ""),
         bar,
         f"{int(share * 100)}%",
         f"{dollars(budget.spent)} of {dollars(budget.cap)}{reserved}",

@@ -89,6 +89,8 @@ class MonthTotals(Struct, frozen=True):
     """How many answered calls took each time, to within 1%."""
     answered_chats: Tally
     """The tokens of their successful attempts, and the cost of all their attempts."""
+    cancelled: Mapping[int, int]
+    """How many calls their callers left, by the timeline's slots."""
 
 
 class Ledger(Protocol):
@@ -100,11 +102,14 @@ class Ledger(Protocol):
     def find_calls(self, request_id: str, limit: int) -> list[CallRecord]:
         """The last `limit` written under this ID, latest start first."""
 
-    def recent_calls(self, limit: int) -> list[CallRecord]:
-        """The last `limit` written, latest start first."""
+    def recent_calls(self, limit: int, caller: str | None = None) -> list[CallRecord]:
+        """The last `limit` written, or the last of one caller; latest start first."""
 
     def timeline(self, start: int, end: int) -> Mapping[int, Tally]:
         """The slots that begin from `start` up to `end` and hold a call, by their beginning."""
+
+    def cancellations(self, start: int, end: int) -> Mapping[int, int]:
+        """How many calls were cancelled in each of those slots."""
 
     def month_totals(self, start: int, end: int) -> MonthTotals:
         """`start` and `end` are where a calendar month begins and ends, in any time zone."""

@@ -3,6 +3,8 @@
 from msgspec import Struct
 
 TOTAL_SCOPE = "total"
+USER_PREFIX, DAY_PREFIX = "user:", "day:"
+_DAY_LENGTH = len("day:2026-12-31:")
 
 
 def model_scope(model_id: str) -> str:
@@ -10,11 +12,32 @@ def model_scope(model_id: str) -> str:
 
 
 def allowance_scope(name: str) -> str:
-    return f"key:{name}"
+    return f"key:{_storable(name)}"
+
+
+def user_scope(user_id: object) -> str:
+    return f"{USER_PREFIX}{_storable(str(user_id))}"
+
+
+def day_scope(day: str, scope: str) -> str:
+    """One day's part of a scope. It is kept with its month, so that one step reserves in both."""
+    return f"{DAY_PREFIX}{day}:{scope}"
+
+
+def split_day(scope: str) -> tuple[str | None, str]:
+    """The reverse of `day_scope`; the day is `None` for a month's scope."""
+    if scope.startswith(DAY_PREFIX):
+        return scope[len(DAY_PREFIX) : _DAY_LENGTH - 1], scope[_DAY_LENGTH:]
+    return None, scope
+
+
+def _storable(name: str) -> str:
+    """A lone surrogate in one caller's name must not fail the store for everyone."""
+    return name if name.isascii() else name.encode(errors="backslashreplace").decode()
 
 
 class RateLimit(Struct, frozen=True):
-    """Limits over any 60 seconds, for the runtime or model that `scope` names."""
+    """Limits over any 60 seconds, for the runtime, model or caller that `scope` names."""
 
     scope: str
     requests_per_minute: int | None = None

@@ -17,10 +17,14 @@ def to_usd(nanos: int) -> Decimal:
 
 def month_of(timestamp: float, zone: tzinfo) -> str:
     """The calendar month that a budget counts in, as `2026-12`."""
-    return _month_of_minute(timestamp // 60, zone)
+    return day_of(timestamp, zone)[:7]
+
+
+def day_of(timestamp: float, zone: tzinfo) -> str:
+    """As `2026-12-31`."""
+    return _day_of_minute(timestamp // 60, zone)
 
 
 @lru_cache(8)
-def _month_of_minute(minute: float, zone: tzinfo) -> str:
-    moment = datetime.fromtimestamp(minute * 60, zone)
-    return f"{moment.year}-{moment.month:02}"
+def _day_of_minute(minute: float, zone: tzinfo) -> str:
+    return datetime.fromtimestamp(minute * 60, zone).date().isoformat()

@@ -30,3 +30,5 @@ class Refusal(Struct, frozen=True, gc=False):
     """Seconds until it may lift; 0 where that depends on calls in flight."""
     by_server: bool = False
     """The wait is a server's Retry-After, and not a limit of our own."""
+    queue: str | None = None
+    """Where the call can wait for the budget or rate limit that refused."""

@@ -7,15 +7,16 @@ from collections.abc import Iterable
 import msgspec
 from msgspec import Struct
 
+from registry.core.media_tokens import MOST_IMAGE_TOKENS, most_image_tokens, most_pdf_tokens
+from registry.core.messages import Document
 from registry.core.reply import Completion
 from registry.core.request import ChatRequest
 
 _FRAME_TOKENS = 64
 _MESSAGE_FRAME_TOKENS = 8
 _TOOL_PREAMBLE_TOKENS = 1000
-_MOST_IMAGE_TOKENS = 50_000
-"""gpt-4o-mini counts the most: 2,833 tokens and 5,667 for each of up to eight tiles."""
 _USUAL_IMAGE_TOKENS = 1000
+_USUAL_PDF_TOKENS = 5000
 
 
 class Size(Struct, frozen=True):
@@ -24,15 +25,28 @@ class Size(Struct, frozen=True):
     utf8_bytes: int
     overhead_tokens: int = 0
     images: int = 0
+    pdfs: tuple[Document, ...] = ()
 
     @property
     def at_most(self) -> int:
+        """For any model."""
+        return self._at_most(MOST_IMAGE_TOKENS, None)
+
+    def at_most_for(self, model_name: str, context_window: int | None) -> int:
+        return self._at_most(most_image_tokens(model_name) if self.images or self.pdfs else 0, context_window)
+
+    def _at_most(self, image_tokens: int, context_window: int | None) -> int:
         """No token is shorter than a byte."""
-        return self.utf8_bytes + self.overhead_tokens + self.images * _MOST_IMAGE_TOKENS
+        tokens = self.utf8_bytes + self.overhead_tokens + self.images * image_tokens
+        if self.pdfs:
+            in_pdfs = sum([most_pdf_tokens(pdf.data, image_tokens, context_window) for pdf in self.pdfs])
+            tokens += min(in_pdfs, context_window or in_pdfs)
+        return tokens
 
     @property
     def about(self) -> int:
-        return -(-self.utf8_bytes // 4) + self.images * _USUAL_IMAGE_TOKENS
+        media = self.images * _USUAL_IMAGE_TOKENS + len(self.pdfs) * _USUAL_PDF_TOKENS
+        return -(-self.utf8_bytes // 4) + media
 
     @property
     def at_least(self) -> int:
@@ -52,7 +66,21 @@ def request_size(request: ChatRequest) -> Size:
     if extras or request.tools or request.output:
         size += len(msgspec.json.encode((extras, request.tools, request.output)))
         overhead += _TOOL_PREAMBLE_TOKENS
-    return Size(size, overhead, sum([len(message.images) for message in messages]))
+    if not (mixed := [message for message in messages if not isinstance(message.content, str)]):
+        return Size(size, overhead)
+    documents = [document for message in mixed for document in message.documents]
+    size += sum([len(each.data) * 3 // 4 for each in documents if not _is_pdf(each)])
+    overhead += sum([_FRAME_TOKENS + utf8_length([each.name]) for each in documents])
+    return Size(size, overhead, sum([len(each.images) for each in mixed]), tuple(filter(_is_pdf, documents)))
+
+
+def has_pdf(request: ChatRequest) -> bool:
+    mixed = [message for message in request.messages if not isinstance(message.content, str)]
+    return bool(mixed) and any(_is_pdf(each) for message in mixed for each in message.documents)
+
+
+def _is_pdf(document: Document) -> bool:
+    return not document.media_type.startswith("text/")
 
 
 def answer_size(completion: Completion) -> Size:

@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+from msgspec import structs
+
 from registry.budget.prices import FREE
 from registry.core.ports import Deadline, Driver
-from registry.core.reply import NO_USAGE, Attempt
+from registry.core.reply import NO_USAGE, Attempt, Usage
 from registry.execution.job import AttemptTimer, Work
 from registry.execution.services import Services
+from registry.selection.demand import ChatDemand
 from registry.selection.guards import AttemptReservation, Outcome
+
+_TOKENS_AFTER_CLOSING = 300
+"""What a model may write before it notices that its stream was closed."""
+_FAST_TOKENS_A_SECOND = 200
+"""For what a slow reader had not yet taken from the connection."""
 
 
 class RunningAttempt:
@@ -33,7 +41,7 @@ class RunningAttempt:
         try:
             self.exchange = work.exchange(reservation.route, reservation.under_budget)
         except BaseException:
-            services.guards.release(reservation, driver, False, 0, 0)
+            services.guards.release(reservation, driver)
             raise
         services.monitor.check_if_due(reservation.route, reservation.plan.snapshot.settings)
         self._started = services.clock.monotonic()
@@ -42,20 +50,23 @@ class RunningAttempt:
         exchange, reservation = self.exchange, self.reservation
         price, entry = reservation.price, reservation.candidate.entry
         exchange.close()
-        reserved = reservation.stored.nanos if reservation.stored and reservation.under_budget else None
-        usage = exchange.usage(generous=reserved is not None) if exchange.billable else NO_USAGE
+        seconds = self._services.clock.monotonic() - self._started
+        stored = reservation.stored if reservation.under_budget else None
+        usage = exchange.usage(generous=stored is not None) if exchange.billable else NO_USAGE
         nanos: int | None = 0
-        if exchange.billable and price is not FREE:
+        if stored and price and usage.estimated:
+            bound = self._most_used(usage, outcome, seconds)
+            nanos = min(price.worst_nanos(bound), stored.nanos) if bound else stored.nanos
+            usage = structs.replace(
+                usage, input_tokens=min(usage.input_tokens, reservation.worst.input_tokens)
+            )
+        elif exchange.billable and price is not FREE:
             nanos = price.nanos(usage) if price else None
-        if reserved is not None and usage.estimated:
-            # A model may go on after we stop listening, so only a whole answer costs less than was reserved.
-            nanos = min(nanos or 0, reserved) if exchange.whole else reserved
-        tokens = usage.input_tokens + usage.output_tokens
-        self._services.guards.release(reservation, self._driver, outcome, nanos or 0, tokens)
+        self._services.guards.release(reservation, self._driver, outcome, nanos or 0, usage)
         return Attempt(
             entry.id,
             entry.runtime_id,
-            (self._services.clock.monotonic() - self._started) * 1000,
+            seconds * 1000,
             kind,
             error,
             entry.descriptor.provider or "",
@@ -65,3 +76,16 @@ class RunningAttempt:
             nanos,
             exchange.adjustments,
         )
+
+    def _most_used(self, estimate: Usage, outcome: Outcome, seconds: float) -> Usage | None:
+        """The most that the provider can bill without having said so; `None` for the whole reservation."""
+        worst, work = self.reservation.worst, self.work
+        prompt, answer = min(estimate.input_tokens, worst.input_tokens), estimate.output_tokens
+        if not self.exchange.whole:
+            # A model may go on after a fault, or think unseen. Only a stream that we closed stops.
+            if outcome is not False or not isinstance(work, ChatDemand):
+                return None
+            if not work.shows_all_it_writes(self.reservation.route):
+                return None
+            answer = max(answer, int(seconds * _FAST_TOKENS_A_SECOND)) + _TOKENS_AFTER_CLOSING
+        return structs.replace(worst, input_tokens=prompt, output_tokens=answer)

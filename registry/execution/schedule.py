@@ -8,8 +8,9 @@ from math import inf
 
 from msgspec import Struct
 
+from registry.budget.queues import Waiter
 from registry.core.errors import ProviderError
-from registry.core.ports import Clock
+from registry.core.ports import Clock, Driver
 from registry.core.refusal import Refusal
 from registry.selection.plan import Candidate, Plan
 
@@ -17,6 +18,7 @@ SPARE_RETRIES = 2
 LONGEST_RETRY_AFTER = 30.0
 """The longest that a server may keep a call waiting, unless the call has a deadline of its own."""
 _BACKOFF_SECONDS = 0.25
+_A_MOMENT = 1e-6
 _TRANSIENT = ("connection", "server", "rate_limit")
 _OF_ONE_SERVER = (*_TRANSIENT, "timeout", "model_not_found")
 _OUTAGES = {"connection", "server", "timeout", "model_not_found", "quota"}
@@ -43,6 +45,7 @@ class Setback(Struct):
     pool_size: int = 1
     mendable: bool = False
     count: int = 0
+    polls: int = 0
     ready_at: float = inf
     """When another turn could work; never, if waiting cannot help."""
 
@@ -55,6 +58,8 @@ class RetrySchedule:
         self._clock = clock
         self._call_ends_at = call_ends_at
         self._failures = 0
+        self._waiting: dict[Candidate, Setback] = {}
+        self.waiter = Waiter(call_ends_at)
         self.setbacks: dict[Candidate, Setback] = {}
 
     def turns(self) -> Iterator[NextAttempt]:
@@ -72,14 +77,51 @@ class RetrySchedule:
         if all(setback.error.error_kind in _OUTAGES for setback in self.setbacks.values() if setback.error):
             yield from self._probe()
 
+    async def wait(self, turn: NextAttempt, driver: Driver) -> NextAttempt:
+        """Waits for this turn, or for whichever candidate's queue lets the call through first."""
+        queues, waiter = self.waiter.queues, self.waiter
+        places = {
+            refusal.queue: (refusal, setback.ready_at if refusal.retry_after else 0)
+            for setback in self._waiting.values()
+            if (refusal := setback.refusal) and refusal.queue
+        }
+        if queues is None or not places:
+            self.leave_queues()
+            await driver.sleep(turn.wait)
+            return turn
+        queues.stand(waiter, places)
+        while True:
+            first, woken, signal = queues.look(waiter)
+            now, ready = self._clock.monotonic(), []
+            for candidate, setback in self._waiting.items():
+                queue = setback.refusal.queue if setback.refusal else None
+                if queue in woken:
+                    setback.ready_at = now
+                if queue is None or queue in first:
+                    ready.append((max(setback.ready_at, now), candidate.position))
+            ready_at, position = min([*ready, (waiter.waits_until, turn.candidate.position)])
+            candidate = self._plan.candidates[position]
+            if ready_at <= now:
+                self._waiting = {candidate: self.setbacks[candidate]}
+                return NextAttempt(candidate)
+            refusal = self.setbacks[candidate].refusal
+            is_timed = ready_at < waiter.waits_until and not (refusal and refusal.retry_after == 0)
+            await driver.wait_until_done(
+                signal, self._clock.skip(ready_at - now) if is_timed else ready_at - now
+            )
+
+    def leave_queues(self) -> None:
+        if self.waiter.places and self.waiter.queues is not None:
+            self.waiter.queues.stand(self.waiter, {})
+
     def refused(self, candidate: Candidate, refusal: Refusal) -> None:
         setback = self.setbacks.setdefault(candidate, Setback(refusal.cause, refusal.reason))
         setback.error, setback.refusal, setback.ready_at = None, refusal, inf
         wait = refusal.retry_after
         if wait == 0:
-            # Nobody signals when calls in other processes end, so look again at growing intervals.
-            setback.count += 1
-            wait = min(0.01 * 1.5 ** min(setback.count, 12), 1.0) * random.uniform(0.5, 1)
+            queues = self.waiter.queues
+            wait = _BACKOFF_SECONDS if queues is None else queues.poll_seconds(setback.polls)
+            setback.polls += 1
         elif (
             wait is None or refusal.cause != "rate_limit" or (refusal.by_server and not self._will_wait(wait))
         ):
@@ -140,21 +182,27 @@ class RetrySchedule:
     def _waited_turns(self) -> Iterator[NextAttempt]:
         """Spare retries of transient errors, and waits for a limit to make room."""
         spare, ends_at = SPARE_RETRIES, self._call_ends_at
-        queue_until = ends_at if ends_at < inf else self._clock.monotonic() + self._plan.policy.timeout
-        while spare and (
-            waiting := [
-                (setback.ready_at, candidate.position)
-                for candidate, setback in self.setbacks.items()
-                if setback.ready_at < (queue_until if setback.refusal else ends_at)
-            ]
-        ):
-            ready_at, position = min(waiting)
-            candidate = self._plan.candidates[position]
-            setback = self.setbacks[candidate]
-            yield NextAttempt(candidate, wait=ready_at - self._clock.monotonic())
+        if ends_at == inf:
+            self.waiter.waits_until = self._clock.monotonic() + self._plan.policy.timeout
+        while spare and (waiting := {c: s for c, s in self.setbacks.items() if self._is_worth_waiting(s)}):
+            candidate = min(waiting, key=lambda each: (waiting[each].ready_at, each.position))
+            self._waiting = waiting
+            yield NextAttempt(
+                candidate, wait=max(waiting[candidate].ready_at - self._clock.monotonic(), _A_MOMENT)
+            )
+            if len(self._waiting) == 1:  # `wait` leaves only the candidate whose turn it gave.
+                [candidate] = self._waiting
+            self._waiting, setback = {}, self.setbacks[candidate]
             while setback.error and setback.mendable:
                 yield NextAttempt(candidate)
             spare -= setback.error is not None
+
+    def _is_worth_waiting(self, setback: Setback) -> bool:
+        if (refusal := setback.refusal) is None:
+            return setback.ready_at < self._call_ends_at
+        return (
+            self._clock.monotonic() if refusal.retry_after == 0 else setback.ready_at
+        ) < self.waiter.waits_until
 
     def _will_wait(self, seconds: float) -> bool:
         return self._call_ends_at < inf or seconds <= LONGEST_RETRY_AFTER

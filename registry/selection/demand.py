@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+import re
 from typing import Protocol
 
 from msgspec import structs
 
+from registry.core.errors import ProviderError
+from registry.core.messages import CacheMarker
 from registry.core.refusal import Refusal
 from registry.core.reply import Usage
 from registry.core.request import ChatRequest
 from registry.core.tokens import request_size
 from registry.health.routes import Route
+from registry.selection.answer_limit import FIRST_TRY_TOKENS, LONGEST_ANSWER_TOKENS, AnswerLimit
 from registry.selection.plan import Candidate
 
-BUDGETED_MAX_TOKENS = 4096
-"""Sent under a budget where nobody set `max_tokens`: an unbounded answer has no worst case to reserve."""
-_LONGEST_REASONING = 131_072
+__all__ = ["SHORTEST_ANSWER_TOKENS", "AnswerLimit", "ChatDemand", "Demand"]
+
+SHORTEST_ANSWER_TOKENS = 256
+"""A budget that cannot pay for this many refuses the call, unless the caller asks for fewer."""
 _USUAL_ANSWER_TOKENS = 256
+_THINKING_MODELS = re.compile(
+    r"\bo\d|gpt-([5-9]|oss)|gemini-(?!1|2\.0)|grok-(?!2)|claude-[a-z]+-[5-9]|think|reason|\br1\b|qwq|qwen-?3|magistral"
+)
 
 
 class Demand(Protocol):
@@ -38,6 +46,12 @@ class ChatDemand:
     outlasts_timeout = False
     own_limit = False
     """Set by `bounded` where the token limit is ours, and not the user's or the model's."""
+    own_tokens = 0
+    """The longest answer that the reservation covers, where we chose it."""
+    affordable_tokens = LONGEST_ANSWER_TOKENS * 100
+    """Lowered by the guard to what the budget can pay for."""
+    limit = AnswerLimit()
+    _could_be_higher = False
     too_small = 0
     """The largest context window that has refused this request."""
 
@@ -58,19 +72,35 @@ class ChatDemand:
         return None
 
     def forecast(self, route: Route, under_budget: bool) -> tuple[Usage, int]:
-        request, _ = self.bounded(route, under_budget)
-        size, answer = request_size(request), request.options.max_tokens or _USUAL_ANSWER_TOKENS
-        uncapped = 0
+        request, can = self.request, route.target.capabilities
+        size, wanted = request_size(request), request.options.max_tokens
+        wanted = wanted and min(wanted, can.max_output_tokens or wanted)
+        expected = size.about + (wanted or _USUAL_ANSWER_TOKENS)
+        if not under_budget:
+            return Usage(), expected
+        answer = wanted or self._choose_limit(route)
         if route.link and not route.link.codec.caps_reasoning(route.target):
-            uncapped = route.target.capabilities.max_output_tokens or _LONGEST_REASONING
-        return Usage(size.at_most, answer + uncapped), size.about + answer
+            answer += can.max_output_tokens or LONGEST_ANSWER_TOKENS
+        prompt = size.at_most_for(route.entry.name, can.context_window)
+        extra = [
+            body for body in (route.entry.extra_body, route.link and route.link.runtime.extra_body) if body
+        ]
+        written = str(extra) if extra else ""
+        prompt += len(written.encode(errors="replace"))
+        if "context_management" in written:  # Compaction reads the prompt and writes a summary first.
+            prompt, answer = 2 * prompt + answer, 2 * answer
+        long_write = "'ttl'" in written or _has_long_cache_marker(request)
+        return Usage(prompt, answer, hour_cache_write_tokens=prompt if long_write else 0), expected
 
     def bounded(self, route: Route, under_budget: bool) -> tuple[ChatRequest, tuple[str, ...]]:
         """The request with a token limit that the model and the budget allow, and what was changed."""
         request = self.request
         wanted, limit = request.options.max_tokens, route.target.capabilities.max_output_tokens
         if wanted is None and under_budget:
-            allowed, why = min(limit or BUDGETED_MAX_TOKENS, BUDGETED_MAX_TOKENS), "to bound the cost"
+            allowed, why = self.own_tokens or self._choose_limit(route), "to bound the cost"
+            longest, stops_there = self.limit.longest(route)
+            if allowed >= longest and stops_there:
+                return request, ()
             self.own_limit = allowed != limit
         elif wanted and limit and wanted > limit:
             allowed, why = limit, "the model's limit"
@@ -78,3 +108,37 @@ class ChatDemand:
             return request, ()
         options = structs.replace(request.options, max_tokens=allowed)
         return structs.replace(request, options=options), (f"set max_tokens to {allowed}, {why}",)
+
+    def next_limit(self, error: ProviderError, route: Route) -> AnswerLimit | None:
+        """Where our own limit caused this error and another could work: what the next attempt needs."""
+        return (
+            self.limit.after(error, route, self.own_tokens, self._could_be_higher) if self.own_limit else None
+        )
+
+    def shows_all_it_writes(self, route: Route) -> bool:
+        """A stream from a model that does no unseen thinking, so its cost follows what was received."""
+        can, options = route.target.capabilities, self.request.options
+        if not (self.outlasts_timeout and route.link) or can.streaming is False:
+            return False
+        if can.reasoning is False:
+            return True
+        asked_to_think = options.reasoning_budget or options.reasoning_effort not in (None, "none")
+        extra = f"{route.entry.extra_body}{route.link.runtime.extra_body}"
+        named = f"{route.entry.name.lower()} {'think' if 'think' in extra or 'reason' in extra else ''}"
+        return not (can.reasoning or asked_to_think or _THINKING_MODELS.search(named))
+
+    def _choose_limit(self, route: Route) -> int:
+        most = self.own_tokens = min(self.limit.longest(route)[0], self.affordable_tokens)
+        if not (self.outlasts_timeout or self.limit.is_long):
+            self.own_tokens = min(most, FIRST_TRY_TOKENS + (self.request.options.reasoning_budget or 0))
+        self._could_be_higher = self.own_tokens < most
+        return self.own_tokens
+
+
+def _has_long_cache_marker(request: ChatRequest) -> bool:
+    return any(
+        isinstance(part, CacheMarker) and part.ttl not in (None, "5m")
+        for message in request.messages
+        if not isinstance(message.content, str)
+        for part in message.content
+    )

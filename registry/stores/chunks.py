@@ -1,7 +1,7 @@
 """Call records as stored: a batch is one MessagePack array of rows.
 
 An index of request IDs would cost a page write for each call. A chunk carries a four-byte fingerprint
-of each ID instead, and a search reads only those.
+of each ID and each caller instead, and a search reads only those.
 """
 
 from __future__ import annotations
@@ -56,6 +56,7 @@ _CALL = (
     "passed_over",
 )
 _SINCE_FORMAT_2 = ("tier", "group", "counts")
+_CALLER = _CALL.index("allowance")
 _FORMAT_1_LENGTH = len(_CALL) + len(_USAGE) + 1
 _call_row = attrgetter(*_CALL, *(f"usage.{name}" for name in _USAGE), *_SINCE_FORMAT_2, "attempts")
 _attempt_row = attrgetter(*_ATTEMPT, *(f"usage.{name}" for name in _USAGE))
@@ -72,22 +73,25 @@ class Chunk(Struct, frozen=True):
 
 def encode(records: Sequence[CallRecord]) -> Chunk:
     rows = [(*row[:-1], [*map(_attempt_row, row[-1])]) for row in map(_call_row, records)]
-    fingerprints = b"".join([fingerprint(record.request_id) for record in records])
+    callers = {record.allowance for record in records if record.allowance is not None}
+    fingerprints = b"".join(map(fingerprint, [*[record.request_id for record in records], *callers]))
     return Chunk(
         len(rows), max([record.started_at for record in records]), fingerprints, msgpack.encode(rows)
     )
 
 
-def decode(calls: bytes, request_id: str | None) -> Iterator[CallRecord]:
-    """All of a chunk's records, or those with this ID, from last to first."""
+def decode(calls: bytes, request_id: str | None = None, caller: str | None = None) -> Iterator[CallRecord]:
+    """All of a chunk's records, or those with this ID or caller, from last to first."""
     try:
-        yield from (_record(row) for row in reversed(msgpack.decode(calls)) if request_id in (None, row[0]))
+        for row in reversed(msgpack.decode(calls)):
+            if request_id in (None, row[0]) and caller in (None, row[_CALLER]):
+                yield _record(row)
     except (MsgspecError, ValueError, TypeError, LookupError) as error:
         raise StoreError("A call record in the state store is damaged.") from error
 
 
-def fingerprint(request_id: str) -> bytes:
-    return crc32(request_id.encode()).to_bytes(4)
+def fingerprint(name: str) -> bytes:
+    return crc32(name.encode()).to_bytes(4)
 
 
 def storable(value: Any) -> Any:

@@ -6,16 +6,40 @@ An `add_spend` or `append_calls` that failed counts once if it is the next of th
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Literal, Protocol
 
 from msgspec import Struct
 
+from registry.core.errors import StoreError
 from registry.core.ledger import Ledger
 from registry.core.limits import RateLimit
 from registry.stores.cache import CacheStore
 
 ALERT_PERCENTS = (80, 100)
+LOCK_WAIT_SECONDS = 5.0
+
+lock_wait: ContextVar[float] = ContextVar("modelreg_lock_wait", default=LOCK_WAIT_SECONDS)
+
+
+@contextmanager
+def waiting_at_most(seconds: float) -> Iterator[None]:
+    """How long each operation inside waits for another process's lock, to within a tenth of a second."""
+    token = lock_wait.set(seconds)
+    try:
+        yield
+    finally:
+        lock_wait.reset(token)
+
+
+class StoreBusyError(StoreError):
+    """Another process held the lock for too long. Nothing was changed."""
+
+
+class ForgetfulStoreError(StoreError):
+    """The store is set up so that a crash would reset every budget."""
 
 
 class Reservation(Struct, frozen=True):
@@ -24,13 +48,23 @@ class Reservation(Struct, frozen=True):
     id: str
     at: float
     expires_at: float
-    """If still unsettled by then, it counts as spent in full and frees its place among concurrent calls."""
+    """If still unsettled by then, it counts as spent in full."""
     month: str
     nanos: int
     caps: Mapping[str, int | None]
-    """Each scope that the cost counts toward, with its monthly cap if it has one."""
+    """Each scope that the cost counts toward, with its cap if it has one."""
     tokens: int
     limits: tuple[RateLimit, ...]
+    least_nanos: int | None = None
+    """The least that the attempt could make do with, where it can ask for a shorter answer."""
+
+
+class Settlement(Struct, frozen=True):
+    """What an attempt used."""
+
+    reservation: Reservation
+    nanos: int
+    tokens: int
 
 
 class Denial(Struct, frozen=True):
@@ -40,6 +74,8 @@ class Denial(Struct, frozen=True):
     scope: str
     retry_after: float | None
     """`None` where waiting cannot help; 0 where it depends on calls in flight, whose end is unknown."""
+    left_nanos: int | None = None
+    """What the budget has not spent, where that is too little for `nanos` but enough for `least_nanos`."""
 
 
 class BudgetAlert(Struct, frozen=True):
@@ -50,6 +86,17 @@ class BudgetAlert(Struct, frozen=True):
     percent: int
     spent_nanos: int
     cap_nanos: int
+
+
+Step = Reservation | Settlement
+StepResult = tuple[Denial | None, Sequence[BudgetAlert]]
+
+
+class BudgetNote(Struct, frozen=True):
+    """A cap as calls last met it. Reports have no other way to know those that are set in code."""
+
+    cap_nanos: int
+    refused_at: float | None = None
 
 
 class Spend(Struct, frozen=True):
@@ -73,25 +120,35 @@ class Store(Ledger, Protocol):
     def cache(self) -> CacheStore: ...
 
     def check(self, reservation: Reservation) -> Denial | None:
-        """What `admit` would decide now. It takes nothing, and gives no alert."""
+        """What `apply` would decide now. It takes nothing, and gives no alert."""
 
-    def admit(self, reservation: Reservation) -> tuple[Denial | None, Sequence[BudgetAlert]]:
-        """Takes the reservation whole, or nothing of it.
+    def apply(self, steps: Sequence[Step]) -> Sequence[StepResult]:
+        """Admits and settles in order, with one commit for all.
 
-        A cap that settled spend alone leaves too small for the reservation alerts at 100%, provided
-        that 80% of it is spent: worst cases are reserved, so spend seldom meets a cap exactly.
+        A reservation is taken whole or not at all. A cap that settled spend alone leaves too small for it
+        alerts at 100%, provided that 80% is spent: worst cases are reserved, so spend seldom meets a cap.
+
+        A settlement replaces the worst case with what was used, also after it has expired. It does
+        nothing for a reservation that was never admitted or is settled already.
         """
 
-    def settle(self, reservation: Reservation, nanos: int, tokens: int) -> Sequence[BudgetAlert]:
-        """Replaces the reservation's worst case with what was used, also after it has expired.
+    def renew(self, held: Sequence[Reservation], now: float) -> None:
+        """Extends the leases on their slots among concurrent calls, unless they are settled."""
 
-        Does nothing for a reservation that was never admitted or is settled already.
-        """
+    def require_durable(self) -> None:
+        """Raises `ForgetfulStoreError`, with the fix, unless budgets are safe here."""
 
     def add_spend(self, month: str, nanos_by_scope: Mapping[str, int]) -> None:
         """Counts what was spent under no cap, so that a cap set later in the month starts right."""
 
-    def spend(self, month: str, now: float) -> Mapping[str, Spend]: ...
+    def spend(self, month: str, now: float, scopes: Sequence[str] = ()) -> Mapping[str, Spend]:
+        """Those of these scopes that have spent or reserved anything."""
+
+    def note_budgets(self, month: str, notes: Mapping[str, BudgetNote]) -> None:
+        """A note without `refused_at` keeps the earlier one's, if its cap is the same."""
+
+    def budget_notes(self, month: str, names: Sequence[str] | None) -> Mapping[str, BudgetNote]:
+        """Those with these names, or else all."""
 
     def share_cooldowns(self, cooldowns: Mapping[str, float], now: float) -> Mapping[str, float]:
         """Publishes when servers' cooldowns end (the later time wins), and returns those not yet over."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
+from contextlib import suppress
 from hashlib import sha256
 from importlib.util import find_spec
 from pathlib import Path
@@ -43,18 +44,53 @@ def open_store(
 
 
 def _default_file(application_name: str | None, config_file: Path | None) -> Path:
+    if application_name:
+        return _state_file(application_name, application_name)
+    if config_file:
+        return _shared(
+            [_state_file(each.stem, _spelling(each)) for each in _spellings(config_file.absolute())]
+        )
+    folder, script = Path.cwd(), _spelling(getattr(sys.modules.get("__main__"), "__file__", None) or "")
+    return _shared(
+        [
+            _state_file(each.name, f"{each}\0{script.replace(str(folder), str(each), 1)}")
+            for each in _spellings(folder)
+        ]
+    )
+
+
+def _state_file(label: str, identity: str) -> Path:
     from platformdirs import user_state_path
 
-    if application_name:
-        label, identity = application_name, application_name
-    elif config_file:
-        label, identity = config_file.stem, _spelling(config_file)
-    else:
-        script = getattr(sys.modules.get("__main__"), "__file__", None) or ""
-        label, identity = Path.cwd().name, f"{Path.cwd()}\0{_spelling(script)}"
     readable = re.sub(r"[^A-Za-z0-9]+", "-", label).strip("-")[:40] or "state"
     digest = sha256(identity.encode(errors="backslashreplace")).hexdigest()[:12]
     return user_state_path("modelreg", appauthor=False) / f"{readable}-{digest}.db"
+
+
+def _spellings(path: Path) -> list[Path]:
+    """The path, and the same through each link that a deployment may swap, such as `current`.
+
+    After `cd current` a process sees `releases/7`. The shell's PWD still has the link, and a service
+    manager sets none, so a link of the usual name is looked for too.
+    """
+    entered = Path(os.environ.get("PWD") or path)
+    found = [path]
+    for link in entered, *entered.parents, *(folder / "current" for folder in path.parents):
+        with suppress(OSError, RuntimeError):
+            if link.is_absolute() and link.is_symlink() and path.is_relative_to(target := link.resolve()):
+                found.append(link / path.relative_to(target))
+    return list(dict.fromkeys(found))
+
+
+def _shared(files: list[Path]) -> Path:
+    """One file under all these names: the first that exists, with the others as links to it."""
+    chosen = next((file.with_name(file.resolve().name) for file in files if file.exists()), files[-1])
+    for other in files:
+        if other != chosen and not other.exists():
+            with suppress(OSError):  # Another process was first, or the system has no links.
+                other.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                other.symlink_to(chosen.name)
+    return chosen
 
 
 def _spelling(path: Path | str) -> str:

@@ -5,64 +5,94 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from datetime import UTC
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from registry.core.errors import StoreError
 from registry.core.ledger import CallRecord, MonthTotals, Tally
+from registry.core.limits import day_scope
+from registry.core.money import day_of
 from registry.stores import chunks, totals
 from registry.stores.rules import MAX_AMOUNT
 
 CHUNK_SIZE = 1000
 PRUNE_SIZE = 8
 """How many chunks past their retention are removed for each one written."""
+_DAY = 86_400
+_DAILY_SPEND_DAYS = 9
+"""Longer than a reservation can be corrected for, in any time zone."""
+_DAILY_SCOPES_A_CALL = 8
+
+
+class Pruning(NamedTuple):
+    """What one write removes: chunks older than `chunks_before`, and daily scopes below `days_before`."""
+
+    chunks_before: float
+    days_before: str
+    most_days: int
 
 
 class ChunkedLedger(ABC):
     """The part of the ledger that is the same on every backend."""
 
     def __init__(self, retention_days: int) -> None:
-        self._retention_seconds = retention_days * 86_400
+        self._retention_seconds = retention_days * _DAY
 
     def append_calls(self, records: Sequence[CallRecord]) -> None:
         for start in range(0, len(records), CHUNK_SIZE):
             chunk, rows = _prepare(records[start : start + CHUNK_SIZE])
-            self._append(chunk, rows, chunk.latest - self._retention_seconds)
+            self._append(chunk, rows, self._pruning(chunk))
 
     def find_calls(self, request_id: str, limit: int) -> list[CallRecord]:
-        return self._last_calls(chunks.storable(request_id), limit)
+        request_id = chunks.storable(request_id)
+        stored = self._chunks_with(chunks.fingerprint(request_id))
+        return _last(
+            limit, (record for calls in stored for record in chunks.decode(calls, request_id=request_id))
+        )
 
-    def recent_calls(self, limit: int) -> list[CallRecord]:
-        return self._last_calls(None, limit)
+    def recent_calls(self, limit: int, caller: str | None = None) -> list[CallRecord]:
+        caller = chunks.storable(caller)
+        stored = self._chunks_with(b"" if caller is None else chunks.fingerprint(caller))
+        return _last(limit, (record for calls in stored for record in chunks.decode(calls, caller=caller)))
 
     def timeline(self, start: int, end: int) -> Mapping[int, Tally]:
         slots = self._gather([totals.SLOT], start, end).timeline
         return {slot: tally for slot, tally in slots.items() if start <= slot < end}
 
+    def cancellations(self, start: int, end: int) -> Mapping[int, int]:
+        slots = self._gather([totals.CANCELLED], start, end).cancelled
+        return {slot: calls for slot, calls in slots.items() if start <= slot < end}
+
     def month_totals(self, start: int, end: int) -> MonthTotals:
         self._sum_old_chunks()
         return self._gather(totals.DIMENSIONS, start, end)
+
+    def _pruning(self, chunk: chunks.Chunk) -> Pruning:
+        """Ages count from a call of at least a day ago, so that a clock which jumps ahead removes nothing."""
+        then = self._latest_call_until(chunk.latest - _DAY) or 0
+        day = day_of(max(then - _DAILY_SPEND_DAYS * _DAY, 0), UTC)
+        return Pruning(then - self._retention_seconds, day_scope(day, ""), chunk.size * _DAILY_SCOPES_A_CALL)
 
     def _sum_old_chunks(self) -> None:
         """Format 1 kept no totals by caller or tier. Chunk by chunk, no call waits and a kill is safe."""
         while old := self._next_old_chunk():
             rows: list[totals.TotalRow] = []
             with suppress(StoreError):  # One damaged chunk must not keep every report from being made.
-                rows = totals.roll_up(list(chunks.decode(old[1], None)))
+                rows = totals.roll_up(list(chunks.decode(old[1])))
             self._add_old_totals(old[0], [row for row in rows if row[0] in totals.SINCE_FORMAT_2])
 
     def _gather(self, dimensions: Sequence[str], start: int, end: int) -> MonthTotals:
         periods = totals.periods_between(start, end)
         return totals.gather(self._read_totals(dimensions, periods) if periods else ())
 
-    def _last_calls(self, request_id: str | None, limit: int) -> list[CallRecord]:
-        stored = self._chunks_with(b"" if request_id is None else chunks.fingerprint(request_id))
-        records = (record for calls in stored for record in chunks.decode(calls, request_id))
-        return sorted(islice(records, limit), key=lambda record: record.started_at, reverse=True)
+    @abstractmethod
+    def _append(self, chunk: chunks.Chunk, totals: Sequence[totals.TotalRow], pruning: Pruning) -> None:
+        """In one atomic step, which removes at most `PRUNE_SIZE` chunks."""
 
     @abstractmethod
-    def _append(self, chunk: chunks.Chunk, totals: Sequence[totals.TotalRow], prune_before: float) -> None:
-        """In one atomic step, which also removes up to `PRUNE_SIZE` chunks older than `prune_before`."""
+    def _latest_call_until(self, moment: float) -> float | None:
+        """The time of the newest chunk that is no later than this."""
 
     @abstractmethod
     def _next_old_chunk(self) -> tuple[int, bytes] | None:
@@ -79,6 +109,10 @@ class ChunkedLedger(ABC):
     @abstractmethod
     def _read_totals(self, dimensions: Sequence[str], periods: Sequence[int]) -> Iterable[Sequence[Any]]:
         """Rows of a dimension, a name and counters. `periods` is sorted and has no gap."""
+
+
+def _last(limit: int, records: Iterator[CallRecord]) -> list[CallRecord]:
+    return sorted(islice(records, limit), key=lambda record: record.started_at, reverse=True)
 
 
 def _prepare(records: Sequence[CallRecord]) -> tuple[chunks.Chunk, list[totals.TotalRow]]:

@@ -1,10 +1,14 @@
 """The rules that every backend applies to reservations."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from registry.stores.contract import Spend
 
 WINDOW_SECONDS = 60
+LEASE_SECONDS = 10
+"""A slot among concurrent calls comes free after this long, unless its process renews it."""
+CLOCK_SLACK_SECONDS = 60
+"""What was stored further ahead than this comes from a clock that has since been set back."""
 LATE_SETTLEMENT_SECONDS = 7 * 86_400
 """For this long after its expiry, a reservation can still be corrected."""
 SWEEP_SIZE = 100
@@ -18,11 +22,11 @@ def alert_threshold(cap: int, percent: int) -> int:
 
 
 def with_expired_as_spent(
-    found: dict[str, Spend], holds: Iterable[tuple[int, list[str]]]
+    found: dict[str, Spend], holds: Iterable[tuple[int, Sequence[str]]]
 ) -> dict[str, Spend]:
     """`holds` gives the nanos and the scopes of each reservation that has expired but is not swept yet."""
     for nanos, scopes in holds:
-        for scope in scopes:
-            was = found.get(scope, Spend())
+        for scope in found.keys() & scopes:
+            was = found[scope]
             found[scope] = Spend(was.spent_nanos + nanos, was.reserved_nanos - nanos)
     return {scope: amounts for scope, amounts in found.items() if amounts != Spend()}

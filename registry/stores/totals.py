@@ -17,12 +17,13 @@ TotalRow = tuple[Any, ...]
 """A dimension, a period, a name and then the counters of a `Tally`."""
 
 SLOT, MODEL, USER, CAUSE, LATENCY, CHATS = "slot", "model", "user", "cause", "latency", "chats"
-CALLER, TIER, GROUP, GROUP_LATENCY, COUNT = SINCE_FORMAT_2 = (
+CALLER, TIER, GROUP, GROUP_LATENCY, COUNT, CANCELLED = SINCE_FORMAT_2 = (
     "caller",
     "tier",
     "group",
     "group-latency",
     "count",
+    "cancelled",
 )
 DIMENSIONS = (SLOT, MODEL, USER, CAUSE, LATENCY, CHATS, *SINCE_FORMAT_2)
 
@@ -32,8 +33,7 @@ _BIN_GROWTH = 1.02
 _BINS_PER_LOG = 1 / log(_BIN_GROWTH)
 _SHORTEST_MS = 0.001
 _ONLY_CALLS = (0,) * (len(Tally._fields) - 1)
-_FAILURES = Tally._fields.index("failures")
-_NOT_FAILED = (None, "cancelled")
+_NOT_FAILED = (None, "cancelled", "escalated")
 
 _Counters = tuple[int, ...]
 
@@ -92,7 +92,7 @@ def _roll_up_period(period: int, records: list[CallRecord]) -> list[TotalRow]:
             tiers[record.tier].append(call)
         if record.group:
             canary_groups[group := " ".join((record.tier or "", *record.group))].append(call)
-            if record.error_kind is None:
+            if record.error_kind is None and "cache_hits" not in dict(record.counts):
                 group_bins[f"{_bin_of(record.latency_ms)} {group}"] += 1
         for name, amount in record.counts:
             # In the column of money, which alone stays exact at any size on Redis.
@@ -101,6 +101,7 @@ def _roll_up_period(period: int, records: list[CallRecord]) -> list[TotalRow]:
             chats.append(chat)
     causes = Counter([record.fallback_cause for record in records if record.fallback_cause])
     bins = Counter([_bin_of(record.latency_ms) for record in records if record.error_kind is None])
+    cancelled = Counter([int(r.started_at) // SLOT_SECONDS for r in records if r.error_kind == "cancelled"])
     timeline = {str(number * SLOT_SECONDS): calls for number, calls in slots.items()}
     groups = {SLOT: timeline, CHATS: {"": chats}, MODEL: models, USER: users}
     groups |= {CALLER: callers, TIER: tiers, GROUP: canary_groups, COUNT: counts}
@@ -112,6 +113,7 @@ def _roll_up_period(period: int, records: list[CallRecord]) -> list[TotalRow]:
             if rows
         ),
         *((CAUSE, period, cause, count, *_ONLY_CALLS) for cause, count in causes.items()),
+        *((CANCELLED, period, str(n * SLOT_SECONDS), count, *_ONLY_CALLS) for n, count in cancelled.items()),
         *((LATENCY, period, str(number), count, *_ONLY_CALLS) for number, count in bins.items()),
         *((GROUP_LATENCY, period, name, count, *_ONLY_CALLS) for name, count in group_bins.items()),
     ]
@@ -149,7 +151,7 @@ def _count_eventful_call(
     for attempt, counters in zip(attempts, counted, strict=True):
         models[attempt.model_id].append(counters)
     *_, cost, unpriced, estimated = whole = _add(counted)
-    useful = _add([counters for counters in counted if not counters[_FAILURES]])
+    useful = _add([each for each, a in zip(counted, attempts, strict=True) if a.error_kind is None])
     outcome = 1, int(record.error_kind not in _NOT_FAILED), int(bool(record.fallback_cause))
     price = cost, min(unpriced, 1), min(estimated, 1)
     return outcome + whole[3:7] + price, outcome + useful[3:7] + price
@@ -185,6 +187,7 @@ def gather(rows: Iterable[Sequence[Any]]) -> MonthTotals:
         fallbacks_by_cause={cause: tally.calls for cause, tally in merged[CAUSE].items()},
         latencies_ms={_BIN_GROWTH ** int(number): tally.calls for number, tally in merged[LATENCY].items()},
         answered_chats=merged[CHATS].get("", Tally()),
+        cancelled={int(slot): tally.calls for slot, tally in merged[CANCELLED].items()},
     )
 
 

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_left
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from datetime import datetime, tzinfo
 from itertools import accumulate
 from math import ceil
-
-from msgspec import Struct
 
 from registry.core.errors import InvalidRequestError
 from registry.core.ledger import SLOT_SECONDS, CallRecord, MonthTotals, Tally
 from registry.core.money import month_of, to_usd
 from registry.core.ports import Clock
 from registry.core.reply import Usage
-from registry.stores.contract import Spend, Store
+from registry.stores.contract import Store
+from registry.usage import budgets
 from registry.usage.report import (
     BudgetStatus,
     CanaryRow,
@@ -28,24 +27,16 @@ from registry.usage.report import (
     UsageReport,
     UsageRow,
 )
+from registry.usage.terms import UsageTerms
 
 MAX_RECORDS = 10_000
 MAX_HOURS = 366 * 24
 
 _MONTH = re.compile(r"(2[0-9]{3})-(0?[1-9]|1[0-2])")
 _MAX_BUCKETS = 96
+_USERS_SHOWN = 10
 _PIECE_TOKENS = 20_000
 """Below the sizes from which providers charge more for a long prompt."""
-
-
-class UsageTerms(Struct, frozen=True):
-    """What a report needs from the configuration now in force."""
-
-    zone: tzinfo
-    budgets: Mapping[str, int]
-    """Each scope's monthly cap in nanos."""
-    layer2_cost: Callable[[Usage], int | None]
-    """What layer 2's model charges for one call, in nanos; `None` where that is unknown."""
 
 
 class UsageLedger:
@@ -66,7 +57,8 @@ class UsageLedger:
         month = month_of(start, terms.zone)
         self._flush()
         totals = self._store.month_totals(start, end)
-        spend = self._store.spend(month, now)
+        by_user = _dearest_first(totals.by_user)
+        dearest_users = [row.name for row in by_user[: _USERS_SHOWN + 1] if row.name][:_USERS_SHOWN]
         total = Tally.total(list(totals.timeline.values()))
         causes = sorted(totals.fallbacks_by_cause.items(), key=lambda item: (-item[1], item[0]))
         all_calls = max(total.calls, 1)
@@ -76,28 +68,44 @@ class UsageLedger:
             total=_row(None, total),
             by_model=_dearest_first(totals.by_model),
             by_day=_by_day(totals.timeline, terms.zone),
-            by_user=_dearest_first(totals.by_user),
+            by_user=by_user,
             by_caller=_dearest_first(totals.by_caller),
             by_tier=_dearest_first(totals.by_tier),
             canaries=_canaries(totals),
-            budgets=[_status(scope, cap, spend.get(scope, Spend())) for scope, cap in terms.budgets.items()],
+            budgets=budgets.configured_and_callers(self._store, terms, month, now),
             fallback_rate=total.fallbacks / all_calls,
             fallbacks=[FallbackRate(cause, calls, calls / all_calls) for cause, calls in causes],
             latency=_percentiles(totals.latencies_ms),
             saving=_saving(totals.answered_chats, terms.layer2_cost),
+            user_budgets=budgets.of_users(self._store, terms, month, now, dearest_users),
+            cancelled=sum(totals.cancelled.values()),
+            counts=dict(sorted(totals.counts.items())),
         )
+
+    def budgets(self) -> list[BudgetStatus]:
+        """The budgets that the configuration sets, as they stand now. Much quicker than a report."""
+        terms, now = self._terms(), self._clock.now()
+        self._flush()
+        return budgets.configured(self._store, terms, month_of(now, terms.zone), now)
+
+    def check_store(self) -> None:
+        """Raises `StoreError` if the store can't be reached, or is not safe for the configured budgets."""
+        terms, now = self._terms(), self._clock.now()
+        self._store.spend(month_of(now, terms.zone), now, ())
+        if terms.budgets or terms.per_user:
+            self._store.require_durable()
 
     def find(self, request_id: str) -> list[CallRecord]:
         """The calls made under this ID, newest first, up to `MAX_RECORDS`."""
         self._flush()
         return self._store.find_calls(request_id, MAX_RECORDS)
 
-    def recent(self, limit: int = 50) -> list[CallRecord]:
-        """Newest first."""
+    def recent(self, limit: int = 50, caller: str | None = None) -> list[CallRecord]:
+        """Newest first. `caller` is the name of an allowance or a gateway key."""
         if not 0 <= limit <= MAX_RECORDS:
             raise InvalidRequestError(f"limit must be from 0 to {MAX_RECORDS:,}, not {limit}.")
         self._flush()
-        return self._store.recent_calls(limit)
+        return self._store.recent_calls(limit, caller)
 
     def traffic(self, hours: float = 24) -> list[TrafficBucket]:
         """Up to 96 equal buckets of 5 minutes or more, oldest first. The last is still filling."""
@@ -110,8 +118,14 @@ class UsageLedger:
         buckets: dict[int, list[Tally]] = {moment: [] for moment in range(start, end, width)}
         for slot, tally in self._store.timeline(start, end).items():
             buckets[slot - slot % width].append(tally)
+        cancelled: Counter[int] = Counter()
+        for slot, calls in self._store.cancellations(start, end).items():
+            cancelled[slot - slot % width] += calls
         sums = {moment: Tally.total(tallies) for moment, tallies in buckets.items()}
-        return [TrafficBucket(moment, width, t.calls, t.fallbacks, t.failures) for moment, t in sums.items()]
+        return [
+            TrafficBucket(moment, width, t.calls, t.fallbacks, t.failures, cancelled[moment])
+            for moment, t in sums.items()
+        ]
 
 
 def _bounds(month: str, zone: tzinfo) -> tuple[int, int]:
@@ -136,6 +150,7 @@ def _row(name: str | None, tally: Tally) -> UsageRow:
         cost=to_usd(tally.cost_nanos),
         unpriced=tally.unpriced,
         estimated=tally.estimated,
+        cache_write_tokens=tally.cache_write_tokens,
     )
 
 
@@ -161,10 +176,6 @@ def _by_day(timeline: Mapping[int, Tally], zone: tzinfo) -> list[UsageRow]:
     for slot, tally in timeline.items():
         days[datetime.fromtimestamp(slot, zone).date()].append(tally)
     return [_row(day.isoformat(), Tally.total(days[day])) for day in sorted(days)]
-
-
-def _status(scope: str, cap: int, spend: Spend) -> BudgetStatus:
-    return BudgetStatus(scope, to_usd(cap), to_usd(spend.spent_nanos), to_usd(spend.reserved_nanos))
 
 
 def _percentiles(histogram: Mapping[float, int]) -> Latency | None:

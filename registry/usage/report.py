@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from decimal import Decimal
+from typing import Literal
 
 from msgspec import Struct
 
@@ -26,16 +27,20 @@ class UsageRow(Struct, frozen=True):
     """Calls with an attempt whose price is unknown."""
     estimated: int
     """Calls whose tokens, and so their cost, are estimates."""
+    cache_write_tokens: int = 0
 
 
 class BudgetStatus(Struct, frozen=True):
     """One budget, and how much of it is used."""
 
     scope: str
-    """`total`, `model:ID` or `key:NAME`."""
+    """`total`, `model:ID`, `key:NAME` or `user:ID`."""
     cap: Decimal
     spent: Decimal
     reserved: Decimal
+    period: Literal["monthly", "daily"] = "monthly"
+    refused_at: float | None = None
+    """When it last refused a call in this period, under this cap. Not kept for users' budgets."""
 
 
 class FallbackRate(Struct, frozen=True):
@@ -99,6 +104,12 @@ class UsageReport(Struct, frozen=True):
     """`None` where no call was answered."""
     saving: Saving | None
     """`None` where no chat was answered, or a price on either side is unknown."""
+    user_budgets: list[BudgetStatus] = []
+    """The `per-user` budgets of the month's ten dearest users."""
+    cancelled: int = 0
+    """Calls whose caller left before their end."""
+    counts: dict[str, int] = {}
+    """What features counted, such as `cache_hits`, `escalations` and `hedges`."""
 
 
 class TrafficBucket(Struct, frozen=True):
@@ -110,3 +121,4 @@ class TrafficBucket(Struct, frozen=True):
     calls: int
     fallbacks: int
     failures: int
+    cancelled: int = 0

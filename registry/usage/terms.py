@@ -2,20 +2,43 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
+from datetime import tzinfo
+from typing import Literal
+
+from msgspec import Struct
+
+from registry.budget.caps import cap_nanos
 from registry.budget.prices import Prices
 from registry.core.limits import TOTAL_SCOPE, allowance_scope, model_scope
-from registry.core.money import to_nanos
 from registry.core.reply import Usage
 from registry.models.model_registry import DynamicModelRegistry
-from registry.usage.ledger import UsageTerms
+
+Period = Literal["monthly", "daily"]
+
+
+class UsageTerms(Struct, frozen=True):
+    """What a report needs from the configuration now in force."""
+
+    zone: tzinfo
+    budgets: Mapping[tuple[str, Period], int]
+    """Each scope's caps in nanos."""
+    layer2_cost: Callable[[Usage], int | None]
+    """What layer 2's model charges for one call, in nanos; `None` where that is unknown."""
+    per_user: Mapping[Period, int] = {}
+    keys: frozenset[str] = frozenset()
+    """The scopes of the gateway's keys, with a budget or without."""
 
 
 def current_terms(registry: DynamicModelRegistry, prices: Prices) -> UsageTerms:
     snapshot = registry.snapshot()
-    caps = {TOTAL_SCOPE: snapshot.monthly_nanos}
-    caps |= {model_scope(entry.id): entry.monthly_nanos for entry in snapshot.entries.values()}
-    for name, key in snapshot.settings.gateway.keys.items():
-        caps[allowance_scope(name)] = None if key.monthly_usd is None else to_nanos(key.monthly_usd)
+    settings, per_user = snapshot.settings, snapshot.settings.per_user
+    keys = {
+        allowance_scope(name): _caps(cap_nanos(key.monthly_usd), cap_nanos(key.daily_usd))
+        for name, key in settings.gateway.keys.items()
+    }
+    scopes = {TOTAL_SCOPE: _caps(snapshot.monthly_nanos, cap_nanos(settings.daily_usd))}
+    scopes |= {model_scope(e.id): _caps(e.monthly_nanos, e.daily_nanos) for e in snapshot.entries.values()}
     strong = snapshot.tiers[2].chain if 2 in snapshot.tiers else ()
     price = prices.of(snapshot.entries[strong[0]]) if strong else None
 
@@ -23,5 +46,14 @@ def current_terms(registry: DynamicModelRegistry, prices: Prices) -> UsageTerms:
         return price.nanos(usage) if price else None
 
     return UsageTerms(
-        snapshot.zone, {scope: cap for scope, cap in caps.items() if cap is not None}, layer2_cost
+        snapshot.zone,
+        {(scope, period): cap for scope, caps in (scopes | keys).items() for period, cap in caps.items()},
+        layer2_cost,
+        _caps(cap_nanos(per_user.monthly_usd), cap_nanos(per_user.daily_usd)) if per_user else {},
+        frozenset(keys),
     )
+
+
+def _caps(monthly: int | None, daily: int | None) -> dict[Period, int]:
+    stated: dict[Period, int | None] = {"monthly": monthly, "daily": daily}
+    return {period: cap for period, cap in stated.items() if cap is not None}

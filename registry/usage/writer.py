@@ -5,15 +5,19 @@ from __future__ import annotations
 import logging
 import threading
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 
+from registry.budget.caps import Charge
 from registry.budget.meter import Meter
 from registry.core.errors import StoreError
 from registry.core.forking import reset_after_fork
 from registry.core.ledger import CallRecord
+from registry.core.limits import USER_PREFIX, allowance_scope, split_day
 from registry.health.board import HealthBoard
-from registry.stores.contract import Store
+from registry.stores.contract import BudgetNote, Reservation, Store, waiting_at_most
+from registry.usage.budgets import note_name
+from registry.usage.workers import may_end_abruptly
 
 log = logging.getLogger("modelreg")
 
@@ -22,6 +26,7 @@ MAX_WAITING_RECORDS = 200_000
 """While the store is down. Past it the oldest records are dropped; spend never is."""
 _BATCH = 1000
 """What a store writes in one atomic step."""
+_LOCK_WAIT_IN_A_CALL = 1.0
 
 
 class UsageWriter:
@@ -37,19 +42,33 @@ class UsageWriter:
 
     def record(self, record: CallRecord) -> None:
         self._records.append(record)
+        if may_end_abruptly() and not self._failing:
+            self._write_now()
         if not self._running:
             self._start()
 
-    def count_spend(self, month: str, scopes: Iterable[str], nanos: int) -> None:
-        self._charges.append((month, scopes, nanos))
+    def count_spend(self, charge: Charge, nanos: int) -> None:
+        self._charges.append((charge, nanos))
+
+    def note_callers_caps(self, reservation: Reservation) -> None:
+        for scope, cap in reservation.caps.items():
+            if split_day(scope)[1].startswith(allowance_scope("")):
+                self._notes.append((reservation.month, scope, BudgetNote(cap or 0)))
+
+    def note_refusal(self, reservation: Reservation, scope: str) -> None:
+        if not split_day(scope)[1].startswith(USER_PREFIX):
+            self._notes.append(
+                (reservation.month, scope, BudgetNote(reservation.caps[scope] or 0, reservation.at))
+            )
 
     def flush(self) -> None:
         """Writes all that waits. What the store does not take is kept for the next time."""
         with self._flushing:
             try:
+                self._meter.settle_owed()
                 self._write_all()
                 self._health.exchange_cooldowns(self._store.share_cooldowns)
-                self._meter.settle_owed()
+                self._health.outcomes.share(self._store)
                 self._failing = self._meter.owes
             except StoreError as error:
                 if self._failed_write and not self._failing:
@@ -59,12 +78,25 @@ class UsageWriter:
     def after_fork(self) -> None:
         """What waits at a fork is the parent's to write."""
         self._records: deque[CallRecord] = deque(maxlen=MAX_WAITING_RECORDS)
-        self._charges: deque[tuple[str, Iterable[str], int]] = deque()
+        self._charges: deque[tuple[Charge, int]] = deque()
+        self._notes: deque[tuple[str, str, BudgetNote]] = deque(maxlen=MAX_WAITING_RECORDS)
         self._unwritten: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._failed_write: Callable[[], None] | None = None
         self._flushing = threading.RLock()
         self._starting = threading.RLock()
         self._running = False
+
+    def _write_now(self) -> None:
+        """A failure leaves the rest to the thread, and calls don't wait again until that has succeeded."""
+        if self._flushing.acquire(timeout=_LOCK_WAIT_IN_A_CALL):
+            try:
+                with waiting_at_most(_LOCK_WAIT_IN_A_CALL):
+                    self._meter.settle_owed()
+                    self._write_all()
+            except StoreError:
+                self._failing = True
+            finally:
+                self._flushing.release()
 
     def _start(self) -> None:
         with self._starting:
@@ -90,10 +122,13 @@ class UsageWriter:
             self._start()
 
     def _write_all(self) -> None:
+        charges: Counter[Charge] = Counter()
         for _ in range(len(self._charges)):
-            month, scopes, nanos = self._charges.popleft()
-            totals = self._unwritten[month]
-            for scope in scopes:
+            charge, nanos = self._charges.popleft()
+            charges[charge] += nanos
+        for charge, nanos in charges.items():
+            totals = self._unwritten[charge.day[:7]]
+            for scope in charge.other_scopes():
                 totals[scope] += nanos
         if self._failed_write:
             self._write(self._failed_write)
@@ -102,7 +137,19 @@ class UsageWriter:
         waiting = len(self._records)
         for start in range(0, waiting, _BATCH):
             batch = [self._records.popleft() for _ in range(min(_BATCH, waiting - start))]
+            self._health.outcomes.note(batch)
             self._write(partial(self._store.append_calls, batch))
+        self._write_notes()
+
+    def _write_notes(self) -> None:
+        months: defaultdict[str, dict[str, BudgetNote]] = defaultdict(dict)
+        for _ in range(len(self._notes)):
+            month, scope, note = self._notes.popleft()
+            earlier = months[month].get(name := note_name(scope))
+            if note.refused_at or not earlier or earlier.cap_nanos != note.cap_nanos:
+                months[month][name] = note
+        for month, notes in months.items():
+            self._write(partial(self._store.note_budgets, month, notes))
 
     def _write(self, write: Callable[[], None]) -> None:
         """A write that failed may have landed, so it is repeated just as it was, which the store can tell."""

@@ -76,14 +76,6 @@ def test_an_allowances_budget_binds_that_caller_alone(connect, serve):
     assert client.chat("hi").cost == Decimal("0.05")
 
 
-def test_an_unbounded_answer_is_bounded_under_a_budget(connect, serve):
-    server = serve()
-    reply = connect(chain(server, models={"a": {"price": PAID["price"]}}, **{"monthly-usd": 99})).chat("hi")
-    assert (
-        server.requests[0].body["max_tokens"] == 4096 and "bound the cost" in reply.attempts[0].adjustments[0]
-    )
-
-
 @pytest.mark.parametrize(
     ("act", "usd", "estimated"),
     [

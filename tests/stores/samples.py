@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from registry.core.ledger import CallRecord
 from registry.core.reply import Attempt, Usage
-from registry.stores.contract import Reservation, Spend
+from registry.stores.contract import Reservation, Settlement, Spend
 
 
 def moment(text):
@@ -16,6 +16,7 @@ def moment(text):
 
 MONTH = "2026-06"
 NOW = moment("2026-06-15T12:00Z")
+SCOPES = ["total", "model:a", "model:0", "model:1", "key:a"]
 DAY = 86_400
 USAGE = Usage(100, 20)
 
@@ -26,18 +27,26 @@ def reservation(nanos=0, cap=None, *limits, at=NOW, lasts=30, tokens=0, **change
     )
 
 
+def admit(store, taken):
+    return store.apply([taken])[0]
+
+
+def settle(store, taken, nanos, tokens):
+    return store.apply([Settlement(taken, nanos, tokens)])[0][1]
+
+
 def admitted(store, *args, **kwargs):
     taken = reservation(*args, **kwargs)
-    assert store.admit(taken)[0] is None
+    assert admit(store, taken)[0] is None
     return taken
 
 
 def denial(store, *args, **kwargs):
-    return store.admit(reservation(*args, **kwargs))[0]
+    return admit(store, reservation(*args, **kwargs))[0]
 
 
 def total(store, now=NOW):
-    return store.spend(MONTH, now).get("total", Spend())
+    return store.spend(MONTH, now, SCOPES).get("total", Spend())
 
 
 def attempt(model="small", cost=1000, usage=USAGE, **changes):

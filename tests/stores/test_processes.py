@@ -10,7 +10,7 @@ import pytest
 from registry.core.limits import RateLimit
 from registry.stores.contract import Spend
 from registry.stores.factory import open_store
-from tests.stores.samples import DAY, MONTH, NOW, admitted, call, reservation, total
+from tests.stores.samples import DAY, MONTH, NOW, SCOPES, admit, admitted, call, reservation, settle, total
 
 spawning = multiprocessing.get_context("spawn")
 
@@ -40,14 +40,14 @@ def take_all_there_is(store):
     billed, alerts = 0, []
     while True:
         each = reservation(10, 2100)
-        denied, heard = store.admit(each)
+        denied, heard = admit(store, each)
         alerts += heard
         if denied is None:
             billed += 7
-            alerts += store.settle(each, 7, 0)
+            alerts += settle(store, each, 7, 0)
         elif denied.retry_after is None:
             break
-    requests = sum(store.admit(reservation(0, None, RateLimit("gpu", 50)))[0] is None for _ in range(5))
+    requests = sum(admit(store, reservation(0, None, RateLimit("gpu", 50)))[0] is None for _ in range(5))
     store.append_calls([call()])
     return billed, [alert.percent for alert in alerts], requests, store.write_document("lease", b"", 0)
 
@@ -66,7 +66,7 @@ def test_processes_that_race_for_a_new_store_share_it_exactly(shared_state, open
 def work_for_ever(state, busy):
     store = open_store(state, None, None, 90)
     while True:
-        store.settle(admitted(store, 1000, caps={"total": None, "model:a": None}), 1, 0)
+        settle(store, admitted(store, 1000, caps={"total": None, "model:a": None}), 1, 0)
         store.append_calls([call()] * 10)
         busy.release()
 
@@ -85,7 +85,7 @@ def test_a_killed_process_leaves_each_operation_whole_or_undone(shared_state, op
         for worker in workers:
             worker.kill()
             worker.join()
-    spend = store.spend(MONTH, NOW)
+    spend = store.spend(MONTH, NOW, SCOPES)
     assert spend["total"] == spend["model:a"]
     assert spend["total"].spent_nanos >= 15
     assert spend["total"].reserved_nanos in (0, 1000, 2000, 3000)
@@ -96,7 +96,7 @@ def test_a_killed_process_leaves_each_operation_whole_or_undone(shared_state, op
 
 def spend_one_by_one(store, times):
     for _ in range(times):
-        store.settle(admitted(store, 5), 1, 0)
+        settle(store, admitted(store, 5), 1, 0)
 
 
 def outlive_the_parents_connection(store, started, closed):

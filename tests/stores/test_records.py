@@ -98,10 +98,10 @@ def test_totals_are_exact_beyond_what_a_float_holds(store):
     assert calls_around(store, NOW).cost_nanos == 21 * (10**15 - 1)
 
 
-def test_old_calls_are_pruned_in_steps_and_their_totals_stay(store):
+def test_old_calls_are_pruned_in_steps_but_not_by_a_clock_that_jumped(store):
     for _ in range(PRUNE_SIZE + 2):
         store.append_calls([call(request_id="old")])
-    for days, left in (90, PRUNE_SIZE + 2), (91, 2), (91, 0):
+    for days, left in (365, PRUNE_SIZE + 2), (90, PRUNE_SIZE + 2), (91, PRUNE_SIZE + 2), (92, 2), (92, 0):
         store.append_calls([call(at=NOW + days * DAY)])
         assert len(store.find_calls("old", 100)) == left
     assert calls_around(store, NOW).calls == PRUNE_SIZE + 2

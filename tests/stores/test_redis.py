@@ -11,7 +11,7 @@ import pytest
 
 from registry.core.errors import StoreError
 from registry.stores.contract import Spend
-from tests.stores.samples import MONTH, admitted, denial, reservation, total
+from tests.stores.samples import MONTH, admit, admitted, denial, reservation, settle, total
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def redis_server(redis_server):
 
 
 def spend(store, nanos):
-    store.settle(admitted(store, nanos, 100), nanos, 0)
+    settle(store, admitted(store, nanos, 100), nanos, 0)
 
 
 def test_with_an_append_only_file_a_restart_loses_nothing(opened, redis_server):
@@ -31,7 +31,7 @@ def test_with_an_append_only_file_a_restart_loses_nothing(opened, redis_server):
     in_flight = admitted(store, 50, 100)
     redis_server.restart()
     assert total(opened(redis_server.url)) == Spend(30, 50)
-    store.settle(in_flight, 5, 0)
+    settle(store, in_flight, 5, 0)
     assert total(store) == Spend(35, 0)
 
 
@@ -44,7 +44,7 @@ def test_after_a_restart_without_data_the_spend_is_put_back(opened, redis_server
         admitted(store, 1, 100)
     redis_server.start()
     assert denial(store, 21, 100).retry_after is None
-    store.settle(in_flight, 5, 0)
+    settle(store, in_flight, 5, 0)
     assert total(opened(redis_server.url)) == Spend(80, 0)
 
 
@@ -81,11 +81,11 @@ def test_restarts_under_load_never_let_spend_pass_the_cap(opened, redis_server):
         while True:
             with suppress(StoreError):
                 each = reservation(10, 6000, lasts=0)
-                if store.admit(each)[0]:
+                if admit(store, each)[0]:
                     return
                 billed.append(10)
                 progress.release()
-                store.settle(each, 10, 0)
+                settle(store, each, 10, 0)
 
     with ThreadPoolExecutor(4) as pool:
         callers = [pool.submit(keep_calling) for _ in range(4)]

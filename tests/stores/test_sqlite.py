@@ -12,7 +12,18 @@ from registry.core.errors import StoreError
 from registry.core.ledger import Tally
 from registry.core.limits import RateLimit
 from registry.stores.contract import Denial, Spend, StoredDocument
-from tests.stores.samples import MONTH, NOW, admitted, attempt, call, denial, moment, reservation, total
+from tests.stores.samples import (
+    MONTH,
+    NOW,
+    admitted,
+    attempt,
+    call,
+    denial,
+    moment,
+    reservation,
+    settle,
+    total,
+)
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX file semantics")
 
@@ -32,9 +43,9 @@ def test_a_file_of_the_first_format_opens_whole(opened, path):
     store, limit = opened(path, "clinic"), RateLimit("gpu", 1, 100, 1)
     assert total(store) == Spend(85, 10)
     assert denial(store, 0, None, limit) == Denial("rate_limit", "gpu", 60)
-    assert denial(store, 0, None, RateLimit("gpu", concurrent_calls=1)) == Denial("rate_limit", "gpu", 0)
-    assert store.settle(reservation(10, 100, limit, id="open", tokens=40), 3, 0) == []
-    store.settle(reservation(5, 100, id="expired", at=NOW - 100), 1, 0)
+    assert denial(store, 0, None, RateLimit("gpu", concurrent_calls=1)) is None  # Nobody renews its slots.
+    assert settle(store, reservation(10, 100, limit, id="open", tokens=40), 3, 0) == []
+    settle(store, reservation(5, 100, id="expired", at=NOW - 100), 1, 0)
     assert total(store) == Spend(84, 0)
     assert store.share_cooldowns({}, NOW) == {"http://gpu": NOW + 9}
     assert store.read_document("run") == StoredDocument(1, b"{}")

@@ -14,8 +14,9 @@ import pytest
 
 from registry.core.errors import InvalidRequestError
 from registry.core.reply import Usage
-from registry.usage.ledger import UsageLedger, UsageTerms
+from registry.usage.ledger import UsageLedger
 from registry.usage.report import BudgetStatus, FallbackRate, Saving, UsageRow
+from registry.usage.terms import UsageTerms
 from tests.stores.samples import DAY, MONTH, NOW, admitted, attempt, call, moment
 
 DOLLAR = 10**9
@@ -35,7 +36,7 @@ def ledger_of(store, records, zone=UTC, budgets=None, price=layer2_price):
         store.append_calls(waiting)
         waiting.clear()
 
-    terms = UsageTerms(zone, budgets or {}, price)
+    terms = UsageTerms(zone, {(scope, "monthly"): cap for scope, cap in (budgets or {}).items()}, price)
     return UsageLedger(store, SimpleNamespace(now=lambda: NOW), flush, lambda: terms)
 
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from importlib.resources import files
 from typing import Any
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 from msgspec import msgpack
-from redis import Redis, RedisError
+from redis import ReadOnlyError, Redis, RedisError, ResponseError
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
@@ -42,8 +44,30 @@ class RedisScripts:
         return self._address
 
     def run(self, script: str, operation: str, arguments: dict[str, Any], *binary: bytes) -> Any:
+        words: list[str | bytes] = [operation, msgpack.encode(arguments), *binary]
+        return self._ask(lambda: self._scripts[script]([self._prefix], words))
+
+    def info(self) -> dict[str, Any] | None:
+        """What the server says of itself; `None` where it keeps that from this user."""
+
+        def ask() -> Any:
+            with suppress(ResponseError):
+                return self._client.info()
+
+        found: dict[str, Any] | None = self._ask(ask)
+        return found
+
+    def _ask(self, command: Callable[[], Any]) -> Any:
         try:
-            return self._scripts[script]([self._prefix], [operation, msgpack.encode(arguments), *binary])
+            try:
+                return command()
+            except ResponseError as error:
+                if not isinstance(error, ReadOnlyError) and "READONLY" not in str(error):
+                    raise
+            # After a failover the old primary keeps its connections, and its name leads to the new one.
+            # The script stopped at its first write, so running it again counts nothing twice.
+            self.close()
+            return command()
         # An option in the address that the client doesn't know shows only on connecting, as a TypeError.
         except (RedisError, OSError, ValueError, OverflowError, TypeError) as error:
             reason = redact(str(error), self._secrets)

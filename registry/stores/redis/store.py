@@ -5,21 +5,33 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import count
+from itertools import count, groupby
 from math import inf
 from threading import Lock
 from typing import Any
 
-from msgspec import Struct, msgpack
+from msgspec import msgpack
 
-from registry.core.errors import StoreError
 from registry.core.forking import reset_after_fork
 from registry.core.ledger import Tally
 from registry.stores import rules
 from registry.stores.chunks import Chunk
-from registry.stores.contract import ALERT_PERCENTS, BudgetAlert, Denial, Reservation, Spend, StoredDocument
-from registry.stores.ledger import PRUNE_SIZE, ChunkedLedger
+from registry.stores.contract import (
+    ALERT_PERCENTS,
+    BudgetAlert,
+    BudgetNote,
+    Denial,
+    ForgetfulStoreError,
+    Reservation,
+    Settlement,
+    Spend,
+    Step,
+    StepResult,
+    StoredDocument,
+)
+from registry.stores.ledger import PRUNE_SIZE, ChunkedLedger, Pruning
 from registry.stores.redis.cache import RedisCache
+from registry.stores.redis.month_book import MonthBooks
 from registry.stores.redis.scripts import RedisScripts
 from registry.stores.totals import TotalRow
 
@@ -27,14 +39,13 @@ from registry.stores.totals import TotalRow
 _CHUNKS_A_PAGE = 500
 _TOTALS_A_PAGE = 2000
 _COST = Tally._fields.index("cost_nanos")
-
-
-class _Seen(Struct):
-    """What this process last saw of a month, to notice and repair a loss of Redis's data."""
-
-    generation: int = 0
-    writes: int = 0
-    spend: dict[str, Spend] = {}
+_RULES = {
+    "window_seconds": rules.WINDOW_SECONDS,
+    "lease_seconds": rules.LEASE_SECONDS,
+    "slack_seconds": rules.CLOCK_SLACK_SECONDS,
+    "late_seconds": rules.LATE_SETTLEMENT_SECONDS,
+    "sweep_size": rules.SWEEP_SIZE,
+}
 
 
 class RedisStore(ChunkedLedger):
@@ -44,7 +55,8 @@ class RedisStore(ChunkedLedger):
         super().__init__(retention_days)
         self._redis = RedisScripts(url, application_name)
         self.cache = RedisCache(self._redis)
-        self._seen: dict[str, _Seen] = {}
+        self._books = MonthBooks(self._redis)
+        self._durable = False
         self.after_fork()
         reset_after_fork(self)
 
@@ -52,29 +64,62 @@ class RedisStore(ChunkedLedger):
         return str(self._redis)
 
     def check(self, reservation: Reservation) -> Denial | None:
-        return self._admit(reservation, only_check=True)[0]
+        return self._apply(reservation.month, [reservation], only_check=True)[0][0]
 
-    def admit(self, reservation: Reservation) -> tuple[Denial | None, Sequence[BudgetAlert]]:
-        return self._admit(reservation, only_check=False)
+    def apply(self, steps: Sequence[Step]) -> Sequence[StepResult]:
+        by_month = groupby(steps, key=lambda step: _reservation_of(step).month)
+        return [result for month, some in by_month for result in self._apply(month, list(some))]
 
-    def settle(self, reservation: Reservation, nanos: int, tokens: int) -> Sequence[BudgetAlert]:
-        used = {"used_nanos": _nanos(nanos), "used_tokens": min(tokens, rules.MAX_AMOUNT)}
-        return _alerts(
-            reservation, self._in_month(reservation.month, "settle", _arguments(reservation) | used)[1]
-        )
+    def renew(self, held: Sequence[Reservation], now: float) -> None:
+        slots = [
+            (each.month, each.id, limit.scope)
+            for each in held
+            for limit in each.limits
+            if limit.concurrent_calls
+        ]
+        self._redis.run("reservations", "renew", {"slots": slots, "till": now + rules.LEASE_SECONDS})
+
+    def require_durable(self) -> None:
+        # Only until it has passed once: a failover leaves no replica for a while, and must stop nothing.
+        if not self._durable and (info := self._redis.info()):
+            if not (info.get("aof_enabled", 1) or info.get("connected_slaves")):
+                raise ForgetfulStoreError(
+                    f"{self} has neither an append-only file nor a replica, so a crash would reset budgets. "
+                    "Set `appendonly yes` in Redis's configuration, or give it a replica."
+                )
+            if info.get("maxmemory") and str(info.get("maxmemory_policy")).startswith("allkeys"):
+                raise ForgetfulStoreError(
+                    f"{self} evicts any key when its memory is full, which would reset a budget. "
+                    "Set `maxmemory-policy noeviction` in Redis's configuration."
+                )
+        self._durable = True
 
     def add_spend(self, month: str, nanos_by_scope: Mapping[str, int]) -> None:
         amounts = {scope: _nanos(nanos) for scope, nanos in nanos_by_scope.items()}
         with self._once(msgpack.encode((month, amounts))) as once:
-            self._in_month(month, "add_spend", {"amounts": amounts, **once})
+            self._books.run(month, "add_spend", {"amounts": amounts, **once})
 
-    def spend(self, month: str, now: float) -> Mapping[str, Spend]:
-        found, expired = self._in_month(month, "spend", {"now": now})
-        holds = [(int(hold["nanos"]), hold["scopes"]) for hold in expired]
-        return rules.with_expired_as_spent(found, holds)
+    def spend(self, month: str, now: float, scopes: Sequence[str] = ()) -> Mapping[str, Spend]:
+        found: dict[str, Spend] = {}
+        for start in range(0, len(scopes) or 1, _TOTALS_A_PAGE):
+            page = {"now": now, "scopes": list(scopes[start : start + _TOTALS_A_PAGE])}
+            amounts, expired = self._books.run(month, "spend", page)
+            holds = [(int(hold["nanos"]), hold["scopes"]) for hold in expired]
+            found |= rules.with_expired_as_spent(amounts, holds)
+        return found
+
+    def note_budgets(self, month: str, notes: Mapping[str, BudgetNote]) -> None:
+        rows = [(name, str(note.cap_nanos), note.refused_at or False) for name, note in notes.items()]
+        self._run("note_budgets", month=month, notes=rows)
+
+    def budget_notes(self, month: str, names: Sequence[str] | None) -> Mapping[str, BudgetNote]:
+        flat = self._run("budget_notes", month=month, names=names)
+        notes = zip(flat[::2], map(msgpack.decode, flat[1::2]), strict=True)
+        return {name.decode(): BudgetNote(int(cap), refused_at or None) for name, (cap, refused_at) in notes}
 
     def share_cooldowns(self, cooldowns: Mapping[str, float], now: float) -> Mapping[str, float]:
-        flat = self._run("share_cooldowns", cooldowns=dict(cooldowns), now=now)
+        ahead = now + rules.CLOCK_SLACK_SECONDS
+        flat = self._run("share_cooldowns", cooldowns=dict(cooldowns), now=now, ahead=ahead)
         return {server.decode(): float(until) for server, until in zip(flat[::2], flat[1::2], strict=True)}
 
     def read_document(self, key: str) -> StoredDocument | None:
@@ -103,46 +148,18 @@ class RedisStore(ChunkedLedger):
             yield {"writer": self._writer, "mark": f"{self._writes}:{hash(content)}"}
             self._writes += 1
 
-    def _admit(self, reservation: Reservation, only_check: bool) -> tuple[Denial | None, list[BudgetAlert]]:
-        arguments = _arguments(reservation) | {"only_check": only_check}
-        _, (denial, alerts) = self._in_month(reservation.month, "admit", arguments)
-        if not denial:
-            return None, _alerts(reservation, alerts)
-        cause, scope, wait = denial
-        return Denial(cause, scope, None if wait == inf else float(wait)), _alerts(reservation, alerts)
+    def _apply(self, month: str, steps: Sequence[Step], only_check: bool = False) -> list[StepResult]:
+        arguments = {"steps": [*map(_arguments, steps)], "only_check": only_check, **_RULES}
+        _, results = self._books.run(month, "apply", arguments)
+        return [_result(_reservation_of(step), *result) for step, result in zip(steps, results, strict=True)]
 
     def _run(self, operation: str, *binary: bytes, **arguments: Any) -> Any:
         return self._redis.run("records", operation, arguments, *binary)
 
-    def _in_month(
-        self, month: str, operation: str, arguments: dict[str, Any]
-    ) -> tuple[dict[str, Spend], Any]:
-        """Runs an operation on a month's money, first putting back what Redis has lost of it."""
-        for _ in range(3):
-            seen = self._seen.setdefault(month, _Seen())
-            position = {"month": month, "generation": seen.generation, "writes": seen.writes}
-            if reply := self._redis.run("reservations", operation, arguments | position):
-                return self._remember(month, seen, reply)
-            # The reservations that were in flight are gone, so they count as spent in full.
-            totals = {scope: str(s.spent_nanos + s.reserved_nanos) for scope, s in seen.spend.copy().items()}
-            reply = self._redis.run("reservations", "restore", position | {"totals": totals})
-            self._remember(month, seen, reply)
-        raise StoreError(f"The state in {self} can't be used: the server keeps losing its data.")
+    def _latest_call_until(self, moment: float) -> float | None:
+        return float(self._run("latest_call_until", moment=moment) or 0)
 
-    def _remember(self, month: str, asked_with: _Seen, reply: bytes) -> tuple[dict[str, Spend], Any]:
-        generation, writes, totals, result = msgpack.decode(reply)
-        spend = {scope: Spend(int(spent), int(reserved)) for scope, spent, reserved in totals}
-        seen = self._seen[month]
-        # Threads get their replies in any order, and an older one must not replace a newer.
-        if generation == seen.generation and writes >= seen.writes:
-            seen.writes = writes
-            seen.spend.update(spend)
-        elif generation != seen.generation and seen is asked_with:
-            self._seen[month] = _Seen(generation, writes, dict(spend))
-        return spend, result
-
-    def _append(self, chunk: Chunk, totals: Sequence[TotalRow], prune_before: float) -> None:
-        pruning = {"prune_before": prune_before, "prune_size": PRUNE_SIZE}
+    def _append(self, chunk: Chunk, totals: Sequence[TotalRow], pruning: Pruning) -> None:
         with self._once(chunk.calls) as once:
             self._run(
                 "append",
@@ -150,7 +167,8 @@ class RedisStore(ChunkedLedger):
                 chunk.calls,
                 latest=chunk.latest,
                 totals=totals,
-                **pruning,
+                most_chunks=PRUNE_SIZE,
+                **pruning._asdict(),
                 **once,
             )
 
@@ -190,8 +208,16 @@ def _nanos(amount: int) -> str:
     return str(min(amount, rules.MAX_AMOUNT))
 
 
-def _arguments(reservation: Reservation) -> dict[str, Any]:
+def _reservation_of(step: Step) -> Reservation:
+    return step.reservation if isinstance(step, Settlement) else step
+
+
+def _arguments(step: Step) -> dict[str, Any]:
+    reservation = _reservation_of(step)
+    least = reservation.least_nanos
     return {
+        "used": isinstance(step, Settlement) and (_nanos(step.nanos), min(step.tokens, rules.MAX_AMOUNT)),
+        "least": least is not None and str(least),
         "id": reservation.id,
         "at": reservation.at,
         "expires_at": reservation.expires_at,
@@ -217,14 +243,16 @@ def _arguments(reservation: Reservation) -> dict[str, Any]:
             }
             for limit in reservation.limits
         ],
-        "window_seconds": rules.WINDOW_SECONDS,
-        "late_seconds": rules.LATE_SETTLEMENT_SECONDS,
-        "sweep_size": rules.SWEEP_SIZE,
     }
 
 
-def _alerts(reservation: Reservation, alerts: list[Any]) -> list[BudgetAlert]:
-    return [
-        BudgetAlert(scope, reservation.month, percent, int(spent), reservation.caps[scope] or 0)
+def _result(reservation: Reservation, denied: Any, alerts: list[Any]) -> StepResult:
+    caps, denial = reservation.caps, None
+    if denied:
+        cause, scope, wait, spent = denied
+        left = (caps[scope] or 0) - int(spent) if spent else None
+        denial = Denial(cause, scope, None if wait == inf else float(wait), left)
+    return denial, [
+        BudgetAlert(scope, reservation.month, percent, int(spent), caps[scope] or 0)
         for scope, percent, spent in alerts
     ]

@@ -13,11 +13,13 @@ from typing import Any, TypeVar
 from weakref import WeakSet
 
 from registry.core.errors import StoreError
+from registry.stores.contract import StoreBusyError, lock_wait
 from registry.stores.sqlite.migrations import migrate
 
 T = TypeVar("T")
 
-_BUSY_SECONDS = 5.0
+_TURN_SECONDS = 0.05
+"""Threads wait for a lock in short turns, so that one with time to spare holds up none in a hurry."""
 
 
 class Database:
@@ -61,11 +63,19 @@ class Database:
 
     def _run(self, begin: str, work: Callable[..., T], args: tuple[Any, ...], durably: bool = False) -> T:
         transact = _transact_durably if durably else _transact
-        with self._lock:
-            try:
-                return transact(self._connected(), begin, work, args)
-            except (sqlite3.Error, OSError, ValueError, OverflowError, StoreError) as error:
-                raise StoreError(f"The state in {self} can't be used: {error}") from error
+        deadline = time.monotonic() + lock_wait.get()
+        while True:
+            if self._lock.acquire(timeout=_TURN_SECONDS):
+                try:
+                    return transact(self._connected(), begin, work, args)
+                except (sqlite3.Error, OSError, ValueError, OverflowError, StoreError) as error:
+                    if not getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY"):
+                        raise StoreError(f"The state in {self} can't be used: {error}") from error
+                finally:
+                    self._lock.release()
+            if time.monotonic() >= deadline:
+                raise StoreBusyError(f"The state in {self} can't be used: the database is locked")
+            time.sleep(0.002)  # Some statements fail at once, without waiting for the lock.
 
     def _connected(self) -> sqlite3.Connection:
         # SQLite would go on writing to a file that was deleted or replaced, unseen by other processes.
@@ -81,11 +91,12 @@ class Database:
         if self._path:
             _create_privately(Path(self._path).resolve())
         connection = sqlite3.connect(
-            self._path or ":memory:", timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
+            self._path or ":memory:", timeout=_TURN_SECONDS, isolation_level=None, check_same_thread=False
         )
         try:
             _transact(connection, "BEGIN IMMEDIATE", migrate, (self._application_name,))
-            _use_write_ahead_log(connection)
+            for pragma in "journal_mode = WAL", "synchronous = NORMAL", "secure_delete = ON":
+                connection.execute(f"PRAGMA {pragma}")
         except BaseException:
             connection.close()
             raise
@@ -116,21 +127,6 @@ def _transact_durably(db: sqlite3.Connection, begin: str, work: Callable[..., T]
         return _transact(db, begin, work, args)
     finally:
         db.execute("PRAGMA synchronous = NORMAL")
-
-
-def _use_write_ahead_log(db: sqlite3.Connection) -> None:
-    # While another process holds a lock, this pragma fails at once instead of waiting.
-    deadline = time.monotonic() + _BUSY_SECONDS
-    while True:
-        try:
-            db.execute("PRAGMA journal_mode = WAL")
-            break
-        except sqlite3.OperationalError as error:
-            if not error.sqlite_errorname.startswith("SQLITE_BUSY") or time.monotonic() > deadline:
-                raise
-            time.sleep(0.005)
-    db.execute("PRAGMA synchronous = NORMAL")
-    db.execute("PRAGMA secure_delete = ON")
 
 
 def _inode_of(path: str) -> int | None:

@@ -43,6 +43,13 @@ MIGRATIONS = {
     "tiers_callers_and_days": """
         CREATE TABLE unsummed (up_to INTEGER NOT NULL);
         INSERT INTO unsummed SELECT coalesce(max(id), 0) FROM chunks;
+        DROP TABLE in_flight;
+        CREATE TABLE slots (scope TEXT, id TEXT, until REAL NOT NULL, PRIMARY KEY (scope, id)) WITHOUT ROWID;
+        CREATE INDEX spend_by_day ON spend (scope) WHERE scope GLOB 'day:*';
+        CREATE TABLE budgets (
+            month TEXT, name TEXT, cap TEXT NOT NULL, refused_at REAL, PRIMARY KEY (month, name)
+        ) WITHOUT ROWID;
+        ALTER TABLE rests ADD COLUMN since REAL NOT NULL DEFAULT 0;
         CREATE TABLE cache (key BLOB PRIMARY KEY, expires REAL NOT NULL, content BLOB NOT NULL);
         CREATE INDEX cache_by_expiry ON cache (expires);
         CREATE TABLE cache_size (bytes INTEGER NOT NULL);

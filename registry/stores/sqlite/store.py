@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from sqlite3 import Connection
-from typing import Any
+from typing import Any, TypeVar
 
 from registry.core.ledger import Tally
 from registry.stores.chunks import Chunk
-from registry.stores.contract import BudgetAlert, Denial, Reservation, Spend, StoredDocument
-from registry.stores.ledger import PRUNE_SIZE, ChunkedLedger
+from registry.stores.contract import BudgetNote, Denial, Reservation, Spend, Step, StepResult, StoredDocument
+from registry.stores.ledger import PRUNE_SIZE, ChunkedLedger, Pruning
+from registry.stores.rules import CLOCK_SLACK_SECONDS
 from registry.stores.sqlite import reservations
 from registry.stores.sqlite.cache import SqliteCache, drop_expired
 from registry.stores.sqlite.database import Database
@@ -24,6 +25,13 @@ _ADD_TOTAL = f"""INSERT INTO totals VALUES (?, ?, ?{", ?" * len(Tally._fields)})
     DO UPDATE SET {", ".join(f"{column} = {column} + excluded.{column}" for column in Tally._fields)}"""
 _SUM_TOTALS = f"""SELECT dimension, name, {", ".join(f"sum({column})" for column in Tally._fields)}
     FROM totals WHERE dimension = ? AND period BETWEEN ? AND ? GROUP BY name"""
+_NOTE_BUDGET = """INSERT INTO budgets VALUES (?, ?, ?, ?) ON CONFLICT (month, name) DO UPDATE SET
+    cap = excluded.cap,
+    refused_at = coalesce(excluded.refused_at, CASE WHEN cap = excluded.cap THEN refused_at END)"""
+_PRUNE_DAYS = """DELETE FROM spend WHERE (month, scope) IN
+    (SELECT month, scope FROM spend WHERE scope GLOB 'day:*' AND scope < ? LIMIT ?)"""
+
+T = TypeVar("T")
 
 
 class SqliteStore(ChunkedLedger):
@@ -42,17 +50,35 @@ class SqliteStore(ChunkedLedger):
     def check(self, reservation: Reservation) -> Denial | None:
         return self._database.write(reservations.check, reservation)
 
-    def admit(self, reservation: Reservation) -> tuple[Denial | None, Sequence[BudgetAlert]]:
-        return self._database.write(reservations.admit, reservation)
+    def apply(self, steps: Sequence[Step]) -> Sequence[StepResult]:
+        return self._database.write(reservations.apply, steps)
 
-    def settle(self, reservation: Reservation, nanos: int, tokens: int) -> Sequence[BudgetAlert]:
-        return self._database.write(reservations.settle, reservation, nanos, tokens)
+    def renew(self, held: Sequence[Reservation], now: float) -> None:
+        self._database.write(reservations.renew, held, now)
+
+    def require_durable(self) -> None:
+        """A file outlives a crash, and `memory` is the application's own choice."""
 
     def add_spend(self, month: str, nanos_by_scope: Mapping[str, int]) -> None:
         self._database.write(reservations.add_spend, month, nanos_by_scope)
 
-    def spend(self, month: str, now: float) -> Mapping[str, Spend]:
-        return self._database.read(reservations.spend, month, now)
+    def spend(self, month: str, now: float, scopes: Sequence[str] = ()) -> Mapping[str, Spend]:
+        return self._read_report(reservations.spend, month, now, scopes)
+
+    def note_budgets(self, month: str, notes: Mapping[str, BudgetNote]) -> None:
+        rows = [(month, name, str(note.cap_nanos), note.refused_at) for name, note in notes.items()]
+        self._database.write(Connection.executemany, _NOTE_BUDGET, rows)
+
+    def budget_notes(self, month: str, names: Sequence[str] | None) -> Mapping[str, BudgetNote]:
+        query = "SELECT name, cap, refused_at FROM budgets WHERE month = ?"
+        if names is None:
+            rows = self._read_report(_rows, query, month)
+        else:
+            query += " AND name = ?"
+            rows = self._read_report(
+                lambda db: [row for name in names for row in _rows(db, query, month, name)]
+            )
+        return {name: BudgetNote(int(cap), refused_at) for name, cap, refused_at in rows}
 
     def share_cooldowns(self, cooldowns: Mapping[str, float], now: float) -> Mapping[str, float]:
         run = self._database.write if cooldowns else self._database.read
@@ -79,12 +105,12 @@ class SqliteStore(ChunkedLedger):
         self._reports.close()
         self._database.close()
 
-    def _read_report(self, work: Callable[..., list[Any]], *args: Any) -> list[Any]:
+    def _read_report(self, work: Callable[..., T], *args: Any) -> T:
         """On a connection of its own, a long read keeps no call waiting."""
         self._database.read(lambda _: None)  # The first connection knows whether the file was deleted.
         return self._reports.read(work, *args)
 
-    def _append(self, chunk: Chunk, totals: Sequence[TotalRow], prune_before: float) -> None:
+    def _append(self, chunk: Chunk, totals: Sequence[TotalRow], pruning: Pruning) -> None:
         def append(db: Connection) -> None:
             # A chunk's ID counts the records up to its end.
             (last,) = db.execute("SELECT coalesce(max(id), 0) + ? FROM chunks", (chunk.size,)).fetchone()
@@ -93,13 +119,19 @@ class SqliteStore(ChunkedLedger):
             db.executemany(_ADD_TOTAL, totals)
             db.execute(
                 "DELETE FROM chunks WHERE id IN (SELECT id FROM chunks WHERE latest < ? LIMIT ?)",
-                (prune_before, PRUNE_SIZE),
+                (pruning.chunks_before, PRUNE_SIZE),
             )
+            db.execute(_PRUNE_DAYS, (pruning.days_before, pruning.most_days))
             drop_expired(db, chunk.latest)
             if self.path is None:
                 db.execute("DELETE FROM chunks WHERE id <= ?", (last - MEMORY_CALLS,))
 
         self._database.write(append)
+
+    def _latest_call_until(self, moment: float) -> float | None:
+        rows = self._database.read(_rows, "SELECT max(latest) FROM chunks WHERE latest <= ?", moment)
+        latest: float | None = rows[0][0]
+        return latest
 
     def _next_old_chunk(self) -> tuple[int, bytes] | None:
         query = (
@@ -136,14 +168,15 @@ def _rows(db: Connection, query: str, *parameters: object) -> list[Any]:
 
 
 def _share_cooldowns(db: Connection, cooldowns: Mapping[str, float], now: float) -> dict[str, float]:
+    ahead = now + CLOCK_SLACK_SECONDS
     if cooldowns:
+        db.execute("DELETE FROM rests WHERE until <= ? OR since > ?", (now, ahead))
         db.executemany(
-            """INSERT INTO rests VALUES (?, ?) ON CONFLICT (server)
-            DO UPDATE SET until = max(until, excluded.until)""",
-            cooldowns.items(),
+            """INSERT INTO rests VALUES (?, ?, ?) ON CONFLICT (server)
+            DO UPDATE SET until = max(until, excluded.until), since = excluded.since""",
+            [(server, until, now) for server, until in cooldowns.items()],
         )
-        db.execute("DELETE FROM rests WHERE until <= ?", (now,))
-    return dict(_rows(db, "SELECT server, until FROM rests WHERE until > ?", now))
+    return dict(_rows(db, "SELECT server, until FROM rests WHERE until > ? AND since <= ?", now, ahead))
 
 
 def _write_document(db: Connection, key: str, content: bytes, revision: int) -> bool:

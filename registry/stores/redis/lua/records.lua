@@ -1,9 +1,36 @@
--- Cooldowns, documents and the usage ledger.
+-- Cooldowns, notes on budgets, documents and the usage ledger.
 
 function operations.share_cooldowns(args)
-  for server, till in pairs(args.cooldowns) do call('ZADD', key('rests'), 'GT', till, server) end
+  if (tonumber(call('GET', key('rests-since'))) or 0) > args.ahead then call('DEL', key('rests'), key('rests-since')) end
+  for server, till in pairs(args.cooldowns) do
+    call('ZADD', key('rests'), 'GT', till, server)
+    call('SET', key('rests-since'), args.now)
+  end
   call('ZREMRANGEBYSCORE', key('rests'), '-inf', args.now)
   return call('ZRANGE', key('rests'), 0, -1, 'WITHSCORES')
+end
+
+function operations.note_budgets(args)
+  local notes = key('budgets:' .. args.month)
+  for _, note in ipairs(args.notes) do
+    local name, cap, refused_at = unpack(note)
+    local stored = not refused_at and call('HGET', notes, name)
+    local earlier = stored and unpack_from(stored)
+    call('HSET', notes, name, pack({cap, refused_at or (earlier and earlier[1] == cap and earlier[2])}))
+  end
+end
+
+function operations.budget_notes(args)
+  local notes, found = key('budgets:' .. args.month), {}
+  if not args.names then return call('HGETALL', notes) end
+  for _, name in ipairs(args.names) do
+    local stored = call('HGET', notes, name)
+    if stored then
+      table.insert(found, name)
+      table.insert(found, stored)
+    end
+  end
+  return found
 end
 
 function operations.read_document(args)
@@ -57,11 +84,20 @@ function operations.append(args)
   call('HSET', key('calls'), id, ARGV[4])
   call('ZADD', key('chunks'), args.latest, id .. ARGV[3])
   add_totals(args.totals)
-  local before = string.format('(%.17g', args.prune_before)
-  for _, member in ipairs(call('ZRANGEBYSCORE', key('chunks'), '-inf', before, 'LIMIT', 0, args.prune_size)) do
+  local before = string.format('(%.17g', args.chunks_before)
+  for _, member in ipairs(call('ZRANGEBYSCORE', key('chunks'), '-inf', before, 'LIMIT', 0, args.most_chunks)) do
     call('HDEL', key('calls'), string.sub(member, 1, ID_LENGTH))
     call('ZREM', key('chunks'), member)
   end
+  for _, scope in ipairs(call('ZRANGEBYLEX', key('days'), '-', '(' .. args.days_before, 'LIMIT', 0, args.most_days)) do
+    local book = key('spend:' .. string.match(scope, '%d+%-%d+'))
+    call('HDEL', book, 'spent:' .. scope, 'reserved:' .. scope, 'level:' .. scope)
+    call('ZREM', key('days'), scope)
+  end
+end
+
+function operations.latest_call_until(args)
+  return call('ZREVRANGEBYSCORE', key('chunks'), args.moment, '-inf', 'WITHSCORES', 'LIMIT', 0, 1)[2]
 end
 
 -- `unsummed` is the newest chunk of format 1 that the totals by caller and tier still lack.

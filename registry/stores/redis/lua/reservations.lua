@@ -1,4 +1,4 @@
--- Budgets and rate limits; sqlite/reservations.py is its twin.
+-- Budgets and rate limits; sqlite/reservations.py and rate_limits.py are its twins.
 -- Lua's numbers are exact only to 2^53, so nanos stay decimal text and only Redis adds them.
 -- All of a month's money is in one hash, so that it is kept or lost as a whole.
 
@@ -21,6 +21,11 @@ end
 
 local function add(book, field, sign, nanos)
   if nanos ~= '0' then call('HINCRBY', book, field, sign .. nanos) end
+end
+
+-- `days` lists the daily scopes in order of their day, so that old ones can be removed.
+local function list_if_daily(scope)
+  if string.sub(scope, 1, 4) == 'day:' then call('ZADD', key('days'), 0, scope) end
 end
 
 local function scopes_in(book)
@@ -84,6 +89,7 @@ function operations.restore(args)
   for scope, remembered in pairs(args.totals) do
     local level = amount(book, 'level:' .. scope)
     if excess(level, remembered) > 0 then
+      list_if_daily(scope)
       add(book, 'spent:' .. scope, '', remembered)
       add(book, 'spent:' .. scope, '-', level)
       call('HSET', book, 'level:' .. scope, remembered)
@@ -132,13 +138,35 @@ end
 -- A window has one row a second, which leaves it 60 seconds after that row's latest request.
 local SECOND, LATEST, REQUESTS, TOKENS = 1, 2, 3, 4
 
+local function write_window(limit, window, args)
+  call('SET', key('window:' .. limit.scope), pack(window), 'EX', 3 * args.window_seconds)
+end
+
 local function read_window(limit)
   local stored = call('GET', key('window:' .. limit.scope))
   return stored and unpack_from(stored) or {}
 end
 
-local function write_window(limit, window, args)
-  call('SET', key('window:' .. limit.scope), pack(window), 'EX', 3 * args.window_seconds)
+local function add_to_window(window, at, requests, tokens)
+  local second, i = math.floor(at), #window
+  while i > 0 and window[i][SECOND] > second do i = i - 1 end
+  if i == 0 or window[i][SECOND] ~= second then
+    i = i + 1
+    table.insert(window, i, {second, at, 0, 0})
+  end
+  local row = window[i]
+  row[LATEST], row[REQUESTS], row[TOKENS] = math.max(row[LATEST], at), row[REQUESTS] + requests, row[TOKENS] + tokens
+end
+
+-- Requests from before the clock was set back count as made now.
+local function current_window(limit, args)
+  local window = read_window(limit)
+  while #window > 0 and window[#window][LATEST] > args.at + args.slack_seconds do
+    local row = table.remove(window)
+    add_to_window(window, args.at, row[REQUESTS], row[TOKENS])
+    write_window(limit, window, args)
+  end
+  return window
 end
 
 local function window_wait(limit, window, args)
@@ -156,37 +184,31 @@ local function window_wait(limit, window, args)
 end
 
 local function add_request(limit, window, args)
-  local second, i = math.floor(args.at), #window
-  while i > 0 and window[i][SECOND] > second do i = i - 1 end
-  if i == 0 or window[i][SECOND] ~= second then
-    i = i + 1
-    table.insert(window, i, {second, args.at, 0, 0})
-  end
-  local row = window[i]
-  row[LATEST], row[REQUESTS] = math.max(row[LATEST], args.at), row[REQUESTS] + 1
-  if limit.tokens then row[TOKENS] = row[TOKENS] + args.tokens end
+  add_to_window(window, args.at, 1, limit.tokens and args.tokens or 0)
   -- One window more is kept, for a reservation that was slow to arrive and so carries an earlier time.
-  while window[1][SECOND] < second - 2 * args.window_seconds do table.remove(window, 1) end
+  while window[1][SECOND] < math.floor(args.at) - 2 * args.window_seconds do table.remove(window, 1) end
   write_window(limit, window, args)
 end
 
-local function is_full(limit, now)
+local function is_full(limit, args)
   if not limit.calls then return false end
-  call('ZREMRANGEBYSCORE', key('in-flight:' .. limit.scope), '-inf', now)
-  return call('ZCARD', key('in-flight:' .. limit.scope)) >= limit.calls
+  local slots = key('slots:' .. limit.scope)
+  call('ZREMRANGEBYSCORE', slots, '-inf', args.at)
+  call('ZREMRANGEBYSCORE', slots, args.at + args.lease_seconds + args.slack_seconds, '+inf')
+  return call('ZCARD', slots) >= limit.calls
 end
 
-operations.admit = guarded(function(book, args)
-  sweep(args)
+local function admit(book, args)
   local denial, alerts, windows = false, {}, {}
-  local function deny(cause, scope, wait)
-    if not denial or wait > denial[3] then denial = {cause, scope, wait} end
+  local function deny(cause, scope, wait, spent)
+    if not denial or wait > denial[3] then denial = {cause, scope, wait, spent or false} end
   end
   for _, budget in ipairs(args.nanos ~= '0' and args.budgets or {}) do
     local spent = amount(book, 'spent:' .. budget.scope)
     if excess(budget.cap, spent, args.nanos) > 0 then
-      deny('budget', budget.scope, math.huge)
-      if not args.only_check and excess(budget.marks[1][2], spent) >= 0 then
+      local can_shrink = args.least and excess(budget.cap, spent, args.least) <= 0
+      deny('budget', budget.scope, math.huge, can_shrink and spent)
+      if not (args.only_check or can_shrink) and excess(budget.marks[1][2], spent) >= 0 then
         for _, mark in ipairs(budget.marks) do alert(alerts, book, budget, mark[1], spent) end
       end
     elseif excess(budget.cap, spent, amount(book, 'reserved:' .. budget.scope), args.nanos) > 0 then
@@ -194,40 +216,43 @@ operations.admit = guarded(function(book, args)
     end
   end
   for i, limit in ipairs(args.limits) do
-    windows[i] = (limit.requests or limit.tokens) and read_window(limit)
+    windows[i] = (limit.requests or limit.tokens) and current_window(limit, args)
     local wait = windows[i] and window_wait(limit, windows[i], args) or 0
-    if wait > 0 or is_full(limit, args.at) then deny('rate_limit', limit.scope, wait) end
+    if wait > 0 or is_full(limit, args) then deny('rate_limit', limit.scope, wait) end
   end
-  if args.only_check then return args.scopes, {denial, alerts} end
+  if args.only_check then return {denial, alerts} end
   if not denial and call('HSETNX', book, 'claim:' .. args.id, pack({nanos = args.held, scopes = args.scopes})) == 1 then
     count_write(book)
     call('ZADD', key('due'), args.expires_at, args.month .. ' ' .. args.id)
-    for _, scope in ipairs(args.scopes) do add(book, 'reserved:' .. scope, '', args.held) end
+    for _, scope in ipairs(args.scopes) do
+      list_if_daily(scope)
+      add(book, 'reserved:' .. scope, '', args.held)
+    end
     for i, limit in ipairs(args.limits) do
       if windows[i] then add_request(limit, windows[i], args) end
-      if limit.calls then call('ZADD', key('in-flight:' .. limit.scope), args.expires_at, args.id) end
+      if limit.calls then call('ZADD', key('slots:' .. limit.scope), args.at + args.lease_seconds, args.id) end
     end
   end
-  return args.scopes, {denial, alerts}
-end)
+  return {denial, alerts}
+end
 
-operations.settle = guarded(function(book, args)
+local function settle(book, args)
   local stored, alerts = call('HGET', book, 'claim:' .. args.id), {}
-  if not stored then return args.scopes, alerts end
-  local hold = unpack_from(stored)
+  if not stored then return {false, alerts} end
+  local hold, used_nanos, used_tokens = unpack_from(stored), unpack(args.used)
   count_write(book)
   call('HDEL', book, 'claim:' .. args.id)
   call('ZREM', key('due'), args.month .. ' ' .. args.id)
   for _, scope in ipairs(hold.scopes) do
     add(book, (hold.expired and 'spent:' or 'reserved:') .. scope, '-', hold.nanos)
-    add(book, 'spent:' .. scope, '', args.used_nanos)
+    add(book, 'spent:' .. scope, '', used_nanos)
   end
   for _, limit in ipairs(args.limits) do
-    if limit.calls then call('ZREM', key('in-flight:' .. limit.scope), args.id) end
+    if limit.calls then call('ZREM', key('slots:' .. limit.scope), args.id) end
     local window = limit.tokens and read_window(limit) or {}
     for i = #window, 1, -1 do
       if window[i][SECOND] == math.floor(args.at) then
-        window[i][TOKENS] = window[i][TOKENS] + args.used_tokens - args.tokens
+        window[i][TOKENS] = window[i][TOKENS] + used_tokens - args.tokens
         write_window(limit, window, args)
         break
       end
@@ -239,16 +264,45 @@ operations.settle = guarded(function(book, args)
       if spent ~= '0' and excess(mark[2], spent) >= 0 then alert(alerts, book, budget, mark[1], spent) end
     end
   end
-  return args.scopes, alerts
+  return {false, alerts}
+end
+
+operations.apply = guarded(function(book, args)
+  local scopes, listed, results, swept = {}, {}, {}, false
+  local shared = {__index = args}
+  for i, step in ipairs(args.steps) do
+    setmetatable(step, shared)
+    if not (step.used or swept) then
+      sweep(step)
+      swept = true
+    end
+    results[i] = (step.used and settle or admit)(book, step)
+    for _, scope in ipairs(step.scopes) do
+      if not listed[scope] then table.insert(scopes, scope) end
+      listed[scope] = true
+    end
+  end
+  return scopes, results
 end)
+
+function operations.renew(args)
+  for _, slot in ipairs(args.slots) do
+    local month, id, scope = unpack(slot)
+    if call('HEXISTS', key('spend:' .. month), 'claim:' .. id) == 1 then
+      call('ZADD', key('slots:' .. scope), args.till, id)
+    end
+  end
+end
 
 operations.add_spend = guarded(function(book, args)
   local scopes = {}
   if is_repeat(args) then return scopes, {} end
   count_write(book)
   for scope, nanos in pairs(args.amounts) do
+    list_if_daily(scope)
     add(book, 'spent:' .. scope, '', nanos)
-    table.insert(scopes, scope)
+    -- A process remembers what it is told here, and there may be a great many users without a cap.
+    if not string.find(scope, 'user:', 1, true) then table.insert(scopes, scope) end
   end
   return scopes, {}
 end)
@@ -259,5 +313,5 @@ operations.spend = guarded(function(book, args)
   for _, due in ipairs(overdue_holds(args.now, -1)) do
     if due.book == book and due.hold and not due.hold.expired then table.insert(expired, due.hold) end
   end
-  return scopes_in(book), expired
+  return args.scopes, expired
 end)

@@ -1,0 +1,83 @@
+"""The budgets and rate limits that bind one attempt, and the scopes that its cost counts toward."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from decimal import Decimal
+from functools import lru_cache
+from typing import NamedTuple
+
+from registry.core.context import Allowance, ExecutionContext
+from registry.core.limits import TOTAL_SCOPE, RateLimit, allowance_scope, day_scope, model_scope, user_scope
+from registry.core.money import day_of, to_nanos
+from registry.models.entry import ModelEntry
+from registry.models.snapshot import Snapshot
+
+
+class Charge(NamedTuple):
+    """Who pays for an attempt, and on which day."""
+
+    day: str
+    model_id: str
+    allowance: Allowance | None
+    user_id: str | None
+    reserved_in: tuple[str, ...]
+    """The scopes with a cap, which the attempt's settlement counts."""
+
+    def other_scopes(self) -> set[str]:
+        """Counted too, so that a cap which is set later starts from what was spent."""
+        scopes = [TOTAL_SCOPE, model_scope(self.model_id)]
+        scopes += [allowance_scope(each.name) for each in self.allowance.each()] if self.allowance else ()
+        scopes += [user_scope(self.user_id)] if self.user_id else ()
+        return {*scopes, *(day_scope(self.day, scope) for scope in scopes)}.difference(self.reserved_in)
+
+
+@lru_cache(256)
+def cap_nanos(usd: Decimal | None) -> int | None:
+    return None if usd is None else to_nanos(usd)
+
+
+def user_of(context: ExecutionContext) -> str | None:
+    return None if context.user_id is None else str(context.user_id)
+
+
+def caps_for(snapshot: Snapshot, entry: ModelEntry, context: ExecutionContext, now: float) -> dict[str, int]:
+    """Each cap that binds, in nanos, by its scope."""
+    caps: dict[str, int] = {}
+    for scope, monthly, daily in _budgets(snapshot, entry, context):
+        if monthly is not None:
+            caps[scope] = min(monthly, caps.get(scope, monthly))
+        if daily is not None:
+            today = day_scope(day_of(now, snapshot.zone), scope)
+            caps[today] = min(daily, caps.get(today, daily))
+    return caps
+
+
+def caller_limits(allowance: Allowance, first_attempt: bool) -> tuple[RateLimit, ...]:
+    """One for each name. Where nested allowances share a name, the lowest figure binds."""
+    limits: dict[str, list[int | None]] = {}
+    for each in allowance.each():
+        # A call is one request of its caller's, however many attempts it takes.
+        figures = [
+            each.requests_per_minute if first_attempt else None,
+            each.tokens_per_minute,
+            each.concurrent_calls,
+        ]
+        if any(figures):
+            pairs = zip(figures, limits.get(each.name, figures), strict=True)
+            limits[each.name] = [min(filter(None, pair), default=None) for pair in pairs]
+    return tuple([RateLimit(allowance_scope(name), *figures) for name, figures in limits.items()])
+
+
+def _budgets(
+    snapshot: Snapshot, entry: ModelEntry, context: ExecutionContext
+) -> Iterator[tuple[str, int | None, int | None]]:
+    settings = snapshot.settings
+    if snapshot.monthly_nanos is not None or settings.daily_usd is not None:
+        yield TOTAL_SCOPE, snapshot.monthly_nanos, cap_nanos(settings.daily_usd)
+    if entry.monthly_nanos is not None or entry.daily_nanos is not None:
+        yield model_scope(entry.id), entry.monthly_nanos, entry.daily_nanos
+    for each in context.allowance.each() if context.allowance else ():
+        yield allowance_scope(each.name), cap_nanos(each.monthly_usd), cap_nanos(each.daily_usd)
+    if (per_user := settings.per_user) and (user := user_of(context)):
+        yield user_scope(user), cap_nanos(per_user.monthly_usd), cap_nanos(per_user.daily_usd)

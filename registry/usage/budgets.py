@@ -1,0 +1,63 @@
+"""How each budget stands, for reports."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from registry.core.limits import allowance_scope, day_scope, split_day, user_scope
+from registry.core.money import day_of, to_usd
+from registry.stores.contract import BudgetNote, Spend, Store
+from registry.usage.report import BudgetStatus
+from registry.usage.terms import Period, UsageTerms
+
+_Caps = Mapping[tuple[str, Period], int]
+
+
+def note_name(scope: str) -> str:
+    """All the days of a daily budget share one note."""
+    day, whose = split_day(scope)
+    return f"{'daily' if day else 'monthly'}:{whose}"
+
+
+def configured(store: Store, terms: UsageTerms, month: str, now: float) -> list[BudgetStatus]:
+    notes = store.budget_notes(month, [f"{period}:{scope}" for scope, period in terms.budgets])
+    return _statuses(store, terms, month, now, terms.budgets, notes)
+
+
+def configured_and_callers(store: Store, terms: UsageTerms, month: str, now: float) -> list[BudgetStatus]:
+    """With the budget of each `Allowance` that code has used in the month, at its latest cap."""
+    notes, caps = store.budget_notes(month, None), dict(terms.budgets)
+    for name in sorted(notes, key=lambda name: (name.partition(":")[2], name.startswith("daily"))):
+        period, _, scope = name.partition(":")
+        if scope.startswith(allowance_scope("")) and scope not in terms.keys:
+            caps[scope, "daily" if period == "daily" else "monthly"] = notes[name].cap_nanos
+    return _statuses(store, terms, month, now, caps, notes)
+
+
+def of_users(
+    store: Store, terms: UsageTerms, month: str, now: float, users: Sequence[str]
+) -> list[BudgetStatus]:
+    caps = {(user_scope(user), period): cap for user in users for period, cap in terms.per_user.items()}
+    return _statuses(store, terms, month, now, caps, {}) if caps else []
+
+
+def _statuses(
+    store: Store, terms: UsageTerms, month: str, now: float, caps: _Caps, notes: Mapping[str, BudgetNote]
+) -> list[BudgetStatus]:
+    """Daily budgets are today's, so a past month has none."""
+    today = day_of(now, terms.zone)
+    stored = {
+        (scope, period): day_scope(today, scope) if period == "daily" else scope
+        for scope, period in caps
+        if period == "monthly" or today.startswith(month)
+    }
+    spend = store.spend(month, now, list(stored.values()))
+    statuses = []
+    for (scope, period), name in stored.items():
+        cap, used, note = caps[scope, period], spend.get(name, Spend()), notes.get(note_name(name))
+        refused_at = note.refused_at if note and note.cap_nanos == cap else None
+        if refused_at and period == "daily" and day_of(refused_at, terms.zone) != today:
+            refused_at = None
+        amounts = to_usd(cap), to_usd(used.spent_nanos), to_usd(used.reserved_nanos)
+        statuses.append(BudgetStatus(scope, *amounts, period, refused_at))
+    return statuses
