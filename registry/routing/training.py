@@ -16,7 +16,7 @@ from registry.routing.policy import Predictor, logistic
 MIN_ROWS_OF_A_WORD = 5
 """A rarer word teaches nothing, and its hash could tell that a name was in the prompts."""
 MAX_WORDS = 20_000
-_PASSES = 15
+_PASSES = 8
 _WORD_VARIANCE = 2.0
 """The prior variance of a word's weight, before it is scaled by the word's rarity and the number of rows."""
 _MEASURE_VARIANCE = 0.02

@@ -53,9 +53,9 @@ class Tuning(NamedTuple):
     """From the lowest score up."""
 
     @property
-    def kept(self) -> list[Outcome]:
-        """The held-out rows that stay on the weak model."""
-        return [outcome for score, outcome in self.held_out if not self.policy.needs_strong(score)]
+    def kept(self) -> int:
+        """How many of the held-out rows stay on the weak model."""
+        return sum(not self.policy.needs_strong(score) for score, _ in self.held_out)
 
 
 def tune(outcomes: Iterable[Outcome], kind: Kind, max_harm: float) -> Tuning:

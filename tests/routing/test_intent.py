@@ -2,6 +2,7 @@ import pytest
 
 from registry import ExecutionContext, Intent
 from registry.routing.intent import RuleBasedClassifier
+from registry.settings.schema import IntentSettings
 from registry.testing import ScriptedModel
 
 
@@ -53,3 +54,21 @@ def test_the_classifier_is_replaceable(connect):
     client = routed(connect, enabled=True)
     client.container.intent_classifier.override(ByLength())
     assert source(client, "Prove it") == "intent:short"
+
+
+@pytest.mark.parametrize(
+    ("prompt", "name"),
+    [
+        ("Use C++ here", "code"),
+        ("see ```x```", "code"),
+        ("my_script or 코code", "unknown"),
+        ("TL;DR please", "summary"),
+        ("ein Café\n au lait", "own"),
+        ("décafé au lait", "unknown"),
+        ("CT를 판독해", "own"),
+        ("ПРИВЕТ", "own"),
+    ],
+)
+def test_a_phrase_is_found_whatever_it_is_made_of(prompt, name):
+    own = IntentSettings(tier=1, words=("café au lait", "ct를", "привет", " "))
+    assert RuleBasedClassifier({"own": own}).classify(prompt).name == name
