@@ -40,9 +40,10 @@ from registry.selection.explain import Explainer
 from registry.selection.guards import Guards, HealthGuard, LimitGuard
 from registry.selection.planner import Planner
 from registry.selection.selector import Selector
-from registry.selection.status import StatusBoard
+from registry.selection.status import StatusBoard as OldStatusBoard
 from registry.selection.strategy import DynamicModelSelectionStrategy, ModelSelectionStrategy
 from registry.settings.source import ConfigSource
+from registry.status.board import StatusBoard
 from registry.stores.contract import Store
 from registry.stores.factory import open_store
 from registry.transports import factory as transports
@@ -199,7 +200,7 @@ class RegistryContainer(containers.DeclarativeContainer):
     async_client = Singleton(AsyncClient, async_dispatcher, directory, release.provider)
     previewer = providers.Factory(partial, providers.Object(preview), advisor_chain, blocking_driver)
     explainer = Singleton(Explainer, selector, guards, routes, usage_writer, blocking_driver, previewer)
-    status = Singleton(StatusBoard, routes, health, monitor, usage_writer, clock)
+    status = Singleton(OldStatusBoard, routes, health, monitor, usage_writer, clock)
     lifecycle = providers.Resource(_lifecycle, __self__)
     usage = Singleton(
         UsageLedger,
@@ -208,6 +209,7 @@ class RegistryContainer(containers.DeclarativeContainer):
         flush.provider,
         providers.Callable(current_terms, registry, prices).provider,
     )
+    status_board = Singleton(StatusBoard, registry, routes, health, monitor, store, usage, clock)
 
 
 def create_container(

@@ -19,8 +19,10 @@ COMMANDS = {
     "usage": "Report spend, budgets, fallbacks and latency.",
     "cache": "Clear the response cache.",
     "batch": "Answer a JSONL or CSV file of prompts. It can be resumed.",
+    "compare": "Ask two tiers or models your own prompts, and grade both.",
+    "tune": "Learn which prompts layer 1 can take, with a bound on the harm.",
     "receipt": "Show, verify or sign a pipeline's receipt.",
-    "serve": "Run the OpenAI-compatible gateway.",
+    "serve": "Run the gateway, which speaks OpenAI's and Anthropic's APIs.",
 }
 _INTERRUPTED = 130
 
@@ -32,7 +34,7 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = import_module(f"registry.cli.{cmd_name}").command
+        command: click.Command = import_module(f"registry.cli.{cmd_name.replace('-', '_')}").command
         return command
 
     def resolve_command(
