@@ -43,11 +43,9 @@ class Affinity:
         self._served: OrderedDict[int | None, int] = OrderedDict()
         """Where this process sent recent turns, so that a conversation which had to move is found again."""
 
-    def choose(self, conversation: Conversation, loads: Mapping[int, int]) -> int | None:
-        """`loads` has the calls in flight on each usable server. `None` where any server would do."""
+    def choose(self, conversation: Conversation, loads: Mapping[int, int]) -> int:
+        """`loads` has the calls in flight on each usable server."""
         served, fewest = self._served, min(loads.values())
-        if conversation.short and conversation.turn in served:
-            return None  # Or every conversation that opens with "Hello" would share one server.
         # A history that was continued before is a template, such as a prompt with examples.
         follows_up = conversation.history is not None and conversation.history not in served
         # A cached prompt is worth a short queue. An opening turn has none, and leaves no server idle.
@@ -55,6 +53,9 @@ class Affinity:
         willing = [server for server, load in loads.items() if load <= most]
         if (last := served.get(conversation.previous_turn)) in willing:
             return last
+        if conversation.short and (last := served.get(conversation.turn)) is not None:
+            # In turn, or every conversation that opens with "Hello" would share one server.
+            return next((server for server in willing if server > last), willing[0])
         return max(willing, key=lambda server: sha256(conversation.key + self._urls[server]).digest())
 
     def remember(self, conversation: Conversation, server: int) -> None:

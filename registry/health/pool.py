@@ -96,8 +96,8 @@ class Pool:
             return endpoints[0].refusal(now, settings) or 0
         refusals = {n: each.refusal(now, settings) for n, each in enumerate(endpoints) if n not in tried}
         if loads := {n: endpoints[n].server.in_flight for n, refusal in refusals.items() if refusal is None}:
-            if conversation and (own := self._affinity.choose(conversation, loads)) is not None:
-                return own
+            if conversation:
+                return self._affinity.choose(conversation, loads)
             fewest = min(loads.values())
             least_busy = [n for n, load in loads.items() if load == fewest]
             # The process ID keeps workers that were forked from one parent out of step.

@@ -1,0 +1,97 @@
+"""A conversation stays on the server of a pool that has its prompt cached."""
+
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from registry import ExecutionContext, Image, Message
+from registry.testing import faults
+from tests.fleet import chain
+
+SYSTEM = "You answer questions about the ward's rota. " * 10
+
+
+@pytest.fixture
+def pool(serve):
+    return [serve(models=["a"]) for _ in range(3)]
+
+
+def server_of(reply):
+    return reply.attempts[-1].server
+
+
+def follow_up(client, reply, text="And then?"):
+    return client.chat([*reply.messages, {"role": "user", "content": text}])
+
+
+def test_processes_agree_with_nothing_shared_whatever_the_order_of_their_lists(connect, pool):
+    clients, used = [connect(chain(pool)), connect(chain(pool[::-1]))], Counter()
+    for number in range(45):
+        first = clients[0].chat(f"Who works on day {number}?", system=SYSTEM)
+        second = follow_up(clients[1], first)
+        assert server_of(first) == server_of(second) == server_of(follow_up(clients[0], second))
+        used[server_of(first)] += 1
+    assert len(used) == 3
+
+
+def test_conversations_that_open_alike_spread_and_each_stays(connect, pool):
+    client = connect(chain(pool))
+    turns = [(first := client.chat("Hello"), follow_up(client, first, f"Case {n}")) for n in range(6)]
+    assert sorted(Counter(server_of(first) for first, _ in turns).values()) == [2, 2, 2]
+    assert all(server_of(a) == server_of(b) == server_of(follow_up(client, b)) for a, b in turns)
+
+
+def test_users_and_attachments_tell_conversations_apart(connect, pool):
+    client = connect(chain(pool))
+    by_user = {server_of(client.chat(SYSTEM, ExecutionContext(user_id=f"u{n}"))) for n in range(20)}
+    scans = [Message("user", (SYSTEM, Image.from_bytes(bytes([n]) * 9, "image/png"))) for n in range(20)]
+    assert len(by_user) > 1 and len({server_of(client.chat([scan])) for scan in scans}) > 1
+
+
+def test_a_failed_server_gives_way_and_only_its_conversations_move(connect, pool):
+    client = connect(chain(pool))
+    firsts = [client.chat(f"Day {number}?", system=SYSTEM) for number in range(12)]
+    failed = next(server for server in pool if f"{server.url}/v1" == server_of(firsts[0]))
+    failed.stop()
+    for first in firsts:
+        second = follow_up(client, first)
+        assert (server_of(second) == server_of(first)) is (server_of(first) != server_of(firsts[0]))
+        assert server_of(follow_up(client, second)) == server_of(second)
+
+
+def held_calls(client, pool, prompts):
+    """Starts the calls one by one, and lets them end together."""
+    gate, calls = threading.Event(), []
+    arrived = threading.Semaphore(0)
+    for server in pool:
+        server.always(lambda _: arrived.release() or (gate.wait(20) and faults.answer()))
+    with ThreadPoolExecutor(len(prompts)) as threads:
+        for prompt in prompts:
+            calls.append(threads.submit(client.container.client().chat, prompt))
+            assert arrived.acquire(timeout=20)
+        gate.set()
+    return [call.result() for call in calls]
+
+
+def test_opening_turns_leave_no_server_idle_and_are_found_again(connect, pool):
+    client = connect(chain(pool))
+    firsts = held_calls(client, pool, [f"{SYSTEM} {number}" for number in range(6)])
+    assert [len(server.requests) for server in pool] == [2, 2, 2]
+    assert all(server_of(follow_up(client, first)) == server_of(first) for first in firsts)
+
+
+def test_a_follow_up_waits_behind_a_short_queue_but_not_a_long_one(connect, pool):
+    client = connect(chain(pool))
+    firsts = [client.chat(f"Day {number}?", system=SYSTEM) for number in range(13)]
+    ((home, _),) = Counter(map(server_of, firsts)).most_common(1)
+    histories = [[*each.messages, Message("user", "More")] for each in firsts if server_of(each) == home]
+    seconds = held_calls(client, pool, histories[:4])
+    assert [server_of(reply) == home for reply in seconds] == [True, True, True, False]
+
+
+def test_prompts_that_share_their_examples_do_not_queue_on_one_server(connect, pool):
+    examples = [Message("user", "2+2"), Message("assistant", "4")]
+    held_calls(connect(chain(pool)), pool, [[*examples, Message("user", f"{n}+1")] for n in range(3)])
+    assert [len(server.requests) for server in pool] == [1, 1, 1]
