@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import click
+from msgspec import Struct
 
 from registry.cli import terminal
 from registry.cli.exits import exits_section
@@ -12,11 +13,18 @@ from registry.cli.figures import counted
 from registry.cli.invocation import Invocation
 from registry.container import RegistryContainer
 from registry.core.errors import StoreError
-from registry.core.money import month_of
+from registry.core.limits import TOTAL_SCOPE
 from registry.health.discovery import ModelCheck
 from registry.selection.explain import exits
+from registry.status.budgets import name_of
+from registry.status.report import StatusReport
 
-_OK, _FAILED = ("ok", "green"), ("FAILED", "bold red")
+_OK, _WARNING, _FAILED = ("ok", "green"), ("warning", "yellow"), ("FAILED", "bold red")
+
+
+class _Trouble(Struct):
+    problem: str
+    fatal: bool
 
 
 @click.command("check")
@@ -26,7 +34,7 @@ _OK, _FAILED = ("ok", "green"), ("FAILED", "bold red")
 def command(invocation: Invocation, warm_up: bool, as_json: bool) -> None:
     """Validate the configuration, and reach each server and the store.
 
-    No prompt is sent. Exits 1 if anything is missing or unreachable.
+    No prompt is sent. Exits 1 if anything is missing or unreachable, or if the latest calls keep failing.
     """
     container = invocation.container()
     directory = container.directory()
@@ -36,22 +44,29 @@ def command(invocation: Invocation, warm_up: bool, as_json: bool) -> None:
     warmed = directory.warm_up() if warm_up else []
     store, store_problem = str(container.store()), _store_problem(container)
     problems = bool(store_problem) + len({(m.model_id, m.server) for m in (*models, *warmed) if m.problem})
+    status = container.status_board().report(check_servers=False, with_store=not store_problem)
+    met = list(_met_by_calls(status, {check.model_id for check in models if check.problem}))
+    warnings = sum(not each.fatal for each in met)
+    problems += len(met) - warnings
     if as_json:
         state = {"location": store, "problem": store_problem}
-        found = {"models": models, "warmed_up": warmed, "store": state, "exits": ways_out}
+        found = {"models": models, "warmed_up": warmed, "store": state, "calls": met, "exits": ways_out}
         terminal.print_json({"ok": not problems, "file": file and str(file), **found})
     else:
         state_rows = [(_FAILED, store_problem) if store_problem else (_OK, store)]
+        met_rows = [(_FAILED if each.fatal else _WARNING, each.problem) for each in met]
+        ready = f"Ready, with {counted(warnings, 'warning')}." if warnings else "Ready."
         warm_rows = terminal.table(("", ""), _rows(warmed)) if warmed else "No model needs it."
         terminal.show(
             terminal.styled(f"{file} is valid." if file else "There is no configuration file."),
             *terminal.section("Models", terminal.table(("", ""), _rows(models))),
             *(terminal.section("Warm-up", warm_rows) if warm_up else ()),
+            *(terminal.section("Latest calls", terminal.table(("", ""), met_rows)) if met else ()),
             *terminal.section("State", terminal.table(("", ""), state_rows)),
             *exits_section(ways_out, "Ways for a prompt to leave the premises"),
             "",
             terminal.styled(
-                (f"{counted(problems, 'problem')}.", "bold red") if problems else ("Ready.", "green")
+                (f"{counted(problems, 'problem')}.", "bold red") if problems else (ready, "green")
             ),
         )
     if problems:
@@ -59,12 +74,22 @@ def command(invocation: Invocation, warm_up: bool, as_json: bool) -> None:
 
 
 def _store_problem(container: RegistryContainer) -> str | None:
-    now = container.clock().now()
     try:
-        container.store().spend(month_of(now, container.registry().snapshot().zone), now)
+        container.usage().check_store()
     except StoreError as error:
         return str(error)
     return None
+
+
+def _met_by_calls(status: StatusReport, reported: set[str]) -> Iterator[_Trouble]:
+    """What the status page would flag, and no list of models shows."""
+    for model in status.models:
+        found = model.finding
+        if found.in_trouble and found.cause not in ("budget", "local_only") and model.id not in reported:
+            yield _Trouble(f"{model.id}: {found.problem}", found.failing or found.health == "down")
+    for budget in status.budgets:
+        if budget.health == "down":
+            yield _Trouble(f"{name_of(budget)} {budget.problem}", budget.scope == TOTAL_SCOPE)
 
 
 def _rows(checks: list[ModelCheck]) -> Iterator[tuple[object, object]]:

@@ -27,6 +27,28 @@ FLAGS = [
     "--hide-scrollbars",
 ]
 
+# WCAG's ratio for each visible text. A canvas blends its colour over all the backgrounds behind it.
+LOWEST_CONTRAST = """(() => {
+  const canvas = document.createElement("canvas").getContext("2d", { willReadFrequently: true });
+  const paint = (colour) => {
+    canvas.fillStyle = colour;
+    canvas.fillRect(0, 0, 1, 1);
+    const linear = (v) => (v <= 0.04045 ? v / 12.92 : ((v + 0.055) / 1.055) ** 2.4);
+    const [r, g, b] = [...canvas.getImageData(0, 0, 1, 1).data].map((v) => linear(v / 255));
+    return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+  };
+  const styles = (node) => (node ? [...styles(node.parentElement), getComputedStyle(node)] : []);
+  const hasText = (node) => [...node.childNodes].some((child) => child.data?.trim());
+  const shown = [...document.querySelectorAll("body *")].filter((n) => n.checkVisibility() && hasText(n));
+  return Math.min(...shown.map((node) => {
+    canvas.globalAlpha = 1;
+    const behind = styles(node).map((style) => paint(style.backgroundColor)).at(-1);
+    canvas.globalAlpha = styles(node).reduce((alpha, style) => alpha * style.opacity, 1);
+    const text = paint(getComputedStyle(node).color);
+    return Math.max(text / behind, behind / text);
+  }));
+})()"""
+
 
 class Browser:
     def __init__(self, profile):
@@ -90,6 +112,12 @@ class Browser:
 
     def text(self):
         return self.evaluate("document.body?.innerText ?? ''")
+
+    def texts(self, selector):
+        return self.evaluate(f"[...document.querySelectorAll({selector!r})].map(each => each.innerText)")
+
+    def lowest_contrast(self):
+        return self.evaluate(LOWEST_CONTRAST)
 
     def wait_for(self, words):
         """All the visible text, once it has these words."""

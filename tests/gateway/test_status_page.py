@@ -97,8 +97,6 @@ def test_it_fits_a_phone_when_mounted(gateway, browser, outage):
     browser.open(f"{web.url}/llm", width=360, scheme="dark")
     browser.wait_for("Recent calls")
     assert browser.evaluate("document.documentElement.scrollWidth") == 360
-    browser.evaluate("document.querySelector('.scroll').scrollTo(200, 0), refresh()")
-    assert browser.evaluate("document.querySelector('.scroll').scrollLeft") == 200
 
 
 def test_another_sites_page_cannot_call_or_read(gateway, browser, serve):

@@ -1,0 +1,82 @@
+const MAX_ALERTS = 12;
+
+function verdict({ alerts, checking }) {
+  if (!alerts.length) return [checking ? pill("unchecked", "Checking the servers") : pill("healthy", "No known fault")];
+  const more = alerts.length - MAX_ALERTS;
+  return [...alerts.slice(0, MAX_ALERTS).map(({ health, text }) => pill(health, text)), more > 0 && pill("down", `and ${more} more`)];
+}
+
+function explained({ subject, text, details }) {
+  return details.length && keyed(subject, el("section.problem", el("h2", text), el("ul", details.map((line) => el("li", line)))));
+}
+
+function tiles({ month, total, cancelled, main_cause, latency, saving, counts }) {
+  const tile = (label, figure, text) => el("div.card", el("p.muted", label), el("p.figure", figure), el("p.muted", text));
+  const monthName = new Date(`${month}-15`).toLocaleString("en-US", { month: "long" });
+  const saved = saving?.saved > 0 ? `${usd(saving.saved)} less than all on layer 2` : "at known prices";
+  const unanswered = total.failures + cancelled;
+  return keyed("tiles", el("div.tiles",
+    tile(`Calls in ${monthName}`, count(total.calls), `${count(total.input_tokens + total.output_tokens)} tokens`),
+    tile("Spend", usd(total.cost), total.unpriced ? `and ${calls(total.unpriced)} of unknown price` : saved),
+    tile("Fallbacks", percent(total.fallbacks, total.calls), main_cause ? `mostly: ${main_cause}` : "none"),
+    tile("Unanswered", percent(unanswered, total.calls), [calls(unanswered), cancelled && `, ${count(cancelled)} given up`]),
+    tile("Median time", latency ? duration(latency.p50_ms) : "–", latency && `95% within ${duration(latency.p95_ms)}`),
+    Object.entries(counts).map(([label, n]) => tile(label, percent(n, total.calls), count(n)))));
+}
+
+function model({ id, runtime, local, finding, servers }, role, ...more) {
+  const server = ({ url, breaker, in_flight, finding: { health } }) => el("p.row.muted", el("span", url),
+    el("span", in_flight && `${in_flight} in flight · `, servers.length > 1 && el(`span.${health}`, `${health} · `),
+      `breaker ${breaker.replace("_", "-")}`));
+  return keyed(id, el("li",
+    el("div.row", el("span.name", id), pill(finding.health)),
+    el("p.muted", [role, runtime, local ? "local" : "not local"].filter(Boolean).join(" · ")),
+    servers.map(server), more,
+    note(finding.health, finding.problem),
+    finding.detail && el("p.muted", finding.detail)));
+}
+
+function tier({ name, title, local_only, health, serving, problem, models, canary, canary_percent }, canaries) {
+  const compared = (id) => canaries.filter((row) => canary && row.tier === name && row.usage.name === id).map(({ usage, latency }) =>
+    el("p.muted", `${calls(usage.calls)}, ${percent(usage.fallbacks, usage.calls)} fallbacks`, latency && `, median ${duration(latency.p50_ms)}`));
+  return card("", title, local_only && "local only",
+    el(`p.serving.${health}`, problem ?? ["Served now by ", el("span.name", serving), health === "down" && ", from outside this tier"]),
+    el("ol",
+      models.map((each, position) => model(each, position ? `backup ${position}` : "primary", compared(each.id))),
+      canary && keyed("canary:", model(canary, `canary for ${canary_percent}%`, compared(canary.id)))));
+}
+
+function chains({ tiers, others, more_models, month }) {
+  return keyed("chains", el("div.chains",
+    tiers.map((each) => tier(each, month?.canaries ?? [])),
+    others.length && card("", "Other models", more_models && `and ${more_models} more, with no known fault`,
+      el("ol", others.map((each) => model(each))))));
+}
+
+function traffic(buckets) {
+  const peak = Math.max(...buckets.map((bucket) => bucket.calls));
+  const column = ({ start, calls: all, fallbacks, failures, cancelled }) => {
+    const failed = failures + cancelled, rescued = Math.min(fallbacks, all - failed);
+    const parts = { first: all - rescued - failed, fallback: rescued, failed };
+    const title = `${clock(start)}: ${calls(all)}, ${fallbacks} by fallback, ${failed} unanswered`;
+    return having({ title }, el("div", Object.entries(parts).map(([kind, n]) => n && bar(kind, "height", n / peak))));
+  };
+  const legend = [el("span.legend.first", "first choice"), el("span.legend.fallback", "fallback"), el("span.legend.failed", "unanswered")];
+  const ticks = [0, 1, 2, 3].map((quarter) => clock(buckets[Math.floor((quarter * buckets.length) / 4)].start));
+  return card(".wide", "Traffic, last 24 hours", legend,
+    el("p.muted", peak ? `Peak: ${calls(peak)} in ${buckets[0].seconds / 60} minutes` : "No calls."),
+    el("div.chart", buckets.map(column)),
+    el("div.row.muted", [...ticks, "now"].map((tick) => el("span", tick))));
+}
+
+function budgets({ budgets: all, limited, at }) {
+  const marks = { healthy: "first", degraded: "fallback", down: "failed" };
+  const budget = ({ scope, title, period, health, problem, refused_at, cap, spent }) => keyed(period + scope, el("li",
+    el("div.row", el("span", sentence(title), period === "daily" && el("span.muted", " today")),
+      cap !== null && el("span", usd(spent), el("span.muted", ` of ${usd(cap)}`))),
+    cap !== null && el("div.meter", bar(marks[health], "width", cap > 0 ? spent / cap : 1)),
+    note(health, problem && `it ${problem}`),
+    refused_at && el("p.muted", `Last refused a call at ${moment(refused_at, at)}`)));
+  const none = limited ? "This key has none of its own." : "None is set. Set one with monthly-usd.";
+  return card("", "Budgets", "this month", all.length ? el("ol", all.map(budget)) : el("p.muted", none));
+}

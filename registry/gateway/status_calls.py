@@ -1,0 +1,119 @@
+"""Call records as the status page shows them, with each reason put into words."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from registry.core.ledger import CallRecord
+from registry.core.limits import TOTAL_SCOPE, allowance_scope, model_scope
+from registry.core.reply import Attempt
+from registry.status.budgets import name_of
+from registry.status.report import BudgetState
+from registry.status.words import in_words
+
+_SOURCES = {
+    "explicit_model": "Asked for by name",
+    "primary_chat_model": "Default model",
+    "primary_embedding_model": "Default model",
+    "custom_strategy": "The application's choice",
+}
+_NOTES = {"cache_hits": "from the cache", "escalations": "escalated", "hedges": "hedged"}
+
+
+@dataclass(frozen=True, slots=True)
+class CallViews:
+    """Shows records to one viewer."""
+
+    budgets: Sequence[BudgetState]
+    only_models: Collection[str] | None
+    """For a key with limits, which learns of no other model and of no address."""
+
+    def of(self, record: CallRecord) -> dict[str, Any]:
+        tier = f"layer{record.layer}" if record.layer else record.tier
+        by_tier = record.layer or tier not in ("layer1", "layer2")
+        return {
+            "request_id": record.request_id,
+            "started_at": record.started_at,
+            "allowance": record.allowance,
+            "user_id": record.user_id,
+            "asked_for": record.requested_model or (by_tier and tier) or "auto",
+            "model_id": record.model_id,
+            "error_kind": record.error_kind,
+            "fell_back": record.fallback_cause is not None,
+            "why": _why_unanswered(record) if record.error_kind else _why_chosen(record),
+            "steps": [
+                step
+                for step in self._steps(record)
+                if self.only_models is None or step["model"] in self.only_models
+            ],
+            "usage": record.usage,
+            "cost_nanos": record.cost_nanos,
+            "latency_ms": record.latency_ms,
+        }
+
+    def _steps(self, record: CallRecord) -> Iterator[dict[str, Any]]:
+        for model_id, cause in record.passed_over:
+            result = self._over_budget(record, model_id) if cause == "budget" else in_words(cause)
+            yield {"model": model_id, "result": result, "lost": True}
+        for attempt in record.attempts:
+            yield {
+                "model": attempt.model_id,
+                "server": attempt.server if self.only_models is None else None,
+                "result": _result(record, attempt),
+                "lost": attempt.error_kind is not None,
+                "usage": attempt.usage,
+                "cost_nanos": attempt.cost_nanos,
+                "latency_ms": attempt.latency_ms,
+            }
+
+    def _over_budget(self, record: CallRecord, model_id: str) -> str:
+        """A record does not name the budget, so this names those of the call that have refused calls."""
+        scopes = (TOTAL_SCOPE, model_scope(model_id), record.allowance and allowance_scope(record.allowance))
+        names = [
+            name_of(budget)
+            for budget in self.budgets
+            if budget.scope in scopes and budget.health == "down" and budget.refused_at is not None
+        ]
+        return f"over {' or '.join(names) or 'budget'}"
+
+
+def _result(record: CallRecord, attempt: Attempt) -> str:
+    kind = attempt.error_kind
+    if kind == "cancelled" and record.model_id:
+        return "slower than its hedge"
+    if kind and kind != "cancelled" and attempt in _cut_attempts(record):
+        return "cut in mid-answer" + ("" if kind == "connection" else f" ({in_words(kind)})")
+    return in_words(kind) if kind else "answered"
+
+
+def _cut_attempts(record: CallRecord) -> list[Attempt]:
+    """A record only counts them. They are the failed attempts that wrote most, and of equals the last."""
+    failed = sorted(
+        (each for each in record.attempts if each.error_kind), key=lambda each: each.usage.output_tokens
+    )
+    return failed[::-1][: dict(record.counts).get("cut_streams", 0)]
+
+
+def _why_chosen(record: CallRecord) -> str:
+    source, counts = record.source or "", dict(record.counts)
+    chosen = _SOURCES.get(source, source.replace("_", " ").capitalize())
+    if source not in _SOURCES and record.tier and record.attempts:
+        role = next((each for each in ("backup", "canary") if source.endswith(f":{each}")), "primary")
+        title = f"Layer {record.tier[-1]}" if record.tier in ("layer1", "layer2") else f"Tier {record.tier}"
+        chosen = f"{title} {role}" + (
+            f", for intent {source.split(':')[1]}" if source.startswith("intent:") else ""
+        )
+    notes = [note for name, note in _NOTES.items() if counts.get(name)]
+    return ", ".join([chosen, *notes, *["after a cut stream"] * ("cut_streams" in counts)])
+
+
+def _why_unanswered(record: CallRecord) -> str:
+    kind = record.error_kind or ""
+    if cut := _cut_attempts(record):
+        model_id = cut[0].model_id
+        if kind == "cancelled":
+            return f"The caller stopped the answer of {model_id}"
+        return f"The answer of {model_id} was cut"
+    return f"{'Unanswered' if record.attempts else 'Refused'}: {in_words(kind)}"
