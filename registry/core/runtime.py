@@ -93,4 +93,4 @@ class Target:
     extra_body: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """The model's own, which wins over its runtime's."""
     described: frozenset[str] = frozenset()
-    """The fields of `capabilities` that the server or the price table gave, and not the user."""
+    """The fields of `capabilities` that the model's server gave, and not the user."""

@@ -17,12 +17,16 @@ if TYPE_CHECKING:
 ENTRY_POINT_GROUP = "modelreg.providers"
 
 _PENALTIES = ("presence_penalty", "frequency_penalty")
-_SAMPLERS = {"top_k": "top_k", "repetition_penalty": "repetition_penalty"}
-_LLAMA_SAMPLERS = {"top_k": "top_k", "repetition_penalty": "repeat_penalty"}
+_LOGPROBS = ("logprobs", "top_logprobs")
+_CACHE_KEY = {"prompt_cache_key": "prompt_cache_key"}
+_SAMPLERS = {"top_k": "top_k", "min_p": "min_p", "repetition_penalty": "repetition_penalty"}
+_LLAMA_SAMPLERS = _SAMPLERS | {"repetition_penalty": "repeat_penalty"}
+_TEMPLATE = {"chat_template_kwargs": "chat_template_kwargs"}
+_OPENAI = {"openai_models": True, "option_names": _CACHE_KEY, "pdf_part": "file"}
 
 
 def _compatible(name: str, base_url: str, quirks: dict[str, Any], **fields: Any) -> Provider:
-    """A server that speaks OpenAI's protocol. `quirks` are the fields of `openai_profiles.Quirks`."""
+    """A server that speaks OpenAI's protocol. `quirks` are the fields of `Quirks`."""
     path = "/" + base_url.split("/", 3)[3]
     if not fields.get("self_hosted"):
         fields = {"key_variables": (f"{name.upper()}_API_KEY",), "price_source": name, **fields}
@@ -46,9 +50,7 @@ _PRESETS = (
         url_variables=("OLLAMA_HOST",),
         self_hosted=True,
     ),
-    _compatible(
-        "openai", "https://api.openai.com/v1", {"openai_models": True}, url_variables=("OPENAI_BASE_URL",)
-    ),
+    _compatible("openai", "https://api.openai.com/v1", _OPENAI, url_variables=("OPENAI_BASE_URL",)),
     Provider(
         name="azure",
         codec="registry.providers.openai.azure:AzureCodec",
@@ -58,7 +60,7 @@ _PRESETS = (
         setting_variables={"api_version": ("OPENAI_API_VERSION",)},
         identity="entra",
         price_source="azure",
-        quirks={"openai_models": True, "lists_every_model": False},
+        quirks=_OPENAI | {"lists_every_model": False},
     ),
     Provider(
         name="anthropic",
@@ -102,24 +104,39 @@ _PRESETS = (
         identity="aws",
         price_source="aws",
     ),
-    _compatible("vllm", "http://127.0.0.1:8000/v1", {"option_names": _SAMPLERS}, self_hosted=True),
+    _compatible(
+        "vllm",
+        "http://127.0.0.1:8000/v1",
+        {"option_names": _SAMPLERS | _TEMPLATE | {"reasoning_budget": "thinking_token_budget"}},
+        self_hosted=True,
+    ),
     _compatible(
         "llamacpp",
         "http://127.0.0.1:8080/v1",
-        {"option_names": _LLAMA_SAMPLERS, "lists_every_model": False},
+        {
+            "option_names": _LLAMA_SAMPLERS | _TEMPLATE | {"reasoning_budget": "thinking_budget_tokens"},
+            "named_tool_choice": False,
+            "lists_every_model": False,
+        },
         self_hosted=True,
     ),
     _compatible(
         "lmstudio",
         "http://127.0.0.1:1234/v1",
-        {"option_names": _LLAMA_SAMPLERS, "json_mode": False, "lists_every_model": False},
+        {
+            "option_names": _LLAMA_SAMPLERS,
+            "json_mode": False,
+            "named_tool_choice": False,
+            "lists_every_model": False,
+        },
         self_hosted=True,
     ),
     _compatible(
         "deepseek",
         "https://api.deepseek.com/v1",
         {
-            "unsupported": ("seed",),
+            "unsupported": ("seed", "parallel_tool_calls"),
+            "thinking_switch": True,
             "schema_models": None,
             "returns_reasoning": True,
             "embeddings": False,
@@ -131,7 +148,8 @@ _PRESETS = (
         "https://api.groq.com/openai/v1",
         {
             "option_names": {"max_tokens": "max_completion_tokens"},
-            "unsupported": _PENALTIES,
+            "unsupported": (*_PENALTIES, *_LOGPROBS),
+            "returns_reasoning": False,
             "schema_models": "gpt-oss|kimi-k2|llama-4",
             "embeddings": False,
         },
@@ -140,7 +158,12 @@ _PRESETS = (
         "mistral",
         "https://api.mistral.ai/v1",
         {
-            "option_names": {"seed": "random_seed"},
+            "option_names": {"seed": "random_seed"} | _CACHE_KEY,
+            "unsupported": _LOGPROBS,
+            "message_names": False,
+            "turns_of": "mistral-large",
+            "returns_reasoning": False,
+            "pdf_part": "document_url",
             "max_temperature": 1.5,
             "stream_usage": False,
             "short_tool_ids": True,
@@ -151,10 +174,19 @@ _PRESETS = (
     _compatible(
         "openrouter",
         "https://openrouter.ai/api/v1",
-        {"option_names": _SAMPLERS, "lists_every_model": False, "returns_reasoning_details": True},
+        {
+            "option_names": _SAMPLERS | _CACHE_KEY | {"reasoning_budget": "reasoning.max_tokens"},
+            "lists_every_model": False,
+            "returns_reasoning": False,
+            "returns_reasoning_details": True,
+            "pdf_part": "file",
+            "cache_control": True,
+        },
     ),
     _compatible(
-        "together", "https://api.together.xyz/v1", {"option_names": _SAMPLERS, "lists_every_model": False}
+        "together",
+        "https://api.together.xyz/v1",
+        {"option_names": _SAMPLERS | _TEMPLATE, "unsupported": _LOGPROBS, "lists_every_model": False},
     ),
     _compatible(
         "xai", "https://api.x.ai/v1", {"embeddings": False, "lists_every_model": False}, price_source="x-ai"

@@ -47,7 +47,9 @@ def check_chat(client, case):
         with pytest.raises(ProviderError) as raised:
             call(client, case["stream"])
         kind = raised.value.attempts[0].error_kind
-        assert kind == expected["error"] or f"{kind} is also defensible" in str(case.get("notes"))
+        # A tool call that the model got wrong is labelled as the caller's fault, with a note that it is not.
+        label = "invalid_output" if "the model's fault" in str(case.get("notes")) else expected["error"]
+        assert kind == label or f"{kind} is also defensible" in str(case.get("notes"))
     elif case["kind"] in ("refusal", "content_filter"):
         with pytest.raises(ContentFilterError):
             call(client, case["stream"])

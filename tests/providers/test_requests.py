@@ -102,7 +102,7 @@ def test_the_vendors_types_refuse_an_unknown_field(provider):
     ("provider", "keys"),
     [
         ("openai", {"model", "messages"}),
-        ("ollama", {"model", "messages", "stream", "truncate"}),
+        ("ollama", {"model", "messages", "stream", "truncate", "shift"}),
         ("anthropic", {"model", "messages", "max_tokens"}),
         ("gemini", {"contents"}),
     ],
@@ -145,8 +145,8 @@ def test_an_option_that_nobody_set_is_not_sent(provider, keys):
             "anthropic",
             "claude-opus-4-7",
             {"temperature": 0},
-            {"max_tokens": 16384},
-            ["dropped temperature", "set max_tokens to 16384"],
+            {"max_tokens": 128000},
+            ["dropped temperature", "set max_tokens to 128000"],
         ),
         (
             "anthropic",

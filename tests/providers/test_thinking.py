@@ -19,7 +19,6 @@ BLOCKS = [
     ("<think>\nTwo and two.\n</think>\n\nFour.", "Two and two.", "Four."),
     ("\n <think>a < b</think>Yes ", "a < b", "Yes "),
     ("<think>\n\n</think>\n\nFour.", "", "Four."),
-    ("<think>Never closed </thi", "Never closed </thi", ""),
     ("<think>Hm.</think>Write\n</think>\nor <think>.", "Hm.", "Write\n</think>\nor <think>."),
     ("<think>It asks about `</think>` here.</think>It ends.", "It asks about `</think>` here.", "It ends."),
     ('<think>Say "hi"</think>"hi"', 'Say "hi"', '"hi"'),
@@ -59,6 +58,25 @@ def test_a_block_is_reasoning_and_a_quoted_tag_is_text(raw, reasoning, text, tar
     for reading in readings(raw, target):
         reply = reading.finish()
         assert (reply.reasoning, reply.text) == (reading.reasoning, reading.text) == (reasoning, text)
+
+
+def test_a_block_that_is_never_closed_is_the_answer_unless_it_was_cut_or_led_to_a_call():
+    for reading in readings("<think> It is 30. </thi"):
+        assert (reading.text, reading.finish().text) == ("It is 30. </thi",) * 2
+        assert reading.finish().reasoning == ""
+    for body in (
+        whole("openai", "<think>Hm.", finish="length"),
+        whole("openai", "<think>Hm.", [("a", "f", {})]),
+    ):
+        reply = Reading("openai", body, False).finish()
+        assert (reply.reasoning, reply.text) == ("Hm.", "")
+
+
+def test_only_nova_thinks_in_a_thinking_tag():
+    body = streamed("bedrock", "<thinking>Hm.</thinking> Yes.")
+    nova = Reading("bedrock", body, target=target_for("bedrock", "us.amazon.nova-pro-v1:0"))
+    assert (nova.reasoning, nova.text) == ("Hm.", "Yes.")
+    assert Reading("bedrock", body).text.startswith("<thinking>")
 
 
 @pytest.mark.parametrize(("raw", "reasoning", "text"), LONE_TAGS)
@@ -116,7 +134,9 @@ def test_the_result_never_depends_on_the_chunks():
         expected = Reading("openai", whole("openai", raw), False, target).finish()
         reading = Reading("openai", streamed("openai", cut(raw, size=rng.randrange(1, 12))), True, target)
         assert reading.finish() == expected, raw
-        assert target is None or (reading.reasoning, reading.text) == (expected.reasoning, expected.text), raw
+        # A block that is never closed was shown as reasoning before it turned out to be the answer.
+        assert target is None or reading.text == expected.text, raw
+        assert target is None or reading.reasoning in (expected.reasoning, expected.text), raw
 
 
 def test_a_hundred_thousand_quoted_tags_stay_text():

@@ -99,9 +99,9 @@ def _bedrock(body):
 def _ollama(body):
     from ollama._types import ChatRequest, Message, Options
 
-    # The server reads `truncate` and the IDs of calls, which its SDK cannot send.
+    # The server reads `truncate`, `shift` and the IDs of calls, which its SDK cannot send.
     body = json.loads(json.dumps(body))
-    assert body.pop("truncate") is False
+    assert body.pop("truncate") is body.pop("shift") is False
     for message in body["messages"]:
         message.pop("tool_call_id", None)
         assert message.keys() <= Message.model_fields.keys(), message

@@ -1,89 +1,109 @@
-"""What each generation of Claude accepts, at Anthropic and on Bedrock alike."""
+"""Fits a request to Claude, at Anthropic and on Bedrock alike."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from msgspec import Struct
+from msgspec import structs
 
-from registry.core.messages import Message
+from registry.core.messages import CacheMarker, Message, Thought
 from registry.core.request import ChatRequest
 from registry.core.runtime import Target
-from registry.providers.common.history import own_thoughts
+from registry.core.tokens import request_size
 from registry.providers.common.options import OptionProfile, same_names
+from registry.providers.common.schemas import forces_tool
+from registry.providers.common.wire import encode_json
+from registry.providers.model_quirks import SAMPLING, ModelQuirks, quirks_of
 
-_VERSION = re.compile(r"claude-(?:[a-z]+-)?v?(\d)(?:[-.](\d\d?)(?!\d))?")
-_NAMES = same_names("temperature", "top_p", "top_k", "max_tokens", "reasoning_effort") | {
+_NAMES = same_names(*SAMPLING, "max_tokens", "reasoning_effort", "reasoning_budget") | {
     "stop": "stop_sequences"
 }
-_SAMPLING = ("temperature", "top_p", "top_k")
-_BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384}
-_MAX_OUTPUT = (
-    ((4, 6), None),
-    ((4, 5), 64_000),
-    ((4, 0), 32_000),
-    ((3, 7), 64_000),
-    ((3, 5), 8192),
-    ((0, 0), 4096),
-)
-_DEFAULT_CAP = 16_384
-_CAUTIOUS_CAP = 4096
+_BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384, "xhigh": 32768, "max": 32768}
+_SMALLEST_BUDGET = 1024
+_CAUTIOUS_LIMIT = 4096
 
 
-class Claude(Struct, frozen=True):
-    """Another maker's model behind Anthropic's protocol is one of these too, with no known version."""
-
-    options: OptionProfile
-    default_cap: int = _CAUTIOUS_CAP
-    schemas: bool = False
-    adaptive_thinking: bool = False
-    forced_tools: bool = True
-    prefill: bool = False
-
-    def fit(self, target: Target, request: ChatRequest, maker: str, notes: list[str]) -> dict[str, Any]:
-        """The options and the thinking, under the names of Anthropic's own protocol."""
-        fields = self.options.fit(request.options, target, notes)
-        if "max_tokens" not in fields:
-            fields["max_tokens"] = target.capabilities.max_output_tokens or self.default_cap
-            notes.append(f"set max_tokens to {fields['max_tokens']}")
-        effort = fields.pop("reasoning_effort", "none")
-        if effort == "none":
-            return fields
-        if not self._can_think(target, request, maker, fields["max_tokens"]):
-            notes.append("dropped reasoning_effort")
-            return fields
-        notes += [f"dropped {name}" for name in _SAMPLING if fields.pop(name, None) is not None]
-        if self.adaptive_thinking:
-            return fields | {
-                "thinking": {"type": "adaptive", "display": "summarized"},
-                "output_config": {"effort": effort},
-            }
-        # The budget comes out of the cap, which is never raised for it.
-        budget = max(_BUDGETS["minimal"], min(_BUDGETS.get(effort, _DEFAULT_CAP), fields["max_tokens"] // 2))
-        return fields | {"thinking": {"type": "enabled", "budget_tokens": budget}}
-
-    def tool_choice(self, request: ChatRequest, notes: list[str]) -> str | None:
-        if self.forced_tools or not forces_tool(request):
-            return request.tool_choice
-        notes.append("dropped tool_choice")
-        return None
-
-    def _can_think(self, target: Target, request: ChatRequest, maker: str, cap: int) -> bool:
-        if target.capabilities.reasoning is False or (self.forced_tools and forces_tool(request)):
-            return False
-        return self.adaptive_thinking or (
-            cap > _BUDGETS["minimal"] and _turn_can_hold_thinking(request.messages, maker)
-        )
+@lru_cache(maxsize=256)
+def claude_quirks(name: str) -> ModelQuirks:
+    """Another maker's model behind Anthropic's protocol keeps only the rules of its turns."""
+    model = quirks_of(name)
+    if model.family == "claude":
+        return model
+    return structs.replace(model, schemas=False, reasoning_levels=False, thinking_off="", efforts=())
 
 
-def forces_tool(request: ChatRequest) -> bool:
-    return bool(request.tools) and request.tool_choice not in (None, "auto", "none")
+@lru_cache(maxsize=256)
+def _profile(name: str, parallel_calls: bool) -> OptionProfile:
+    model = claude_quirks(name)
+    return OptionProfile(
+        _NAMES | (same_names("parallel_tool_calls") if parallel_calls else {}),
+        max_temperature=1.0,
+        max_output=model.max_output,
+        efforts=model.efforts,
+        temperature_excludes_top_p=model.temperature_excludes_top_p,
+    ).without(model.unsupported)
 
 
-def _turn_can_hold_thinking(messages: Sequence[Message], maker: str) -> bool:
+def claude_options(
+    target: Target, request: ChatRequest, messages: Sequence[Message], parallel_calls: bool, notes: list[str]
+) -> tuple[dict[str, Any], bool]:
+    """The options under the names of Anthropic's protocol, and whether we set a limit below the model's."""
+    model = claude_quirks(target.name)
+    fields = _profile(target.name, parallel_calls).fit(request, target, notes)
+    own_limit = False
+    if "max_tokens" not in fields:
+        most = target.capabilities.max_output_tokens or model.max_output
+        limit = most or _CAUTIOUS_LIMIT
+        if model.shared_window and limit > _CAUTIOUS_LIMIT:
+            limit = min(limit, max(model.shared_window - request_size(request).at_most, _CAUTIOUS_LIMIT))
+        fields["max_tokens"], own_limit = limit, limit != most
+        notes.append(f"set max_tokens to {limit}")
+
+    asked = {name: fields.pop(name) for name in ("reasoning_effort", "reasoning_budget") if name in fields}
+    effort, budget = asked.get("reasoning_effort"), asked.get("reasoning_budget")
+    if effort == "none" or (budget == 0 and "none" in (model.efforts or ("none",))):
+        return fields | ({"thinking": {"type": model.thinking_off}} if model.thinking_off else {}), own_limit
+    if not asked:
+        return fields, own_limit
+    adaptive = model.reasoning_levels and not (budget and model.reasoning_budgets)
+    if (
+        target.capabilities.reasoning is False
+        or (model.forced_tools and forces_tool(request))
+        or not (adaptive or (fields["max_tokens"] > _SMALLEST_BUDGET and _turn_can_hold_thinking(messages)))
+    ):
+        notes += [f"dropped {name}" for name in asked]
+        return fields, own_limit
+    notes += [f"dropped {name}" for name in SAMPLING if fields.pop(name, None) is not None]
+    thinking = _adaptive(effort, budget, notes) if adaptive else _budgeted(effort, budget, fields, notes)
+    return fields | thinking, own_limit
+
+
+def _adaptive(effort: str | None, budget: int | None, notes: list[str]) -> dict[str, Any]:
+    if budget is not None and effort:
+        notes.append("dropped reasoning_budget")
+    elif budget is not None:
+        effort = next((level for level in ("low", "medium") if budget <= _BUDGETS[level]), "high")
+        notes.append(f"changed reasoning_budget to the effort {effort}")
+    return {"thinking": {"type": "adaptive", "display": "summarized"}, "output_config": {"effort": effort}}
+
+
+def _budgeted(
+    effort: str | None, budget: int | None, fields: dict[str, Any], notes: list[str]
+) -> dict[str, Any]:
+    """The budget comes out of the token limit, which is never raised for it."""
+    limit = fields["max_tokens"]
+    wanted = budget or _BUDGETS.get(effort or "", _BUDGETS["high"])
+    tokens = max(_SMALLEST_BUDGET, wanted if budget and budget < limit else min(wanted, limit // 2))
+    if budget and tokens != budget:
+        notes.append(f"changed reasoning_budget from {budget} to {tokens}")
+    if budget and effort:
+        notes.append("dropped reasoning_effort")
+    return {"thinking": {"type": "enabled", "budget_tokens": tokens}}
+
+
+def _turn_can_hold_thinking(messages: Sequence[Message]) -> bool:
     """A turn that is under way must have begun with Claude's own signed thinking."""
     opening = None
     for message in reversed(messages):
@@ -91,38 +111,46 @@ def _turn_can_hold_thinking(messages: Sequence[Message], maker: str) -> bool:
             break
         if message.role == "assistant":
             opening = message
-    return opening is None or bool(own_thoughts(opening, maker))
+    return opening is None or isinstance(opening.parts[0], Thought)
 
 
-@lru_cache(maxsize=256)
-def claude(model: str) -> Claude:
-    name = model.lower()
-    if "claude-" not in name:
-        return Claude(OptionProfile(_NAMES, max_temperature=1.0))
-    found = _VERSION.search(name)
-    version = (int(found[1]), int(found[2] or 0)) if found else (5, 0)
-    max_output = next(limit for since, limit in _MAX_OUTPUT if version >= since)
-    efforts = {"minimal": "low"} if version >= (4, 6) else {}
-    if version >= (5, 0):
-        efforts["none"] = "low"
-    options = OptionProfile(
-        _NAMES,
-        max_temperature=1.0,
-        max_output=max_output,
-        efforts=efforts,
-        temperature_excludes_top_p=version >= (4, 1),
-    )
-    if version >= (4, 7):
-        options = options.without(_SAMPLING)
-    elif version < (3, 7):
-        options = options.without(["reasoning_effort"])
-    last_forced = (5, 0) if "fable" in name or "mythos" in name else (5, 4)
-    return Claude(
-        options,
-        # Older models refuse a cap that does not fit beside the prompt.
-        default_cap=_DEFAULT_CAP if version >= (4, 5) else _CAUTIOUS_CAP,
-        schemas=version >= (4, 5),
-        adaptive_thinking=version >= (4, 6),
-        forced_tools=version <= last_forced or "haiku" in name,
-        prefill=version < (4, 6),
-    )
+def claude_tool_choice(model: ModelQuirks, request: ChatRequest, notes: list[str]) -> str | None:
+    if model.forced_tools or not forces_tool(request):
+        return request.tool_choice
+    notes.append("dropped tool_choice")
+    return None
+
+
+class BoundThinking:
+    """Keeps the thinking blocks that still follow exactly what they followed when they were made.
+
+    The newest Claude models refuse any other. So each block's `maker` ends in a digest of all that
+    was sent before it, which is compared here with what is about to be sent.
+    """
+
+    def __init__(self, maker: str, tools: Sequence[dict[str, Any]]) -> None:
+        from hashlib import sha256
+
+        self._maker = maker
+        self._before = sha256(encode_json(tools))
+
+    def maker(self) -> str:
+        """Of a block that comes after all the messages given so far."""
+        return f"{self._maker}#{self._before.hexdigest()[:16]}"
+
+    def kept(self, messages: Sequence[Message], notes: list[str]) -> list[Message]:
+        fitted, changed = [], False
+        for message in messages:
+            parts = list(message.parts)
+            if message.thoughts:
+                maker = self.maker()
+                parts = [part for part in parts if not isinstance(part, Thought) or part.maker == maker]
+                changed = changed or len(parts) < len(message.parts)
+                message = message.with_parts(parts)
+            fitted.append(message)
+            # Cache markers may move from one request to the next.
+            sent = [part for part in parts if not isinstance(part, CacheMarker)]
+            self._before.update(encode_json([message.role, message.tool_call_id, sent]))
+        if changed:
+            notes.append("left out reasoning that was made before the prompt changed")
+        return fitted

@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 from msgspec import Struct
 
-from registry.core.messages import Image, Message, Thought, ToolCall
+from registry.core.messages import CacheMarker, Document, Image, Message, Thought, ToolCall
 from registry.core.request import ChatRequest
 from registry.core.runtime import Target
-from registry.providers.anthropic.claude import claude
+from registry.providers.anthropic.claude import claude_options, claude_quirks, claude_tool_choice
+from registry.providers.anthropic.prompt import FittedPrompt, fit_prompt
 from registry.providers.anthropic.reply import AnthropicReader
 from registry.providers.codec import ListedModel, ModelPage, WireRequest
-from registry.providers.common import history
 from registry.providers.common.base import JsonCodec, decode_body, page_of
-from registry.providers.common.history import Block
-from registry.providers.common.schemas import CLAUDE_RULES, ask_for_json, declared
+from registry.providers.common.content import (
+    Block,
+    ContentRules,
+    cache_control,
+    is_text,
+    spoken_parts,
+    text_of,
+    turns,
+)
+from registry.providers.common.history import HistoryRules
+from registry.providers.common.reader import Reader
 
 _CHOICES = {"auto": "auto", "none": "none", "required": "any"}
 _LIST = "/v1/models?limit=1000"
@@ -35,44 +46,49 @@ class AnthropicCodec(JsonCodec):
     reader_class = AnthropicReader
     key_header = "x-api-key"
     lists_every_model = False
+    passes_pdfs = True
 
     def headers(self) -> dict[str, str]:
         return super().headers() | {"anthropic-version": "2023-06-01"}
 
     def encode(self, target: Target, request: ChatRequest, stream: bool) -> WireRequest:
         notes: list[str] = []
-        model = claude(target.name)
-        body = {"model": target.name, **model.fit(target, request, self.runtime.id, notes)}
-        messages = history.without_trailing_space(history.with_tool_ids(request.messages, r"[\w-]{1,64}"))
-        if output := request.output:
-            if model.schemas and (schema := CLAUDE_RULES.fit(output.schema)):
-                body.setdefault("output_config", {})["format"] = {"type": "json_schema", "schema": schema}
-            else:
-                messages = ask_for_json(messages, output, notes)
-        if system := history.system_text(messages):
-            body["system"] = system
+        prompt = self._prompt(target, request, notes)
+        fields, own_limit = claude_options(target, request, prompt.messages, True, notes)
+        one_call = fields.pop("parallel_tool_calls", True) is False
+        body = {"model": target.name, **fields}
+        if prompt.schema:
+            body.setdefault("output_config", {})["format"] = {"type": "json_schema", "schema": prompt.schema}
+        if (first := prompt.messages[0]).role == "system":
+            body["system"] = first.content if isinstance(first.content, str) else _blocks(first)
         body["messages"] = [
-            {"role": role, "content": blocks} for role, blocks in history.turns(messages, self._blocks)
+            {"role": role, "content": blocks} for role, blocks in turns(prompt.messages, _blocks)
         ]
-        if request.tools:
-            strict_rules = CLAUDE_RULES if model.schemas else None
-            body["tools"] = [declared(tool, "input_schema", strict_rules, notes) for tool in request.tools]
-            if choice := model.tool_choice(request, notes):
-                named = {"type": "tool", "name": choice}
-                body["tool_choice"] = {"type": _CHOICES[choice]} if choice in _CHOICES else named
+        if prompt.tools:
+            body["tools"] = [
+                tool | cache_control(marker) if marker else tool for tool, marker in prompt.tools
+            ]
+            choice = claude_tool_choice(claude_quirks(target.name), request, notes)
+            if choice or one_call:
+                body["tool_choice"] = _tool_choice(choice or "auto", one_call)
         if stream:
             body["stream"] = True
-        return self.chat_request("/v1/messages", body, request.options.max_tokens is not None, notes)
+        capped = request.options.max_tokens is not None
+        return self.chat_request("/v1/messages", body, capped, notes, target, own_limit)
 
-    def _blocks(self, message: Message) -> list[Block]:
-        content = [_part(part) for part in history.ordered_parts(message, self.runtime.id)]
-        if message.role == "tool":
-            result = {"type": "tool_result", "tool_use_id": message.tool_call_id}
-            return [{**result, "content": content} if content else result]
-        return content
+    def reader(self, target: Target, request: ChatRequest, stream: bool) -> Reader:
+        reader = super().reader(target, request, stream)
+        if claude_quirks(target.name).binds_thinking:
+            reader.find_maker = lambda: self._prompt(target, request, []).maker
+        return reader
+
+    def _prompt(self, target: Target, request: ChatRequest, notes: list[str]) -> FittedPrompt:
+        model = claude_quirks(target.name)
+        rules = _rules(self.runtime.id, target.name, self.takes_documents(target))
+        return fit_prompt(request, model, rules, model.schemas, notes)
 
     def accepts_prefill(self, target: Target) -> bool:
-        return claude(target.name).prefill
+        return claude_quirks(target.name).prefill
 
     def list_request(self) -> WireRequest:
         return WireRequest(_LIST, method="GET")
@@ -83,7 +99,41 @@ class AnthropicCodec(JsonCodec):
         return page_of(models, f"{_LIST}&after_id=", page.last_id if page.has_more else None)
 
 
-def _part(part: str | Image | Thought | ToolCall) -> Block:
+@lru_cache(maxsize=256)
+def _rules(maker: str, name: str, pdfs: bool) -> HistoryRules:
+    model = claude_quirks(name)
+    is_claude = model.family == "claude"
+    content = ContentRules(
+        maker=maker,
+        bound=model.binds_thinking,
+        pdfs=pdfs,
+        text_documents=is_claude,
+        media_in_results=True,
+        cache_ttls=("5m", "1h"),
+    )
+    rules = HistoryRules(content=content, one_system_message=True, strict_turns=True, prefill=model.prefill)
+    return rules.for_model(model)
+
+
+def _tool_choice(choice: str, one_call: bool) -> Block:
+    wire: Block = {"type": _CHOICES[choice]} if choice in _CHOICES else {"type": "tool", "name": choice}
+    return wire | {"disable_parallel_tool_use": True} if one_call and choice != "none" else wire
+
+
+def _blocks(message: Message) -> list[Block]:
+    blocks: list[Block] = []
+    result: Block = {"type": "tool_result", "tool_use_id": message.tool_call_id}
+    for part in spoken_parts(message):
+        if isinstance(part, CacheMarker):
+            (result if message.role == "tool" else blocks[-1]).update(cache_control(part))
+        else:
+            blocks.append(_part(part))
+    if message.role != "tool":
+        return blocks
+    return [result | {"content": blocks} if blocks else result]
+
+
+def _part(part: str | Image | Document | Thought | ToolCall) -> Block:
     if isinstance(part, Thought):
         return _thought(part)
     if isinstance(part, ToolCall):
@@ -91,6 +141,11 @@ def _part(part: str | Image | Thought | ToolCall) -> Block:
     if isinstance(part, str):
         return {"type": "text", "text": part}
     inline = {"type": "base64", "media_type": part.media_type, "data": part.data}
+    if isinstance(part, Document):
+        source = (
+            {"type": "text", "media_type": "text/plain", "data": text_of(part)} if is_text(part) else inline
+        )
+        return {"type": "document", "source": source} | ({"title": part.name} if part.name else {})
     return {"type": "image", "source": inline if part.data else {"type": "url", "url": part.url}}
 
 

@@ -19,12 +19,28 @@ class _OutputDetails(Struct, gc=False):
     thinking_tokens: int | None = None
 
 
+class _Lifetimes(Struct, gc=False):
+    ephemeral_1h_input_tokens: int | None = None
+
+
 class _Usage(Mergeable, frozen=True):
+    type: str | None = None
     input_tokens: int | None = None
     output_tokens: int | None = None
     cache_read_input_tokens: int | None = None
     cache_creation_input_tokens: int | None = None
+    cache_creation: _Lifetimes | None = None
     output_tokens_details: _OutputDetails | None = None
+    iterations: list[_Usage] | None = None
+    service_tier: str | None = None
+    speed: str | None = None
+
+    def billed(self) -> list[_Usage]:
+        """The totals leave out compaction, advisors and a model that declined. The iterations have all."""
+        steps = self.iterations or []
+        return (
+            steps if any(step.type in ("message", "fallback_message") for step in steps) else [self, *steps]
+        )
 
 
 class _StopDetails(Struct, gc=False):
@@ -43,6 +59,8 @@ class _Piece(Struct, gc=False):
     name: str | None = None
     input: Any = None
     partial_json: str | None = None
+    citations: list[dict[str, Any]] | None = None
+    citation: dict[str, Any] | None = None
     stop_reason: str | None = None
     stop_details: _StopDetails | None = None
 
@@ -75,7 +93,8 @@ class AnthropicReader(Reader):
         **dict.fromkeys(("max_tokens", "model_context_window_exceeded"), "length"),
         "tool_use": "tool_calls",
         "refusal": ContentFilterError,
-        "schema_enforcement_failed": InvalidOutputError,
+        # A paused turn is half an answer, and asking again would pay for the same half.
+        **dict.fromkeys(("schema_enforcement_failed", "pause_turn", "compaction"), InvalidOutputError),
     }
     _counts = _Usage()
     _started = False
@@ -112,6 +131,8 @@ class AnthropicReader(Reader):
             self.end(piece.stop_reason, (piece.stop_details and piece.stop_details.explanation) or "")
 
     def _read_piece(self, index: int, piece: _Piece, whole: bool) -> None:
+        if piece.citations or piece.citation:
+            self.add_annotations(piece.citations or [piece.citation or {}])
         if piece.text:
             self.add_text(piece.text)
         elif piece.thinking or piece.signature or piece.data:
@@ -130,6 +151,13 @@ class AnthropicReader(Reader):
         counts = self._counts = self._counts.merged(newer)
         if counts.input_tokens is None or counts.output_tokens is None:
             return
-        read, written = counts.cache_read_input_tokens or 0, counts.cache_creation_input_tokens or 0
+        sent = made = read = written = long_lived = 0
+        for step in counts.billed():
+            sent += step.input_tokens or 0
+            made += step.output_tokens or 0
+            read += step.cache_read_input_tokens or 0
+            written += step.cache_creation_input_tokens or 0
+            long_lived += (step.cache_creation and step.cache_creation.ephemeral_1h_input_tokens) or 0
         thinking = (counts.output_tokens_details and counts.output_tokens_details.thinking_tokens) or 0
-        self.set_usage(counts.input_tokens + read + written, counts.output_tokens, read, written, thinking)
+        tier = "fast" if counts.speed == "fast" else counts.service_tier
+        self.set_usage(sent + read + written, made, read, written, thinking, long_lived, tier)

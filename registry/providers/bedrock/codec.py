@@ -3,29 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from registry.core.errors import BadRequestError
-from registry.core.messages import Image, Message, Thought, ToolCall
 from registry.core.request import ChatRequest
 from registry.core.runtime import Target
-from registry.providers.anthropic.claude import claude
+from registry.providers.anthropic.claude import claude_options, claude_tool_choice
+from registry.providers.anthropic.prompt import FittedPrompt, fit_prompt
+from registry.providers.bedrock.content import BlockWriter, tool_config
 from registry.providers.bedrock.reply import BedrockReader
 from registry.providers.codec import ListedModel, ModelPage, WireRequest
-from registry.providers.common import history
 from registry.providers.common.base import JsonCodec, Vectors, checked_vectors, decode_body, page_of
-from registry.providers.common.history import Block
+from registry.providers.common.content import ContentRules
+from registry.providers.common.history import HistoryRules
 from registry.providers.common.options import OptionProfile, same_names
-from registry.providers.common.schemas import (
-    CLAUDE_RULES,
-    ask_for_json,
-    declared,
-    may_call_tools,
-    schema_name,
-)
+from registry.providers.common.reader import Reader
+from registry.providers.common.schemas import chosen_tools, forces_tool, may_call_tools, schema_name
+from registry.providers.common.tool_history import tools_as_text, with_paired_calls
 from registry.providers.common.wire import encode_json, segment
+from registry.providers.model_quirks import quirks_of
 
 _INFERENCE_NAMES = {
     "max_tokens": "maxTokens",
@@ -33,15 +32,7 @@ _INFERENCE_NAMES = {
     "top_p": "topP",
     "stop_sequences": "stopSequences",
 }
-_ANY_MODEL = OptionProfile(
-    same_names("max_tokens", "temperature", "top_p") | {"stop": "stop_sequences"}, max_temperature=1.0
-)
-_GPT_OSS = OptionProfile(
-    same_names("max_tokens", "temperature", "top_p", "reasoning_effort"),
-    max_temperature=1.0,
-    efforts={"none": "low", "minimal": "low"},
-)
-_IMAGE_FORMATS = ("png", "jpeg", "gif", "webp")
+_NAMES = same_names("max_tokens", "temperature", "top_p") | {"stop": "stop_sequences"}
 _MODELS = "/foundation-models"
 _PROFILES = "/inference-profiles?maxResults=1000"
 
@@ -79,56 +70,56 @@ class BedrockCodec(JsonCodec):
 
     reader_class = BedrockReader
     lists_every_model = False
+    passes_pdfs = True
 
     def encode(self, target: Target, request: ChatRequest, stream: bool) -> WireRequest:
         notes: list[str] = []
-        model = claude(target.name)
-        body = self._option_fields(target, request, notes)
-        messages = history.without_trailing_space(history.with_tool_ids(request.messages, r"[\w-]{1,64}"))
-        if may_call_tools(request):
-            body["toolConfig"] = _tool_config(request, model.tool_choice(request, notes), notes)
-        elif any(message.tool_calls for message in messages):
-            notes.append("sent earlier tool calls as text")
-            messages = [history.tools_as_text(message) for message in messages]
-        if output := request.output:
-            if model.schemas and "fable" not in target.name and (schema := CLAUDE_RULES.fit(output.schema)):
-                named = {"name": schema_name(output), "schema": encode_json(schema).decode()}
-                body["outputConfig"] = {
-                    "textFormat": {"type": "json_schema", "structure": {"jsonSchema": named}}
-                }
-            else:
-                messages = ask_for_json(messages, output, notes)
-        if system := history.system_text(messages):
-            body["system"] = [{"text": system}]
-        turns = history.turns(messages, lambda message: self._blocks(message, "claude" in target.name))
-        if turns and turns[0][0] == "assistant":
-            notes.append("added an opening user message")
-            turns.insert(0, ("user", [{"text": "."}]))
-        body["messages"] = [{"role": role, "content": blocks} for role, blocks in turns]
-        path = f"/model/{segment(target.name)}/{'converse-stream' if stream else 'converse'}"
-        return self.chat_request(path, body, request.options.max_tokens is not None, notes)
-
-    def _option_fields(self, target: Target, request: ChatRequest, notes: list[str]) -> dict[str, Any]:
-        if "claude" in target.name:
-            fields = claude(target.name).fit(target, request, self.runtime.id, notes)
+        model, prompt = quirks_of(target.name), self._prompt(target, request, notes)
+        if model.family == "claude":
+            fields, own_limit = claude_options(target, request, prompt.messages, False, notes)
         else:
-            fields = (_GPT_OSS if "gpt-oss" in target.name else _ANY_MODEL).fit(
-                request.options, target, notes
-            )
+            fields, own_limit = _profile(target.name).fit(request, target, notes), False
         common = {name: fields.pop(key) for key, name in _INFERENCE_NAMES.items() if key in fields}
         sections = {"inferenceConfig": common, "additionalModelRequestFields": fields}
-        return {name: section for name, section in sections.items() if section}
+        body: dict[str, Any] = {name: section for name, section in sections.items() if section}
+        if prompt.tools:
+            choice = None if _cannot_force(target, request) else claude_tool_choice(model, request, notes)
+            body["toolConfig"] = tool_config(prompt.tools, choice, model.bedrock_bare_schemas)
+        if prompt.schema and request.output:
+            named = {"name": schema_name(request.output), "schema": encode_json(prompt.schema).decode()}
+            body["outputConfig"] = {"textFormat": {"type": "json_schema", "structure": {"jsonSchema": named}}}
+        writer = BlockWriter()
+        if (first := prompt.messages[0]).role == "system":
+            body["system"] = writer.blocks(first)
+        body["messages"] = writer.messages(prompt.messages)
+        path = f"/model/{segment(target.name)}/{'converse-stream' if stream else 'converse'}"
+        return self.chat_request(path, body, request.options.max_tokens is not None, notes, target, own_limit)
 
-    def _blocks(self, message: Message, with_thoughts: bool) -> list[Block]:
-        maker = self.runtime.id if with_thoughts else None
-        blocks = [_part(part) for part in history.ordered_parts(message, maker)]
-        if message.role == "tool":
-            content = blocks or [{"text": "(empty)"}]
-            return [{"toolResult": {"toolUseId": message.tool_call_id, "content": content}}]
-        return blocks
+    def reader(self, target: Target, request: ChatRequest, stream: bool) -> Reader:
+        reader = self.new_reader(BedrockReader, _maker(self.runtime.id, target.name), target, request, stream)
+        if quirks_of(target.name).binds_thinking:
+            reader.find_maker = lambda: self._prompt(target, request, []).maker
+        return reader
+
+    def _prompt(self, target: Target, request: ChatRequest, notes: list[str]) -> FittedPrompt:
+        model, messages = quirks_of(target.name), request.messages
+        if not may_call_tools(request):
+            # Converse has no choice of `none`, and refuses earlier calls where no tools are offered.
+            if any(message.tool_calls for message in messages):
+                notes.append("sent earlier tool calls as text")
+                paired = with_paired_calls(messages, ".+", notes)
+                messages = tuple([tools_as_text(each) for each in paired])
+            request = structs.replace(request, messages=messages, tools=())
+        elif _cannot_force(target, request):
+            notes.append("dropped tool_choice")
+            request = structs.replace(request, tools=tuple(chosen_tools(request)))
+        # Claude refuses a document in the same turn as a tool's result.
+        lone_results = model.bedrock_lone_results or any(message.documents for message in messages)
+        rules = _rules(self.runtime.id, target.name, self.takes_documents(target), lone_results)
+        return fit_prompt(request, model, rules, model.bedrock_schemas, notes)
 
     def accepts_prefill(self, target: Target) -> bool:
-        return claude(target.name).prefill
+        return quirks_of(target.name).prefill
 
     def list_request(self) -> WireRequest:
         return WireRequest(self._control_plane() + _MODELS, method="GET")
@@ -179,31 +170,37 @@ class BedrockCodec(JsonCodec):
         return checked_vectors([reply.embedding], reply.input_text_token_count)
 
 
-def _tool_config(request: ChatRequest, choice: str | None, notes: list[str]) -> Block:
-    specs = [declared(tool, "inputSchema", None, notes) for tool in request.tools]
-    config: Block = {
-        "tools": [{"toolSpec": spec | {"inputSchema": {"json": spec["inputSchema"]}}} for spec in specs]
-    }
-    if choice not in (None, "auto"):
-        config["toolChoice"] = {"any": {}} if choice == "required" else {"tool": {"name": choice}}
-    return config
+def _cannot_force(target: Target, request: ChatRequest) -> bool:
+    """An ARN names no model, so it is given the benefit of the doubt."""
+    return forces_tool(request) and not (quirks_of(target.name).bedrock_forced_tools or "arn:" in target.name)
 
 
-def _part(part: str | Image | Thought | ToolCall) -> Block:
-    if isinstance(part, Thought):
-        return _thought(part)
-    if isinstance(part, ToolCall):
-        return {"toolUse": {"toolUseId": part.id, "name": part.name, "input": part.arguments}}
-    if isinstance(part, str):
-        return {"text": part}
-    data = history.inline_data(part, "Bedrock")
-    kind = part.media_type.lower().removeprefix("image/").replace("jpg", "jpeg")
-    if kind not in _IMAGE_FORMATS:
-        raise BadRequestError(f"Bedrock takes only these images: {', '.join(_IMAGE_FORMATS)}.")
-    return {"image": {"format": kind, "source": {"bytes": data}}}
+def _maker(runtime: str, name: str) -> str:
+    """Bedrock serves many vendors, and each takes only its own signatures."""
+    return runtime if quirks_of(name).family == "claude" else f"{runtime} {name}"
 
 
-def _thought(thought: Thought) -> Block:
-    if thought.redacted:
-        return {"reasoningContent": {"redactedContent": thought.redacted}}
-    return {"reasoningContent": {"reasoningText": {"text": thought.text, "signature": thought.signature}}}
+@lru_cache(maxsize=256)
+def _profile(name: str) -> OptionProfile:
+    model = quirks_of(name)
+    names = _NAMES | ({"reasoning_effort": model.bedrock_effort} if model.bedrock_effort else {})
+    return OptionProfile(names, 1.0, efforts=model.efforts).without(model.bedrock_unsupported)
+
+
+@lru_cache(maxsize=256)
+def _rules(runtime: str, name: str, pdfs: bool, lone_results: bool) -> HistoryRules:
+    model = quirks_of(name)
+    content = ContentRules(
+        maker=_maker(runtime, name),
+        bound=model.binds_thinking,
+        pdfs=pdfs,
+        media_in_results=model.family == "claude",
+        cache_ttls=model.cache_ttls,
+    )
+    return HistoryRules(
+        content=content,
+        one_system_message=True,
+        strict_turns=True,
+        prefill=model.prefill,
+        user_after_result=not lone_results,
+    ).for_model(model)

@@ -30,10 +30,12 @@ class _ToolUse(_Shape):
     tool_use_id: str = ""
     name: str = ""
     input: Any = None
+    type: str | None = None
 
 
 class _Cited(_Shape):
     content: list[_Block] | None = None
+    citations: list[dict[str, Any]] | None = None
 
 
 class _Block(_Shape):
@@ -41,6 +43,7 @@ class _Block(_Shape):
     tool_use: _ToolUse | None = None
     reasoning_content: _Reasoning | None = None
     citations_content: _Cited | None = None
+    citation: dict[str, Any] | None = None
 
 
 class _BlockEvent(_Shape):
@@ -49,11 +52,21 @@ class _BlockEvent(_Shape):
     delta: _Block | None = None
 
 
+class _CacheWrite(_Shape):
+    ttl: str = ""
+    input_tokens: int = 0
+
+
+class _Tier(_Shape):
+    type: str | None = None
+
+
 class _Usage(_Shape):
     input_tokens: int
     output_tokens: int
     cache_read_input_tokens: int | None = None
     cache_write_input_tokens: int | None = None
+    cache_details: list[_CacheWrite] | None = None
 
 
 class _Message(_Shape):
@@ -68,6 +81,7 @@ class _Reply(_Shape):
     output: _Output | None = None
     stop_reason: str | None = None
     usage: _Usage | None = None
+    service_tier: _Tier | None = None
 
 
 class _Event(_Shape):
@@ -93,6 +107,7 @@ class BedrockReader(Reader):
         **dict.fromkeys(("end_turn", "stop_sequence"), "stop"),
         **dict.fromkeys(("max_tokens", "model_context_window_exceeded"), "length"),
     }
+    _server_tool_block = -1
 
     def read_event(self, data: bytes) -> None:
         event = self.decode(_EVENT, data)
@@ -102,7 +117,7 @@ class BedrockReader(Reader):
         elif event.message_stop:
             self.end(event.message_stop.stop_reason or "end_turn")
         elif event.metadata:
-            self._read_usage(event.metadata.usage)
+            self._read_usage(event.metadata)
             self.done = self.finished
         elif event.error:
             raise error_in_success(data)
@@ -114,7 +129,7 @@ class BedrockReader(Reader):
         message = reply.output.message if reply.output else None
         for index, block in enumerate(message.content if message else ()):
             self._read_block(index, block, whole=True)
-        self._read_usage(reply.usage)
+        self._read_usage(reply)
         return message is not None or self._rejection is not None
 
     def _read_block(self, index: int, block: _Block, whole: bool) -> None:
@@ -123,14 +138,29 @@ class BedrockReader(Reader):
         elif reasoning := block.reasoning_content:
             said = reasoning.reasoning_text or reasoning
             self.add_thought(index, said.text, said.signature or "", reasoning.redacted_content)
-        elif (call := block.tool_use) and whole:
+        elif (call := block.tool_use) and (
+            call.type == "server_tool_use" or index == self._server_tool_block
+        ):
+            # Bedrock runs this one itself, so it is no call for the caller.
+            self._server_tool_block = index
+        elif call and whole:
             self.add_call(call.tool_use_id, call.name, call.input)
         elif call:
             self.add_call_fragment(index, call.tool_use_id, call.name, call.input)
-        elif block.citations_content:
-            self.add_text("".join(cited.text or "" for cited in block.citations_content.content or ()))
+        elif cited := block.citations_content:
+            self.add_text("".join(each.text or "" for each in cited.content or ()))
+            self.add_annotations(cited.citations or ())
+        elif block.citation:
+            self.add_annotations([block.citation])
 
-    def _read_usage(self, usage: _Usage | None) -> None:
-        if usage:
+    def _read_usage(self, reply: _Reply) -> None:
+        if usage := reply.usage:
             read, written = usage.cache_read_input_tokens or 0, usage.cache_write_input_tokens or 0
-            self.set_usage(usage.input_tokens + read + written, usage.output_tokens, read, written)
+            self.set_usage(
+                usage.input_tokens + read + written,
+                usage.output_tokens,
+                read,
+                written,
+                long_lived=sum([each.input_tokens for each in usage.cache_details or () if each.ttl == "1h"]),
+                service_tier=reply.service_tier.type if reply.service_tier else None,
+            )

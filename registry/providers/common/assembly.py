@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from msgspec import structs
 
 from registry.core.errors import ContentFilterError, InvalidOutputError, ProviderError, ServerError
 from registry.core.messages import Part, Thought, ToolCall
-from registry.core.reply import Completion, FinishReason, ToolCallDelta, Usage
+from registry.core.reply import Completion, FinishReason, TokenLogprob, ToolCallDelta, Usage
 from registry.providers.common.thinking import Deltas, ThinkTags
 from registry.providers.common.tool_calls import Draft, ToolCalls
 from registry.providers.common.wire import mend
@@ -29,6 +29,10 @@ class Assembly:
     """What each of the vendor's finish reasons means. Any other is a `ServerError`."""
     keeps_reasoning = False
     """The model wants the reasoning that led to a tool call back in the next turn."""
+    keeps_all_reasoning = False
+    """It wants that of an answer without calls too."""
+    find_maker: Callable[[], str] | None = None
+    """For a maker that takes work to name, which most replies never need."""
 
     shows_tool_deltas = False
     progress = 0
@@ -44,10 +48,16 @@ class Assembly:
     _refusal: list[str] | None = None
     _blocks: dict[int, tuple[_Position, dict[str, list[str]]]] | None = None
 
-    def __init__(self, maker: str, turn: int, thinking_expected: bool) -> None:
+    _thoughts_shown = 0
+    _annotations: list[dict[str, Any]] | None = None
+    _logprobs: list[TokenLogprob] | None = None
+    _aside = 0
+    """About how many bytes those two hold."""
+
+    def __init__(self, maker: str, turn: int, thinking_expected: bool, think_tag: str = "think") -> None:
         self._maker = maker
         self._turn = turn
-        self._tags = ThinkTags(thinking_expected)
+        self._tags = ThinkTags(thinking_expected, think_tag)
         self._out: Deltas = []
 
     def add_text(self, text: str) -> None:
@@ -78,6 +88,17 @@ class Assembly:
         self._refusal = self._refusal or []
         self._refusal.append(text)
 
+    def add_annotations(self, annotations: Iterable[dict[str, Any]]) -> None:
+        for annotation in annotations:
+            self._annotations = self._annotations or []
+            self._annotations.append(annotation)
+            self._aside += len(str(annotation))
+
+    def add_logprobs(self, tokens: Sequence[TokenLogprob]) -> None:
+        self._logprobs = self._logprobs or []
+        self._logprobs += tokens
+        self._aside += sum([len(each.token) + 16 * (1 + len(each.top)) for each in tokens])
+
     def add_call(self, call_id: str, name: str, arguments: Any, signature: str = "") -> None:
         self._calls = self._calls or ToolCalls()
         draft = self._calls.open(call_id, name)
@@ -86,17 +107,31 @@ class Assembly:
         self.progress += 1 + len(call_id) + len(name) + len(text) + len(signature)
         self._added_to(self._calls, draft, text)
 
-    def add_call_fragment(self, index: int | None, call_id: str, name: str, arguments: Any) -> None:
+    def add_call_fragment(
+        self, index: int | None, call_id: str, name: str, arguments: Any, signature: str = ""
+    ) -> None:
         self._calls = self._calls or ToolCalls()
         draft = self._calls.add_fragment(index, call_id, name, text := _as_text(arguments))
-        self.progress += len(text) + len(name)
+        draft.signature = signature or draft.signature
+        self.progress += len(text) + len(name) + len(signature)
         self._added_to(self._calls, draft, text)
 
-    def set_usage(self, sent: int, made: int, cached: int = 0, written: int = 0, reasoning: int = 0) -> None:
+    def set_usage(
+        self,
+        sent: int,
+        made: int,
+        cached: int = 0,
+        written: int = 0,
+        reasoning: int = 0,
+        long_lived: int = 0,
+        service_tier: str | None = None,
+    ) -> None:
         """The totals so far, after the content of the same event. Impossible figures count as none."""
-        if 0 <= sent | made | cached | written | reasoning < 2**40:
+        if 0 <= sent | made | cached | written | reasoning | long_lived < 2**40:
             cached = cached if cached < sent else sent
-            self._usage = Usage(sent, made, cached, written and min(written, sent - cached), reasoning)
+            written = written and min(written, sent - cached)
+            long_lived = long_lived and min(long_lived, written)
+            self._usage = Usage(sent, made, cached, written, reasoning, False, long_lived, service_tier)
             self._progress_at_usage = self.progress
 
     def end(self, reason: str, detail: str = "") -> None:
@@ -126,6 +161,8 @@ class Assembly:
             self._half_pair = ""
             self._tags.add_text("\ufffd", self._out)
         self._tags.close(self._out, self._reason == "length")
+        if self._reason == "stop" and not self._calls:
+            self._tags.take_unclosed_block(self._out)
 
     def _completion(self) -> Completion:
         if self._refusal:
@@ -140,24 +177,33 @@ class Assembly:
             reason = "tool_calls"
         elif self._reason == "tool_calls" and not text:
             raise InvalidOutputError("The model stopped to call a tool, but the reply holds no call.")
-        parts = self._ordered_parts(reasoning) if self._calls or self._blocks else ()
+        parts = (
+            self._ordered_parts(reasoning) if self._calls or self._blocks or self.keeps_all_reasoning else ()
+        )
         calls = tuple([part for part in parts if isinstance(part, ToolCall)])
-        return Completion(text, reasoning, calls, reason, self._usage_so_far(), parts)
+        annotations, logprobs = tuple(self._annotations or ()), tuple(self._logprobs or ())
+        return Completion(text, reasoning, calls, reason, self._usage_so_far(), parts, annotations, logprobs)
 
     def _leading_thoughts(self, reasoning: str) -> tuple[Thought, ...]:
         """What a model wants back with its tool calls, and gave outside any block."""
         return (Thought(self._maker, reasoning),) if self.keeps_reasoning and reasoning else ()
 
-    def _ordered_parts(self, reasoning: str) -> tuple[Part, ...]:
-        placed: list[tuple[_Position, Part]] = [
+    def _signed_blocks(self) -> list[tuple[_Position, Thought]]:
+        if self._blocks and self.find_maker:
+            self._maker, self.find_maker = self.find_maker(), None
+        return [
             (position, Thought(self._maker, **{field: mend("".join(each)) for field, each in block.items()}))
             for position, block in (self._blocks or {}).values()
             if block.keys() != {"text"}
         ]
+
+    def _ordered_parts(self, reasoning: str) -> tuple[Part, ...]:
+        placed: list[tuple[_Position, Part]] = [*self._signed_blocks()]
         parts: list[Part] = []
-        if calls := self._calls:
+        if self._calls or self.keeps_all_reasoning:
             parts += self._leading_thoughts(reasoning)
-            for draft in calls.drafts:
+        if calls := self._calls:
+            for draft in calls.made():
                 call, position = calls.finish(draft, self._turn), draft.position or self._position()
                 if draft.signature:
                     placed.append((position, Thought(self._maker, "", draft.signature, "", call.id)))
@@ -172,10 +218,22 @@ class Assembly:
         return len(self._tags.text), self.progress
 
     def _added_to(self, calls: ToolCalls, draft: Draft, arguments: str) -> None:
+        if not (draft.name or draft.fragments):
+            return
         opens, draft.position = draft.position is None, draft.position or self._position()
         if self.shows_tool_deltas and (opens or arguments):
             call_id = calls.id_of(draft, self._turn)
-            self._out.append(ToolCallDelta(draft.place, call_id, mend(draft.name), self._mended(arguments)))
+            thoughts = self._thoughts_before(draft, call_id) if opens else ()
+            self._out.append(
+                ToolCallDelta(draft.place, call_id, mend(draft.name), self._mended(arguments), thoughts)
+            )
+
+    def _thoughts_before(self, draft: Draft, call_id: str) -> tuple[Thought, ...]:
+        leading = () if draft.place else self._leading_thoughts("".join(self._tags.reasoning))
+        signed = [thought for _, thought in self._signed_blocks()[self._thoughts_shown :]]
+        self._thoughts_shown += len(signed)
+        own = [Thought(self._maker, "", draft.signature, "", call_id)] if draft.signature else []
+        return (*leading, *signed, *own)
 
     def _usage_so_far(self) -> Usage | None:
         uncounted = self.progress - self._progress_at_usage

@@ -15,10 +15,11 @@ from registry.providers.codec import Codec, ListedModel, ModelPage, WireRequest
 from registry.providers.common.extra_body import ExtraBody
 from registry.providers.common.failures import classify, error_in_success
 from registry.providers.common.reader import Reader
-from registry.providers.common.thinking import thinks_from_the_start
 from registry.providers.common.wire import UNREADABLE, encode_json, segment
+from registry.providers.model_quirks import quirks_of
 
 T = TypeVar("T")
+R = TypeVar("R", bound=Reader)
 
 Vectors = tuple[list[list[float]], Usage | None]
 
@@ -30,6 +31,8 @@ class JsonCodec(Codec):
     key_header = "authorization"
     raw_models = False
     """The server may pass on a model's text as it is, with the reasoning still in it."""
+
+    passes_pdfs = False
 
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime)
@@ -43,23 +46,41 @@ class JsonCodec(Codec):
         return headers
 
     def reader(self, target: Target, request: ChatRequest, stream: bool) -> Reader:
-        thinking_expected = False
+        return self.new_reader(self.reader_class, self.runtime.id, target, request, stream)
+
+    def new_reader(self, kind: type[R], maker: str, target: Target, request: ChatRequest, stream: bool) -> R:
+        """`maker` is written on the reply's thoughts, which go back to that maker alone."""
+        model, thinking_expected = quirks_of(target.name), False
         if self.raw_models and request.options.reasoning_effort != "none":
             stated = None if "reasoning" in target.described else target.capabilities.reasoning
             thinking_expected = stated is not False and (
-                thinks_from_the_start(target.name) or (stated is True and self._self_hosted)
+                model.template_opens_tag or (stated is True and self._self_hosted)
             )
-        reader = self.reader_class(self.runtime.id, len(request.messages), thinking_expected)
+        reader = kind(maker, len(request.messages), thinking_expected, model.think_tag)
         reader.stream = stream
         return reader
+
+    def takes_documents(self, target: Target) -> bool:
+        stated = target.capabilities.documents
+        return self.passes_pdfs and (quirks_of(target.name).documents if stated is None else stated)
 
     def error(self, status: int, headers: Mapping[str, str], body: bytes, now: float) -> ProviderError:
         return classify(status, headers, body, now)
 
-    def chat_request(self, path: str, body: dict[str, Any], capped: bool, notes: list[str]) -> WireRequest:
-        if self._extra_body:
-            body = self._extra_body.merge_into(body, capped, notes)
-        return WireRequest(path, encode_json(body), "POST", tuple(notes))
+    def chat_request(
+        self,
+        path: str,
+        body: dict[str, Any],
+        capped: bool,
+        notes: list[str],
+        target: Target | None = None,
+        own_limit: bool = False,
+    ) -> WireRequest:
+        """Adds the runtime's `extra-body`, and then the model's. `capped`: the caller set a token limit."""
+        for extra in (self._extra_body, target and target.extra_body and ExtraBody(target.extra_body)):
+            if isinstance(extra, ExtraBody):
+                body = extra.merge_into(body, capped, notes)
+        return WireRequest(path, encode_json(body), "POST", tuple(dict.fromkeys(notes)), own_limit)
 
 
 def decode_body(body: bytes, shape: type[T]) -> T:

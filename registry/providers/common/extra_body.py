@@ -1,4 +1,4 @@
-"""A runtime's vendor-specific fields, without those that would get round a guard."""
+"""A runtime's or a model's vendor-specific fields, without those that would get round a guard."""
 
 from __future__ import annotations
 
@@ -8,7 +8,10 @@ from typing import Any
 # Compared without case or underscores, since Go and protobuf servers read keys so.
 _FIXED = frozenset(
     {"model", "modelid", "models", "messages", "contents", "system", "systeminstruction"}
-    | {"stream", "truncate", "n", "bestof", "candidatecount"}
+    | {"stream", "truncate", "shift", "n", "bestof", "candidatecount"}
+)
+_FIXED_IN_RESPONSES = frozenset(
+    {"input", "instructions", "store", "background", "conversation", "previous_response_id", "truncation"}
 )
 _CAPS = frozenset(
     {
@@ -37,6 +40,9 @@ class ExtraBody:
     def merge_into(self, body: dict[str, Any], capped: bool, notes: list[str]) -> dict[str, Any]:
         fields, ignored = self._capped if capped else self._uncapped
         notes += ignored
+        if "input" in body:
+            notes += [f"ignored {key} in extra-body" for key in fields if key in _FIXED_IN_RESPONSES]
+            fields = {key: value for key, value in fields.items() if key not in _FIXED_IN_RESPONSES}
         return _merged(body, fields)
 
 

@@ -12,6 +12,7 @@ from registry.core.errors import (
     BadRequestError,
     ContentFilterError,
     ContextLengthError,
+    InvalidOutputError,
     ModelNotFoundError,
     ProviderError,
     QuotaError,
@@ -29,8 +30,12 @@ Kind = type[ProviderError]
 _KIND_BY_CODE: tuple[tuple[Kind, str], ...] = (
     (QuotaError, r"insufficient_quota|credit_balance_exhausted|\w*spend_limit\w*|billing_\w+|daily_quota"),
     (ContextLengthError, r"context_length_exceeded|exceed_context_size_error|too_many_prompt_tokens"),
-    (ContentFilterError, r"content_filter|content_policy_violation|responsibleaipolicyviolation"),
-    (ModelNotFoundError, r"model_not_found|deploymentnotfound|invalid_model|model_decommissioned"),
+    (ContentFilterError, r"content_filter|\w*policy_?violation|(bio|cyber)_policy"),
+    (InvalidOutputError, r"json_validate_failed|tool_use_failed|output_parse_failed"),
+    (
+        ModelNotFoundError,
+        r"model_not_found|deploymentnotfound|invalid_model|model_(decommissioned|permission_\w+)",
+    ),
     (AuthenticationError, r"invalid_api_key|api_key_invalid|expiredtokenexception"),
     (RateLimitError, r"rate_limit_exceeded|throttlingexception"),
 )
@@ -41,6 +46,7 @@ _STATUS_BY_CODE = (
     (404, r"not_found(_error)?|resourcenotfoundexception"),
     (413, r"request_too_large"),
     (400, r"invalid_request(_error)?|invalid_argument|validationexception|badrequesterror"),
+    (400, r"invalid_prompt|data_residency_mismatch|(\w+_)?image(_\w+)?"),
 )
 """For an error inside a 200, which has no status of its own."""
 
@@ -66,15 +72,35 @@ _NO_MODEL = (
     r"model not (exist|found)|not a valid model|model identifier is invalid|(invalid|unknown) model\b"
     r"|on-demand throughput|\bmodel \S+ (does not exist|not found)",
 )
+_NO_ACCESS = (
+    ModelNotFoundError,
+    r"(n't|not) have access to (the |this )?model|model access is denied"
+    r"|not authorized to perform: bedrock:invoke"
+    r"|unable to access (non-serverless )?model|model use case details|is not available for this account",
+)
+_UNSUITABLE = (
+    r"no endpoints found (that|for tool)"
+    r"|(does not|doesn't) support (image|vision|tool|function|pdf|document|file)"
+    r"|(image|audio|file|pdf|document|tool)s?( input| use| calling)? (is|are) not supported"
+    r"|not a multimodal model|image: unknown format|required for image input"
+    r"|failed to (load|decode|process) image"
+    r"|requires --jinja|jinja exception|roles must alternate|system message must be|no user query found"
+    r"|invalid json schema|schema conversion failed|failed to parse grammar|unsupported content\[\]"
+)
+"""A refusal of what this request holds, which servers send under almost any status."""
+_BAD_OUTPUT = (InvalidOutputError, r"error parsing tool call|failed to parse (tool call|input at pos)")
 _BAD_KEY = (AuthenticationError, r"(incorrect|invalid) api key|api key (not valid|expired)")
 
 _Rule = tuple[Kind, tuple[tuple[Kind, str], ...]]
-_CLIENT_FAULT: _Rule = (BadRequestError, (_BAD_KEY, _NO_CREDIT, _OVERFLOW, _NO_MODEL, _FILTERED))
-_SERVER_FAULT: _Rule = (ServerError, (_OVERFLOW, _FILTERED, (BadRequestError, r"image: unknown format")))
+_CLIENT_FAULT: _Rule = (BadRequestError, (_BAD_KEY, _NO_CREDIT, _OVERFLOW, _NO_MODEL, _NO_ACCESS, _FILTERED))
+_SERVER_FAULT: _Rule = (ServerError, (_OVERFLOW, _FILTERED, _BAD_OUTPUT))
 _BY_STATUS: dict[int, _Rule] = {
     401: (AuthenticationError, ()),
     402: (QuotaError, ()),
-    403: (AuthenticationError, (_NO_CREDIT, _FILTERED, (BadRequestError, r"not allowed to request"))),
+    403: (
+        AuthenticationError,
+        (_NO_CREDIT, _FILTERED, _NO_ACCESS, (BadRequestError, r"not allowed to request")),
+    ),
     404: (ModelNotFoundError, ()),
     413: (ContextLengthError, ()),
     429: (RateLimitError, (_NO_CREDIT,)),
@@ -96,6 +122,18 @@ _OPTION_SPELLINGS = {
     "stop": r"stop(_?sequences)?",
     "reasoning_effort": r"reasoning_?effort|effort|thinking(_?(level|budget|config))?",
     "max_tokens": r"max_(completion_)?tokens",
+    "reasoning_budget": r"budget_tokens|thinking_(token_budget|budget_tokens)",
+    "logprobs": r"(response_?)?logprobs",
+    **{
+        name: name
+        for name in (
+            "top_logprobs",
+            "min_p",
+            "parallel_tool_calls",
+            "prompt_cache_key",
+            "chat_template_kwargs",
+        )
+    },
 }
 
 
@@ -149,11 +187,17 @@ def _sorted(
 ) -> ProviderError:
     words = said.message.lower()
     kind = _by_code(_KIND_BY_CODE, said)
+    if kind in (None, ModelNotFoundError) and status != 401 and re.search(_UNSUITABLE, words):
+        kind = BadRequestError
     if kind is None:
         usual, refinements = _BY_STATUS.get(status, _CLIENT_FAULT if 400 <= status < 500 else _SERVER_FAULT)
         kind = next((kind for kind, pattern in refinements if re.search(pattern, words)), usual)
     message = f"{heading}: {said.message}" if said.message else heading
-    if status == 404 and not re.search("model|deployment", words):
+    if "v1/responses" in words and re.search("not supported|only supported|instead", words):
+        message += " (set `api: responses` on this model)"
+    elif kind is ModelNotFoundError and status == 403:
+        message += " (the key works, but its account has no access to this model)"
+    elif status == 404 and kind is not BadRequestError and not re.search("model|deployment", words):
         message += " (check base-url, as the path may be wrong)"
     error = kind(message, status=status)
     if kind in (RateLimitError, ServerError):
@@ -166,7 +210,7 @@ def _sorted(
 
 
 def _rejected_option(parameter: str, words: str) -> str | None:
-    if not re.search(_UNSUPPORTED, words):
+    if not re.search(_UNSUPPORTED, words) or "v1/responses" in words:
         return None
     named = parameter.lower() or words
     places = {

@@ -1,144 +1,142 @@
-"""Reshapes a conversation that any provider may have made, without changing the caller's messages."""
+"""Fits a conversation that any provider may have made to one model's rules, and records each change.
+
+The caller's messages are never changed. A conversation that grows keeps the same fitted beginning,
+which prompt caches need, unless a system message comes late.
+"""
 
 from __future__ import annotations
 
 import re
-from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
-from itertools import count, groupby
-from typing import Any
+from collections.abc import Sequence
 
-from msgspec.structs import replace
+from msgspec import Struct, structs
 
-from registry.core.errors import BadRequestError
-from registry.core.messages import CacheMarker, Document, Image, Message, Part, Thought, ToolCall
-from registry.providers.common.wire import encode_json
+from registry.core.messages import Message, Part, Thought
+from registry.providers.common.content import ContentRules, fit_content, said
+from registry.providers.common.tool_history import with_paired_calls
+from registry.providers.model_quirks import ModelQuirks
 
-Block = dict[str, Any]
+_PLAIN_ORDER = re.compile("s?(?:ua)*u")
+_OPENING, _BRIDGE, _CLOSING = Message("user", "."), Message("assistant", "OK."), Message("user", "Continue.")
 
 
-def with_tool_ids(messages: Sequence[Message], allowed: str) -> Sequence[Message]:
-    """Every call gets an ID that matches `allowed` and is unique; every result its call's ID, name and order.
+class HistoryRules(Struct, frozen=True, kw_only=True):
+    """What one model takes as a conversation, over one protocol."""
 
-    A new ID is nine letters and digits, which all providers take, and it stays as the conversation grows.
-    """
-    for message in messages:
-        if message.tool_calls:
-            break
-    else:
+    content: ContentRules
+    tool_id: str = r"[\w-]{1,64}"
+    one_system_message: bool = False
+    strict_turns: bool = False
+    """A user speaks first and last, the two sides alternate, and none is silent."""
+    prefill: bool = False
+    """Despite `strict_turns`, a last turn by the assistant is continued."""
+    user_after_result: bool = True
+    text_beside_calls: bool = True
+
+    def for_model(self, model: ModelQuirks) -> HistoryRules:
+        """The protocol's rules, with those of the model's family."""
+        return structs.replace(
+            self,
+            tool_id=r"[a-zA-Z0-9]{9}" if model.short_tool_ids else self.tool_id,
+            one_system_message=self.one_system_message or model.one_system_message,
+            strict_turns=self.strict_turns or model.strict_turns,
+            user_after_result=self.user_after_result and model.user_after_result,
+            text_beside_calls=self.text_beside_calls and model.text_beside_calls,
+        )
+
+    def fit(self, messages: Sequence[Message], notes: list[str]) -> Sequence[Message]:
+        if _is_plain(messages):
+            return messages
+        changes: list[str] = []
+        messages = with_paired_calls(messages, self.tool_id, changes)
+        if self.one_system_message:
+            messages = _with_one_system_message(messages, changes)
+        messages = fit_content(messages, self.content, changes)
+        if self.strict_turns:
+            messages = self._with_both_ends(_alternating(messages, changes), changes)
+        if not self.text_beside_calls:
+            messages = [_calls_alone(message, changes) for message in messages]
+        if not self.user_after_result:
+            messages = _with_answers_to_results(messages, changes)
+        notes += dict.fromkeys(changes)
         return messages
-    fits = re.compile(allowed, re.ASCII).fullmatch
-    places: dict[str, int] = {}
-    fresh = (name for number in count(1) if (name := f"call{number:05}") not in places)
-    unanswered: dict[str, deque[ToolCall]] = defaultdict(deque)
 
-    def rewrite(message: Message) -> Message:
-        if message.role == "tool" and (waiting := unanswered.get(message.tool_call_id)):
-            call = waiting.popleft() if len(waiting) > 1 else waiting[0]
-            return replace(message, tool_call_id=call.id, name=call.name)
-        if not message.tool_calls:
-            return message
-        calls = []
-        for call in message.tool_calls:
-            unanswered.pop(call.id, None)
-        for call in message.tool_calls:
-            calls.append(call if fits(call.id) and call.id not in places else replace(call, id=next(fresh)))
-            places[calls[-1].id] = len(places)
-            unanswered[call.id].append(calls[-1])
-        renamed = iter(calls)
-
-        def with_new_id(part: Part) -> Part:
-            if isinstance(part, Thought) and (signed := unanswered.get(part.tool_call_id)):
-                return replace(part, tool_call_id=signed[0].id) if part.tool_call_id else part
-            return next(renamed) if isinstance(part, ToolCall) else part
-
-        return message.with_parts(map(with_new_id, message.parts))
-
-    result: list[Message] = []
-    for _, run in groupby([rewrite(message) for message in messages], lambda m: m.role == "tool"):
-        result += sorted(run, key=lambda m: places.get(m.tool_call_id, len(places)))
-    return result
-
-
-def tools_as_text(message: Message) -> Message:
-    """For a protocol that refuses calls in the history of a request that offers no tools."""
-    if message.role == "tool":
-        return Message("user", (f"[Result of {message.name or 'the tool'}]", *parts(message)))
-    calls = [
-        f"[Called {call.name} with {encode_json(call.arguments).decode()}]" for call in message.tool_calls
-    ]
-    return Message(message.role, (*parts(message), *calls)) if calls else message
+    def _with_both_ends(self, messages: list[Message], notes: list[str]) -> list[Message]:
+        start = next((at for at, message in enumerate(messages) if message.role != "system"), len(messages))
+        if start == len(messages) or messages[start].role != "user":
+            notes.append("added an opening user message")
+            messages.insert(start, _OPENING)
+        if (last := messages[-1]).role != "assistant":
+            return messages
+        if not self.prefill:
+            notes.append("added a closing user message")
+            return [*messages, _CLOSING]
+        if not last.text[-1:].isspace():
+            return messages
+        # Claude refuses to continue an answer that ends in space.
+        return [*messages[:-1], last.with_parts([*last.thoughts, last.text.rstrip()])]
 
 
 def with_instruction(messages: Sequence[Message], instruction: str) -> Sequence[Message]:
     """Many chat templates take only one system message, so an existing one is extended."""
+    added = Message("system", instruction)
     if messages and messages[0].role == "system":
-        return (replace(messages[0], content=f"{text_only(messages[0])}\n\n{instruction}"), *messages[1:])
-    return (Message("system", instruction), *messages)
+        return (_joined([messages[0], added]), *messages[1:])
+    return (added, *messages)
 
 
-def without_trailing_space(messages: Sequence[Message]) -> Sequence[Message]:
-    """Claude refuses to continue an answer that ends in space."""
-    if messages and (last := messages[-1]).role == "assistant" and text_only(last)[-1:].isspace():
-        return (*messages[:-1], last.with_parts([*last.thoughts, last.text.rstrip(), *last.tool_calls]))
-    return messages
-
-
-def own_thoughts(message: Message, maker: str) -> list[Thought]:
-    return [thought for thought in message.thoughts if thought.maker == maker]
-
-
-def own_reasoning(message: Message, maker: str) -> str:
-    return "".join(thought.text for thought in own_thoughts(message, maker))
-
-
-def ordered_parts(message: Message, maker: str | None) -> list[str | Image | Thought | ToolCall]:
-    """Without blank text, which several protocols refuse, or the reasoning of anyone but `maker`."""
-    kept: list[str | Image | Thought | ToolCall] = []
-    for part in message.parts:
-        if isinstance(part, Document):
-            raise BadRequestError("This provider takes no document.")
-        if isinstance(part, str):
-            if part and not part.isspace():
-                kept.append(part)
-        elif not isinstance(part, CacheMarker) and not (isinstance(part, Thought) and part.maker != maker):
-            kept.append(part)
-    # A turn of reasoning alone is refused too.
-    return [] if all(isinstance(part, Thought) for part in kept) else kept
-
-
-def parts(message: Message) -> list[str | Image]:
-    return [part for part in ordered_parts(message, None) if isinstance(part, str | Image)]
-
-
-def text_only(message: Message) -> str:
-    if message.images or message.documents:
-        raise BadRequestError(f"This provider takes no image or document in a {message.role} message.")
-    return message.text
-
-
-def inline_data(image: Image, provider: str) -> str:
-    if not image.data:
-        raise BadRequestError(
-            f"{provider} takes no image by URL, and modelreg fetches none. Use Image.from_bytes."
-        )
-    return image.data
-
-
-def system_text(messages: Sequence[Message]) -> str:
-    return "\n\n".join(text_only(message) for message in messages if message.role == "system").strip()
-
-
-def turns(
-    messages: Sequence[Message], blocks_of: Callable[[Message], list[Block]]
-) -> list[tuple[str, list[Block]]]:
-    """Strictly alternating `user` and `assistant` turns, none of them empty, without the system messages."""
-    result: list[tuple[str, list[Block]]] = []
+def _is_plain(messages: Sequence[Message]) -> bool:
+    """Most conversations are text in the usual order, which every model takes."""
     for message in messages:
-        if message.role != "system" and (blocks := blocks_of(message)):
-            role = "assistant" if message.role == "assistant" else "user"
-            if result and result[-1][0] == role:
-                result[-1][1].extend(blocks)
-            else:
-                result.append((role, blocks))
-    return result
+        content = message.content
+        if type(content) is not str or not content or content.isspace() or message.tool_calls or message.name:
+            return False
+    return not messages or _PLAIN_ORDER.fullmatch("".join([each.role[0] for each in messages])) is not None
+
+
+def _with_one_system_message(messages: Sequence[Message], notes: list[str]) -> Sequence[Message]:
+    system = [message for message in messages if message.role == "system"]
+    if not system or (len(system) == 1 and messages[0] is system[0]):
+        return messages
+    notes.append("joined the system messages into one at the start")
+    return [_joined(system), *(message for message in messages if message.role != "system")]
+
+
+def _alternating(messages: Sequence[Message], notes: list[str]) -> list[Message]:
+    runs: list[list[Message]] = []
+    for message in messages:
+        if message.role != "tool" and not said(message):
+            notes.append("left out an empty message")
+        elif runs and message.role == runs[-1][0].role != "tool":
+            notes.append(f"joined {message.role} messages that came in a row")
+            runs[-1].append(message)
+        else:
+            runs.append([message])
+    return [_joined(run) for run in runs]
+
+
+def _joined(run: Sequence[Message]) -> Message:
+    if len(run) == 1:
+        return run[0]
+    if all(isinstance(message.content, str) for message in run):
+        text = "\n\n".join([message.text for message in run if message.content])
+        return structs.replace(run[-1], content=text)
+    return run[-1].with_parts([part for message in run for part in message.parts])
+
+
+def _calls_alone(message: Message, notes: list[str]) -> Message:
+    if not (message.tool_calls and message.text):
+        return message
+    notes.append("left out text that stood beside tool calls")
+    kept: list[Part] = [part for part in message.parts if isinstance(part, Thought)]
+    return message.with_parts([*kept, *message.tool_calls])
+
+
+def _with_answers_to_results(messages: Sequence[Message], notes: list[str]) -> list[Message]:
+    fitted: list[Message] = []
+    for message in messages:
+        if message.role == "user" and fitted and fitted[-1].role == "tool":
+            notes.append("added an assistant message between a tool's result and a user message")
+            fitted.append(_BRIDGE)
+        fitted.append(message)
+    return fitted

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct, structs
 
 from registry.core.descriptors import NO_OPTIONS, ModelOptions
+from registry.core.request import ChatRequest
 from registry.core.runtime import Target
-
-PENALTIES = ("presence_penalty", "frequency_penalty")
+from registry.providers.model_quirks import PENALTIES
 
 _FIELDS = ModelOptions.__struct_fields__
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 class OptionProfile(Struct, frozen=True):
@@ -23,8 +24,8 @@ class OptionProfile(Struct, frozen=True):
     max_temperature: float = 2.0
     max_stops: int | None = None
     max_output: int | None = None
-    efforts: Mapping[str, str] = {}
-    """For a reasoning effort that the model lacks, the nearest that it has."""
+    efforts: Sequence[str] = ()
+    """The reasoning efforts that the model has. With none, any is sent."""
     temperature_excludes_top_p: bool = False
     notes_renames: bool = False
     """Set where the protocol's own names are those of the fields, so that any other is a rename."""
@@ -35,24 +36,30 @@ class OptionProfile(Struct, frozen=True):
             self, names={key: name for key, name in self.names.items() if key not in dropped}
         )
 
-    def fit(self, options: ModelOptions, target: Target, notes: list[str]) -> dict[str, Any]:
+    def fit(self, request: ChatRequest, target: Target, notes: list[str]) -> dict[str, Any]:
         fitted: dict[str, Any] = {}
+        options, rejected = request.options, target.rejected_options
         if options is NO_OPTIONS:
             return fitted
+        if options.top_logprobs is not None and options.logprobs is None:
+            options = structs.replace(options, logprobs=True)
         for field, value in zip(_FIELDS, structs.astuple(options), strict=True):
-            if value is None or value == ():
+            if value is None or value == () or (field == "logprobs" and not value):
                 continue
             name = self.names.get(field)
             if (
                 name is None
-                or (field in target.rejected_options and field != "max_tokens")
+                or (field in rejected and field != "max_tokens")
                 or (field == "top_p" and self.temperature_excludes_top_p and "temperature" in fitted)
+                or (field == "top_logprobs" and self.names.get("logprobs") not in fitted)
+                or (field == "parallel_tool_calls" and not request.tools)
             ):
                 notes.append(f"dropped {field}")
                 continue
             if self.notes_renames and name != field:
                 notes.append(f"renamed {field} to {name}")
-            fitted[name] = allowed = self._nearest(field, value, target)
+            allowed = self._nearest(field, value, target)
+            put(fitted, name, allowed)
             if allowed != value:
                 notes.append(
                     f"kept the first {len(allowed)} stop sequences"
@@ -69,9 +76,19 @@ class OptionProfile(Struct, frozen=True):
             return self.max_temperature if value > self.max_temperature else value
         if field == "stop":
             return value[: self.max_stops]
-        if field == "reasoning_effort":
-            return self.efforts.get(value, value)
+        if field == "reasoning_effort" and self.efforts and value in _EFFORTS:
+            higher = _EFFORTS[_EFFORTS.index(value) :]
+            return next((effort for effort in higher if effort in self.efforts), self.efforts[-1])
         return max(-2.0, min(value, 2.0)) if field in PENALTIES else value
+
+
+def put(fields: dict[str, Any], name: str, value: Any) -> None:
+    """A name such as `reasoning.effort` stands for a key inside an object."""
+    section, dot, key = name.partition(".")
+    if dot:
+        fields.setdefault(section, {})[key] = value
+    else:
+        fields[name] = value
 
 
 def same_names(*fields: str) -> dict[str, str]:

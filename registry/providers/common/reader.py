@@ -85,7 +85,7 @@ class Reader(Assembly, ABC):
             self._out = out
         self._release_text()
         # In a whole reply a lone end tag may have moved text to the reasoning, and nobody has seen either.
-        return self._tags.as_deltas() if self._events is None and self._tags.reasoning else self._out
+        return self._tags.as_deltas() if self._events is None else self._out
 
     def finish(self) -> Completion:
         self.flush()
@@ -117,7 +117,7 @@ class Reader(Assembly, ABC):
                 self.read_event(event)
                 if self.done:
                     break
-            if self.progress > MAX_BODY_BYTES:
+            if self.progress + self._aside > MAX_BODY_BYTES:
                 raise ServerError(_TOO_LONG)
         except ProviderError as error:
             self._fail(error)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from msgspec import Struct
@@ -11,15 +13,23 @@ from msgspec import Struct
 from registry.core.messages import Message
 from registry.core.request import ChatRequest, OutputSpec, ToolSpec
 from registry.providers.common.history import with_instruction
-from registry.providers.common.wire import MAX_JSON_DEPTH, encode_json
+from registry.providers.common.portable_schema import (
+    Schema,
+    as_parameters,
+    portable,
+    types_of,
+    with_children,
+    with_told,
+)
+from registry.providers.common.wire import ANY_JSON, encode_json
 
-Schema = dict[str, Any]
-
-_EVERYWHERE = frozenset({"type", "title", "description", "enum", "required", "$ref"})
-_UNSAID = frozenset({"$schema", "$id", "$comment", "discriminator"})
+_EVERYWHERE = frozenset({"type", "title", "description", "enum", "required"})
+_STRUCTURE = frozenset({"properties", "$defs", "anyOf", "prefixItems", "items", "additionalProperties"})
 _TYPED_BY = frozenset({"type", "enum", "const", "$ref", "anyOf", "oneOf"})
-_INEXPRESSIBLE = frozenset({"allOf", "patternProperties", "definitions"})
+_INEXPRESSIBLE = frozenset({"allOf", "patternProperties"})
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid")
+_LOOKAROUND = re.compile(r"\(\?<?[=!]")
+_JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null"}
 
 
 class _UnfitError(Exception):
@@ -27,102 +37,128 @@ class _UnfitError(Exception):
 
 
 class SchemaRules(Struct, frozen=True):
-    """What one vendor accepts in a JSON Schema."""
+    """What one vendor accepts in a JSON Schema that it enforces."""
 
     keywords: frozenset[str] = frozenset()
     """Those that the vendor enforces, beyond types and structure."""
     closed: bool = True
     """Every value must have a type, and every object a fixed set of keys."""
     all_required: bool = False
+    """Every key must be given, so only one that may be null can be optional."""
     recursive: bool = True
+    max_depth: int = 100
+    schema_limits: tuple[tuple[str, int], ...] = ()
+    """The most `properties`, `enum` values and `characters` of their names in one schema."""
+    request_limits: tuple[tuple[str, int], ...] = ()
+    """The most strict `tools`, and `optional` and `union` properties, in all the schemas of a request."""
 
-    def fit(self, schema: Schema | None) -> Schema | None:
-        """A copy that the vendor takes, or `None` where that would forbid a right answer."""
-        if schema is None:
+
+class StrictSchemas:
+    """Fits the schemas of one request in turn, for as long as they stay within the vendor's limits."""
+
+    def __init__(self, rules: SchemaRules) -> None:
+        self._rules = rules
+        self._used: Counter[str] = Counter()
+
+    def fit(self, schema: Schema | None, is_tool: bool = False) -> Schema | None:
+        """A form that the vendor takes, or `None` where that would change which answers are right."""
+        if schema is None or (found := _strict(self._rules, encode_json(schema))) is None:
             return None
-        try:
-            if not self.recursive:
-                _refuse_cycles(schema)
-            return self._fit(_with_root_inlined(schema), 0)
-        except _UnfitError:
+        used = self._used + found[1] + Counter(tools=is_tool)
+        if any(used[name] > most for name, most in self._rules.request_limits):
             return None
-
-    def _fit(self, node: Any, depth: int) -> Schema:
-        if not isinstance(node, dict) or depth > MAX_JSON_DEPTH or not _INEXPRESSIBLE.isdisjoint(node):
-            raise _UnfitError
-        if self.closed and (_TYPED_BY.isdisjoint(node) or "prefixItems" in node):
-            raise _UnfitError
-        if "$ref" in node:
-            # Nothing may stand beside a reference.
-            reference = {"$ref": node["$ref"]}
-            described = "description" in node
-            return {"anyOf": [reference], "description": node["description"]} if described else reference
-        fitted: Schema = {}
-        told = {}
-        for key, value in node.items():
-            if key in ("properties", "$defs") and isinstance(value, dict):
-                fitted[key] = {name: self._fit(child, depth + 1) for name, child in value.items()}
-            elif key in ("anyOf", "oneOf", "prefixItems") and isinstance(value, list):
-                fitted[key.replace("one", "any")] = [self._fit(child, depth + 1) for child in value]
-            elif key in ("items", "additionalProperties"):
-                fitted[key] = value if isinstance(value, bool) else self._fit(value, depth + 1)
-            elif key == "const":
-                fitted["enum"] = [value]
-            elif key in _EVERYWHERE or key in self.keywords or (key == "format" and value in _FORMATS):
-                fitted[key] = value
-            elif key not in _UNSAID:
-                told[key] = value
-        if told:
-            fitted["description"] = f"{fitted.get('description', '')} {encode_json(told).decode()}".lstrip()
-        return self._closed(fitted) if self.closed else fitted
-
-    def _closed(self, node: Schema) -> Schema:
-        declared = node.get("type")
-        types = declared if isinstance(declared, list) else [declared]
-        if "array" in types and not isinstance(node.get("items"), dict):
-            raise _UnfitError
-        if "object" in types:
-            if node.get("additionalProperties", not node.get("properties")) is not False:
-                raise _UnfitError
-            node["additionalProperties"] = False
-            node.setdefault("properties", {})
-            if self.all_required:
-                node["required"] = list(node["properties"])
-        return node
+        self._used = used
+        return found[0]
 
 
 _BOUNDS = frozenset({"minimum", "maximum", "minItems", "maxItems"})
 OPENAI_RULES = SchemaRules(
-    _BOUNDS | {"pattern", "multipleOf", "exclusiveMinimum", "exclusiveMaximum"}, all_required=True
+    _BOUNDS | {"pattern", "multipleOf", "exclusiveMinimum", "exclusiveMaximum"},
+    all_required=True,
+    max_depth=10,
+    schema_limits=(("properties", 5000), ("enum", 1000), ("characters", 120_000)),
 )
-CLAUDE_RULES = SchemaRules(recursive=False)
+CLAUDE_RULES = SchemaRules(recursive=False, request_limits=(("tools", 20), ("optional", 24), ("union", 16)))
 GEMINI_RULES = SchemaRules(_BOUNDS, closed=False, recursive=False)
 
 
-def _with_root_inlined(schema: Schema) -> Schema:
-    """Pydantic writes a recursive model as a bare reference, where vendors want an object."""
-    if "$ref" not in schema:
-        return schema
-    definitions = schema.get("$defs", {})
-    root = definitions.get(str(schema["$ref"]).removeprefix("#/$defs/"))
-    if not isinstance(root, dict):
-        raise _UnfitError
-    return {**root, "$defs": definitions}
-
-
-def _refuse_cycles(schema: Schema) -> None:
-    from graphlib import CycleError, TopologicalSorter
-
-    if b'"$ref":"#"' in encode_json(schema):
-        raise _UnfitError
-    uses = {
-        name: re.findall(r'"\$ref":"#/\$defs/([^"/]+)', encode_json(definition).decode())
-        for name, definition in schema.get("$defs", {}).items()
-    }
+@lru_cache(maxsize=512)
+def _strict(rules: SchemaRules, text: bytes) -> tuple[Schema, Counter[str]] | None:
+    schema = portable(ANY_JSON.decode(text))
+    # Only a recursive schema has definitions left once the rest are written out.
+    if not rules.recursive and "$defs" in schema and "$defs" in portable(schema, inline=True):
+        return None
+    counts: Counter[str] = Counter()
     try:
-        TopologicalSorter(uses).prepare()
-    except CycleError:
-        raise _UnfitError from None
+        fitted = _fit(rules, schema, 0, counts)
+    except _UnfitError:
+        return None
+    return None if any(counts[name] > most for name, most in rules.schema_limits) else (fitted, counts)
+
+
+def _fit(rules: SchemaRules, node: Schema, depth: int, counts: Counter[str]) -> Schema:
+    depth += "properties" in node
+    if depth > rules.max_depth or not _INEXPRESSIBLE.isdisjoint(node) or {"anyOf", "oneOf"} <= node.keys():
+        raise _UnfitError
+    if rules.closed and (_TYPED_BY.isdisjoint(node) or "prefixItems" in node):
+        raise _UnfitError
+    kept, told = {}, {}
+    for key, value in _plain_choices(node).items():
+        enforced = key in rules.keywords and not (key == "pattern" and _LOOKAROUND.search(str(value)))
+        if enforced or key in _EVERYWHERE or key in _STRUCTURE or (key == "format" and value in _FORMATS):
+            kept[key] = value
+        elif key != "$ref":
+            told[key] = value
+    if "$ref" in node:
+        # Nothing may stand beside a reference.
+        reference = {"$ref": node["$ref"]}
+        described = with_told({"description": kept["description"]} if "description" in kept else {}, told)
+        return {"anyOf": [reference], **described} if described else reference
+    fitted = with_told(with_children(kept, lambda child: _fit(rules, child, depth, counts)), told)
+    if rules.closed:
+        _close(rules, fitted, counts)
+    return fitted
+
+
+def _plain_choices(node: Schema) -> Schema:
+    """`const` and `oneOf` as `enum` and `anyOf`, which more vendors know; and a type for each enum."""
+    plain = {"anyOf" if key == "oneOf" else key: value for key, value in node.items()}
+    if "const" in plain:
+        plain["enum"] = [plain.pop("const")]
+    if "type" not in plain and isinstance(values := plain.get("enum"), list):
+        types = [*dict.fromkeys(_JSON_TYPES.get(type(value)) for value in values)]
+        if types and None not in types:
+            plain["type"] = types[0] if len(types) == 1 else types
+    return plain
+
+
+def _close(rules: SchemaRules, node: Schema, counts: Counter[str]) -> None:
+    values = node.get("enum", [])
+    if not isinstance(values, list) or any(isinstance(value, dict | list) for value in values):
+        raise _UnfitError
+    counts.update(enum=len(values), characters=sum([len(str(value)) for value in values]))
+    if "object" not in types_of(node):
+        if "properties" in node:
+            raise _UnfitError
+        return
+    properties, required = node.setdefault("properties", {}), set(map(str, node.get("required", ())))
+    if not isinstance(properties, dict) or "anyOf" in node or not required <= properties.keys():
+        raise _UnfitError
+    if node.get("additionalProperties", not properties) is not False:
+        raise _UnfitError
+    node["additionalProperties"] = False
+    for name, child in properties.items():
+        is_union = "anyOf" in child or len(types_of(child)) > 1
+        counts.update(properties=1, characters=len(name), optional=name not in required, union=is_union)
+        if rules.all_required and name not in required and not _may_be_null(child):
+            raise _UnfitError
+    if rules.all_required:
+        node["required"] = list(properties)
+
+
+def _may_be_null(node: Schema) -> bool:
+    allowed = "null" in types_of(node) and None in node.get("enum", [None])
+    return allowed or any(map(_may_be_null, node.get("anyOf", ())))
 
 
 def ask_for_json(messages: Sequence[Message], output: OutputSpec, notes: list[str]) -> Sequence[Message]:
@@ -137,23 +173,49 @@ def may_call_tools(request: ChatRequest) -> bool:
     return bool(request.tools) and request.tool_choice != "none"
 
 
+def forces_tool(request: ChatRequest) -> bool:
+    return bool(request.tools) and request.tool_choice not in (None, "auto", "none")
+
+
+def chosen_tools(request: ChatRequest) -> Sequence[ToolSpec]:
+    """For a server that cannot be told which tool to call: only the named one is offered."""
+    return [tool for tool in request.tools if tool.name == request.tool_choice] or request.tools
+
+
 def schema_name(output: OutputSpec) -> str:
     return re.sub(r"[^a-zA-Z0-9_-]", "_", output.name)[:64] or "output"
 
 
-def declared(tool: ToolSpec, schema_key: str, strict_rules: SchemaRules | None, notes: list[str]) -> Schema:
-    """A tool's name, description and schema. `strict_rules` is `None` where there is no strict mode."""
-    # Most vendors refuse the empty schema of a tool that takes nothing.
-    schema = (
-        tool.parameters
-        if "type" in tool.parameters
-        else {"type": "object", "properties": {}} | tool.parameters
-    )
+def declared(
+    tool: ToolSpec, schema_key: str, strict: StrictSchemas | None, inline: bool, notes: list[str]
+) -> Schema:
+    """A tool's name, description and schema. `strict` is `None` where there is no strict mode."""
+    schema = as_parameters(portable(tool.parameters, inline))
     declaration: Schema = {"name": tool.name, schema_key: schema}
     if tool.description:
         declaration["description"] = tool.description
     if tool.strict:
-        if strict_rules and (fitted := strict_rules.fit(schema)):
+        # A tool that takes nothing has no keys, where any other object without properties may have any.
+        closed = schema if schema["properties"] else {"additionalProperties": False} | schema
+        if strict and (fitted := strict.fit(closed, is_tool=True)):
             return declaration | {schema_key: fitted, "strict": True}
         notes.append(f"dropped strict from the tool {tool.name}")
     return declaration
+
+
+def note_tool_markers(tools: Sequence[ToolSpec], notes: list[str]) -> None:
+    """For a server that takes no cache marker on a tool."""
+    if any(tool.cache for tool in tools):
+        notes.append("dropped a tool's cache marker")
+
+
+def for_ollama(node: Any, is_root: bool = True) -> Schema:
+    """Ollama reads a tool's schema into a few fixed fields, and discards the rest unseen."""
+    plain = _plain_choices(node)
+    known = {"type", "properties", "required", "items", "title", "additionalProperties", "description"}
+    known |= {"$defs"} if is_root else {"anyOf", "enum"}
+    kept = {key: value for key, value in plain.items() if key in known}
+    told = {key: value for key, value in plain.items() if key not in known}
+    if isinstance(others := kept.get("additionalProperties"), dict):
+        told["additionalProperties"] = others
+    return with_told(with_children(kept, lambda child: for_ollama(child, False)), told)

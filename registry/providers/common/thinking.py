@@ -3,27 +3,18 @@
 from __future__ import annotations
 
 import re
-from functools import lru_cache
 
 from registry.core.reply import Delta, ReasoningDelta, TextDelta
 
 Deltas = list[Delta]
 
-_OPEN, _CLOSE = "<think>", "</think>"
 _LOOK_AHEAD = 2
 _LOOK_BEHIND = 16
 _OPENING_QUOTE = re.compile(r"(?:^|[\s(])[`'\"“‘«(\[*]+\Z")
 _SENTENCE_GOES_ON = re.compile(r"[,.;:)]| [a-z]")
-_TEMPLATE_THINKERS = re.compile(r"deepseek[-_.]r1|qwq|[-_:]thinking", re.IGNORECASE)
 
 # Before the first word; in text that a lone tag may yet end; in a block; just after it; in the answer.
 _START, _UNSURE, _BLOCK, _GAP, _ANSWER = range(5)
-
-
-@lru_cache(maxsize=512)
-def thinks_from_the_start(model: str) -> bool:
-    """Whether this model's chat template writes `<think>` for it, so that a reply holds only the end tag."""
-    return _TEMPLATE_THINKERS.search(model) is not None
 
 
 class ThinkTags:
@@ -35,9 +26,10 @@ class ThinkTags:
     _behind = ""
     _quoting: _Quoting | None = None
 
-    def __init__(self, expected: bool) -> None:
+    def __init__(self, expected: bool, tag: str = "think") -> None:
         """`expected` holds text back until it is known not to be reasoning."""
         self._expected = expected
+        self._open, self._close = f"<{tag}>", f"</{tag}>"
         self.text: list[str] = []
         self.reasoning: list[str] = []
         self._held: list[str] = []
@@ -76,14 +68,21 @@ class ThinkTags:
         else:
             self._release(out)
 
+    def take_unclosed_block(self, out: Deltas) -> None:
+        """For an answer that ended normally inside its first block: some models open one and just answer."""
+        if self._state == _BLOCK and not self.text:
+            answer = "".join(self.reasoning)
+            self.reasoning.clear()
+            self._say(answer, out)
+
     def _scan(self, text: str, out: Deltas, last: bool) -> None:
         self._tail = ""
         if self._state == _START:
             word = text.lstrip()
-            if word.startswith(_OPEN):
+            if word.startswith(self._open):
                 self._held.clear()
-                self._state, text = _BLOCK, word[len(_OPEN) :]
-            elif _OPEN.startswith(word) and not last:
+                self._state, text = _BLOCK, word[len(self._open) :]
+            elif self._open.startswith(word) and not last:
                 self._held.append(text[: len(text) - len(word)])
                 self._tail = word
                 return
@@ -98,8 +97,8 @@ class ThinkTags:
     def _until_end_tag(self, text: str, out: Deltas, last: bool) -> str:
         """Returns what follows the tag."""
         start = search_from = 0
-        while (tag := text.find(_CLOSE, search_from)) >= 0:
-            search_from = tag + len(_CLOSE)
+        while (tag := text.find(self._close, search_from)) >= 0:
+            search_from = tag + len(self._close)
             ahead = text[search_from : search_from + _LOOK_AHEAD]
             if len(ahead) < _LOOK_AHEAD and not last:
                 break
@@ -112,8 +111,8 @@ class ThinkTags:
                 self._state = _GAP
                 return text[search_from:]
         else:
-            tag = text.rfind("<", max(start, len(text) - len(_CLOSE)))
-            if last or tag < 0 or not _CLOSE.startswith(text[tag:]):
+            tag = text.rfind("<", max(start, len(text) - len(self._close)))
+            if last or tag < 0 or not self._close.startswith(text[tag:]):
                 tag = len(text)
         self._pass_on(text[start:tag], out)
         self._tail = text[tag:]
@@ -133,7 +132,7 @@ class ThinkTags:
             return not (_OPENING_QUOTE.search(self._behind) and ahead[:1] in tuple("`'\"”’»"))
         if self._expected and ahead == "\n\n":
             return True
-        self._quoting = self._quoting or _Quoting()
+        self._quoting = self._quoting or _Quoting(self._open)
         return not self._quoting.quotes_tag(self._held if self._expected else self.text, ahead)
 
     def _rethink(self, out: Deltas) -> None:
@@ -176,10 +175,13 @@ class _Quoting:
     _pieces_read = _fences = _ticks = _quotes = 0
     _opened = False
 
+    def __init__(self, opening_tag: str) -> None:
+        self._open = opening_tag
+
     def quotes_tag(self, pieces: list[str], ahead: str) -> bool:
         text = "".join(pieces[self._pieces_read :])
         self._pieces_read = len(pieces)
-        self._opened = self._opened or _OPEN in text
+        self._opened = self._opened or self._open in text
         self._fences += text.count("```")
         _, newline, line = text.rpartition("\n")
         if newline:

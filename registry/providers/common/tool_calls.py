@@ -48,7 +48,7 @@ class ToolCalls:
         return draft
 
     def add_fragment(self, index: int | None, call_id: str, name: str, arguments: str) -> Draft:
-        draft = self._continued(index, call_id, name)
+        draft = self._continued(index, call_id, name, arguments)
         if draft is None:
             draft = self.open(call_id, name)
         elif name == draft.name:
@@ -67,13 +67,20 @@ class ToolCalls:
             self._by_index[index] = draft
         return draft
 
-    def _continued(self, index: int | None, call_id: str, name: str) -> Draft | None:
+    def _continued(self, index: int | None, call_id: str, name: str, arguments: str) -> Draft | None:
         here = self._by_index.get(index)
         if here is None and name and index is not None:
             return None
         if not call_id:
             return here or self._by_index.get(None)
-        return here if here and here.id == call_id else self._by_id.get(call_id)
+        if known := (here if here and here.id == call_id else self._by_id.get(call_id)):
+            return known
+        # Some servers give each fragment a new ID. Only a name starts a call, though it may come late.
+        return here if here and here.name and not name and (arguments or not here.is_whole()) else None
+
+    def made(self) -> list[Draft]:
+        """Without those that were only an ID."""
+        return [draft for draft in self.drafts if draft.name or draft.fragments] or self.drafts
 
     def id_of(self, draft: Draft, turn: int) -> str:
         """An ID that is missing or repeated is made from the call's place in the conversation."""

@@ -17,6 +17,9 @@ MAX_EVENT_BYTES = 32 * 2**20
 MAX_JSON_DEPTH = 100
 MAX_TOOL_CALLS = 1024
 
+FOREIGN_SIGNATURE = "skip_thought_signature_validator"
+"""Google's own stand-in for the signature of a call that it did not make."""
+
 UNREADABLE = (ValueError, RecursionError, msgspec.MsgspecError)
 ANY_JSON: Decoder[Any] = Decoder()
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import mimetypes
-import re
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -11,17 +10,25 @@ from typing import Any
 from msgspec import Struct
 
 from registry.core.errors import BadRequestError
-from registry.core.messages import Image, Message
+from registry.core.messages import Document, Image, Message, ToolCall
 from registry.core.request import ChatRequest
 from registry.core.runtime import Target
 from registry.providers.codec import ListedModel, ModelPage, WireRequest
-from registry.providers.common import history
 from registry.providers.common.base import JsonCodec, Vectors, checked_vectors, decode_body, page_of
-from registry.providers.common.history import Block
-from registry.providers.common.options import PENALTIES, OptionProfile
-from registry.providers.common.schemas import GEMINI_RULES, ask_for_json, declared, may_call_tools
-from registry.providers.common.wire import encode_json, segment
+from registry.providers.common.content import Block, ContentRules, spoken_parts, turns
+from registry.providers.common.history import HistoryRules
+from registry.providers.common.options import OptionProfile
+from registry.providers.common.schemas import (
+    GEMINI_RULES,
+    StrictSchemas,
+    ask_for_json,
+    declared,
+    may_call_tools,
+    note_tool_markers,
+)
+from registry.providers.common.wire import FOREIGN_SIGNATURE, encode_json, segment
 from registry.providers.gemini.reply import GeminiReader
+from registry.providers.model_quirks import ModelQuirks, quirks_of
 
 _NAMES = {
     "temperature": "temperature",
@@ -32,21 +39,16 @@ _NAMES = {
     "seed": "seed",
     "presence_penalty": "presencePenalty",
     "frequency_penalty": "frequencyPenalty",
-    "reasoning_effort": "thinkingConfig",
+    "logprobs": "responseLogprobs",
+    "top_logprobs": "logprobs",
+    "reasoning_effort": "reasoning_effort",
+    "reasoning_budget": "reasoning_budget",
 }
 _BUDGETS = {"none": 0, "minimal": 512, "low": 1024, "medium": 8192, "high": 24576}
+_SMALLEST_BUDGET = 128
+"""Of a model that cannot stop thinking."""
 _MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
-_FOREIGN_CALL = "skip_thought_signature_validator"
-"""Google's own stand-in for the signature of a call that it did not make."""
 _LIST = "/v1beta/models?pageSize=1000"
-
-
-class _Profile(Struct, frozen=True):
-    options: OptionProfile
-    modern: bool
-    """From Gemini 3 on: thinking has levels, calls are signed, and a schema may stand beside tools."""
-    bare: bool
-    """Gemma up to 3 takes neither a system instruction nor a response format."""
 
 
 class _Model(Struct, rename="camel"):
@@ -77,16 +79,21 @@ class _Embeddings(Struct, rename="camel"):
 
 
 @lru_cache(maxsize=256)
-def _profile(name: str) -> _Profile:
-    found = re.search(r"gemini-(\d(?:\.\d)?)", name)
-    bare = re.search(r"gemma-?[1-3]", name) is not None
-    version = float(found[1]) if found else 0 if bare else 3
-    lowest = "low" if "pro" in name or version >= 3.7 else "minimal"
-    efforts = {"none": lowest, "minimal": lowest} if version >= 3 or "pro" in name else {}
-    options = OptionProfile(_NAMES, max_stops=5, efforts=efforts)
-    return _Profile(
-        options.without(PENALTIES if version >= 2.5 else ["reasoning_effort"]), version >= 3, bare
-    )
+def _model(name: str) -> ModelQuirks:
+    """A name of no known family, such as a tuned model's, is taken for the newest Gemini."""
+    return quirks_of(name if "gemini" in name or "gemma" in name else "gemini-latest")
+
+
+@lru_cache(maxsize=256)
+def _profile(name: str) -> OptionProfile:
+    model = _model(name)
+    return OptionProfile(_NAMES, max_stops=5, efforts=model.efforts).without(model.unsupported)
+
+
+@lru_cache(maxsize=256)
+def _rules(maker: str, pdfs: bool) -> HistoryRules:
+    content = ContentRules(maker=maker, pdfs=pdfs)
+    return HistoryRules(content=content, one_system_message=True, strict_turns=True)
 
 
 class GeminiCodec(JsonCodec):
@@ -95,58 +102,61 @@ class GeminiCodec(JsonCodec):
     reader_class = GeminiReader
     key_header = "x-goog-api-key"
     sends_call_ids = True
+    passes_pdfs = True
 
     def model_path(self, target: Target) -> str:
         return f"/v1beta/models/{segment(target.name.removeprefix('models/'))}"
 
     def encode(self, target: Target, request: ChatRequest, stream: bool) -> WireRequest:
         notes: list[str] = []
-        profile = _profile(target.name)
-        config = profile.options.fit(request.options, target, notes)
-        if effort := config.get("thinkingConfig"):
-            config["thinkingConfig"] = _thinking(effort, profile, request.options.max_tokens)
-        messages = history.with_tool_ids(request.messages, r"[\w-]{1,64}")
+        model = _model(target.name)
+        config = _profile(target.name).fit(request, target, notes)
+        effort, budget = config.pop("reasoning_effort", None), config.pop("reasoning_budget", None)
+        if effort or budget is not None:
+            config["thinkingConfig"] = _thinking(effort, budget, model, request.options.max_tokens, notes)
+        messages = _rules(self.runtime.id, self.takes_documents(target)).fit(request.messages, notes)
         if output := request.output:
             schema = None
-            if not profile.bare and (profile.modern or not may_call_tools(request)):
+            if model.system_instruction and (model.formats_with_tools or not may_call_tools(request)):
                 config["responseMimeType"] = "application/json"
-                schema = GEMINI_RULES.fit(output.schema)
+                schema = StrictSchemas(GEMINI_RULES).fit(output.schema)
             if schema:
                 config["responseJsonSchema"] = schema
             else:
                 messages = ask_for_json(messages, output, notes)
         body: dict[str, Any] = {"generationConfig": config} if config else {}
-        if system := history.system_text(messages):
-            if profile.bare:
-                notes.append("sent the system prompt as user text")
-                messages = (Message("user", system), *messages)
+        if (first := messages[0]).role == "system":
+            if model.system_instruction:
+                body["systemInstruction"] = {"parts": [{"text": first.text}]}
             else:
-                body["systemInstruction"] = {"parts": [{"text": system}]}
+                notes.append("sent the system prompt as user text")
+                messages = (Message("user", first.text), *messages)
         body["contents"] = [
             {"role": "user" if role == "user" else "model", "parts": parts}
-            for role, parts in history.turns(messages, lambda message: self._parts(message, profile))
+            for role, parts in turns(messages, lambda message: self._parts(message, model))
         ]
         if request.tools:
             body |= _tool_fields(request, notes)
         action = "streamGenerateContent?alt=sse" if stream else "generateContent"
-        return self.chat_request(
-            f"{self.model_path(target)}:{action}", body, "maxOutputTokens" in config, notes
-        )
+        path = f"{self.model_path(target)}:{action}"
+        return self.chat_request(path, body, "maxOutputTokens" in config, notes, target)
 
-    def _parts(self, message: Message, profile: _Profile) -> list[Block]:
+    def _parts(self, message: Message, model: ModelQuirks) -> list[Block]:
         if message.role == "tool":
             result = self._named(message.tool_call_id, message.name) | {"response": {"output": message.text}}
-            return [
-                {"functionResponse": result},
-                *(_part(part) for part in history.parts(message) if not isinstance(part, str)),
-            ]
-        parts = [_part(part) for part in history.parts(message)]
-        signatures = {t.tool_call_id: t.signature for t in history.own_thoughts(message, self.runtime.id)}
-        for place, call in enumerate(message.tool_calls):
-            parts.append({"functionCall": self._named(call.id, call.name) | {"args": call.arguments}})
-            # Of parallel calls, only the first is signed.
-            if signature := signatures.get(call.id, _FOREIGN_CALL if profile.modern and not place else ""):
-                parts[-1]["thoughtSignature"] = signature
+            return [{"functionResponse": result}]
+        signatures = {thought.tool_call_id: thought.signature for thought in message.thoughts}
+        # Of parallel calls, only the first is signed.
+        if model.signs_calls and message.tool_calls:
+            signatures.setdefault(message.tool_calls[0].id, FOREIGN_SIGNATURE)
+        parts: list[Block] = []
+        for part in spoken_parts(message):
+            if isinstance(part, ToolCall):
+                parts.append({"functionCall": self._named(part.id, part.name) | {"args": part.arguments}})
+                if signature := signatures.get(part.id):
+                    parts[-1]["thoughtSignature"] = signature
+            elif isinstance(part, str | Image | Document):
+                parts.append(_part(part))
         return parts
 
     def _named(self, call_id: str, name: str) -> Block:
@@ -183,8 +193,18 @@ class GeminiCodec(JsonCodec):
         return checked_vectors([vector.values for vector in reply.embeddings], tokens or None)
 
 
-def _thinking(effort: str, profile: _Profile, cap: int | None) -> Block:
-    if profile.modern:
+def _thinking(
+    effort: str | None, budget: int | None, model: ModelQuirks, cap: int | None, notes: list[str]
+) -> Block:
+    if budget is not None:
+        if effort:
+            notes.append("dropped reasoning_effort")
+        if not budget and model.efforts and "none" not in model.efforts:
+            notes.append(f"changed reasoning_budget from 0 to {_SMALLEST_BUDGET}")
+            budget = _SMALLEST_BUDGET
+        return {"thinkingBudget": budget, "includeThoughts": budget > 0}
+    assert effort
+    if model.reasoning_levels:
         return {"thinkingLevel": effort.upper(), "includeThoughts": True}
     budget = _BUDGETS.get(effort, _BUDGETS["high"])
     if cap:
@@ -194,7 +214,8 @@ def _thinking(effort: str, profile: _Profile, cap: int | None) -> Block:
 
 
 def _tool_fields(request: ChatRequest, notes: list[str]) -> Block:
-    tools = [declared(tool, "parametersJsonSchema", None, notes) for tool in request.tools]
+    note_tool_markers(request.tools, notes)
+    tools = [declared(tool, "parametersJsonSchema", None, True, notes) for tool in request.tools]
     fields: Block = {"tools": [{"functionDeclarations": tools}]}
     if choice := request.tool_choice:
         mode = (
@@ -206,10 +227,10 @@ def _tool_fields(request: ChatRequest, notes: list[str]) -> Block:
     return fields
 
 
-def _part(part: str | Image) -> Block:
+def _part(part: str | Image | Document) -> Block:
     if isinstance(part, str):
         return {"text": part}
-    if part.data:
+    if isinstance(part, Document) or part.data:
         return {"inlineData": {"mimeType": part.media_type, "data": part.data}}
     media_type = part.media_type or mimetypes.guess_type(part.url.partition("?")[0])[0]
     if not media_type:

@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 
 from msgspec import Struct
 
-from registry.core.errors import ContentFilterError, InvalidOutputError
+from registry.core.errors import BadRequestError, ContentFilterError, InvalidOutputError, QuotaError
+from registry.core.reply import TokenLogprob
 from registry.providers.common.assembly import Ending
 from registry.providers.common.failures import error_in_success
 from registry.providers.common.reader import Reader
@@ -35,10 +36,37 @@ class _Content(_Shape):
     parts: list[_Part] | None = None
 
 
+class _Token(_Shape):
+    token: str = ""
+    log_probability: float = 0.0
+
+
+class _Alternatives(_Shape):
+    candidates: tuple[_Token, ...] = ()
+
+
+class _Logprobs(_Shape):
+    chosen_candidates: tuple[_Token, ...] = ()
+    top_candidates: tuple[_Alternatives, ...] = ()
+
+    def tokens(self) -> list[TokenLogprob]:
+        tops = [
+            tuple([(top.token, top.log_probability) for top in each.candidates])
+            for each in self.top_candidates
+        ]
+        return [
+            TokenLogprob(each.token, each.log_probability, tops[place] if place < len(tops) else ())
+            for place, each in enumerate(self.chosen_candidates)
+        ]
+
+
 class _Candidate(_Shape):
     content: _Content | None = None
     finish_reason: str | None = None
     finish_message: str = ""
+    logprobs_result: _Logprobs | None = None
+    citation_metadata: dict[str, Any] | None = None
+    grounding_metadata: dict[str, Any] | None = None
 
 
 class _Feedback(_Shape):
@@ -52,6 +80,12 @@ class _Usage(_Shape):
     candidates_token_count: int = 0
     thoughts_token_count: int = 0
     cached_content_token_count: int = 0
+    service_tier: str = ""
+    traffic_type: str = ""
+
+    def tier(self) -> str | None:
+        """Vertex says `ON_DEMAND_PRIORITY` where Gemini says `priority`."""
+        return (self.service_tier or self.traffic_type).lower().removeprefix("on_demand_") or None
 
 
 class _Chunk(_Shape):
@@ -63,13 +97,15 @@ class _Chunk(_Shape):
 
 _CHUNK = decoder(_Chunk)
 _CHUNKS = decoder(list[_Chunk])
-_FILTERS = ("SAFETY", "RECITATION", "PROHIBITED_CONTENT", "BLOCKLIST", "SPII", "MODEL_ARMOR")
+_FILTERS = ("SAFETY", "RECITATION", "PROHIBITED_CONTENT", "BLOCKLIST", "SPII", "MODEL_ARMOR", "ESCALATION")
 _IMAGE_FILTERS = ("IMAGE_SAFETY", "IMAGE_PROHIBITED_CONTENT", "IMAGE_RECITATION")
 _BAD_OUTPUTS = (
     "MALFORMED_FUNCTION_CALL",
     "MALFORMED_RESPONSE",
     "UNEXPECTED_TOOL_CALL",
     "TOO_MANY_TOOL_CALLS",
+    "NO_IMAGE",
+    "IMAGE_OTHER",
 )
 
 
@@ -78,7 +114,9 @@ class GeminiReader(Reader):
 
     endings: ClassVar[Mapping[str, Ending]] = {
         "STOP": "stop",
-        "MAX_TOKENS": "length",
+        **dict.fromkeys(("MAX_TOKENS", "CONTINUATION"), "length"),
+        **dict.fromkeys(("LANGUAGE", "MISSING_THOUGHT_SIGNATURE"), BadRequestError),
+        "PUP_LIMITED_DISABLED": QuotaError,
         **dict.fromkeys(_FILTERS + _IMAGE_FILTERS, ContentFilterError),
         **dict.fromkeys(_BAD_OUTPUTS, InvalidOutputError),
     }
@@ -108,6 +146,7 @@ class GeminiReader(Reader):
                 usage.candidates_token_count + usage.thoughts_token_count,
                 usage.cached_content_token_count,
                 reasoning=usage.thoughts_token_count,
+                service_tier=usage.tier(),
             )
             # An early chunk may count the prompt alone, and then says nothing of the text beside it.
             if not (self.finished or usage.candidates_token_count):
@@ -125,3 +164,7 @@ class GeminiReader(Reader):
                 self.add_reasoning(part.text)
             else:
                 self.add_text(part.text)
+        if candidate.logprobs_result:
+            self.add_logprobs(candidate.logprobs_result.tokens())
+        if candidate.citation_metadata or candidate.grounding_metadata:
+            self.add_annotations(filter(None, (candidate.citation_metadata, candidate.grounding_metadata)))

@@ -4,30 +4,42 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any, ClassVar
 
 from msgspec import Struct
 
 from registry.core.descriptors import ModelCapabilities
-from registry.core.errors import BadRequestError
 from registry.core.messages import Message
-from registry.core.request import ChatRequest, ToolSpec
+from registry.core.request import ChatRequest
 from registry.core.runtime import Target
 from registry.providers.codec import ListedModel, ModelPage, WireRequest
 from registry.providers.common.assembly import Ending
 from registry.providers.common.base import JsonCodec, Vectors, checked_vectors, decode_body
+from registry.providers.common.content import ContentRules, inline_data, reasoning_of
 from registry.providers.common.failures import error_in_success
 from registry.providers.common.framing import JsonLines
-from registry.providers.common.history import inline_data, own_reasoning, with_tool_ids
-from registry.providers.common.options import PENALTIES, OptionProfile, same_names
+from registry.providers.common.history import HistoryRules
+from registry.providers.common.logprobs import Logprob, token_logprobs
+from registry.providers.common.options import OptionProfile, same_names
+from registry.providers.common.portable_schema import portable
 from registry.providers.common.reader import Reader
-from registry.providers.common.schemas import ask_for_json, declared, may_call_tools
+from registry.providers.common.schemas import (
+    ask_for_json,
+    chosen_tools,
+    declared,
+    for_ollama,
+    forces_tool,
+    may_call_tools,
+    note_tool_markers,
+)
 from registry.providers.common.wire import decoder, encode_json
+from registry.providers.model_quirks import LOGPROBS, PENALTIES, SAMPLING, quirks_of
 
 _THINKING = OptionProfile(
-    same_names("temperature", "top_p", "top_k", "stop", "seed", "reasoning_effort", *PENALTIES)
+    same_names(*SAMPLING, "min_p", "stop", "seed", "reasoning_effort", *PENALTIES, *LOGPROBS)
     | {"max_tokens": "num_predict", "repetition_penalty": "repeat_penalty"},
-    efforts={"minimal": "low"},
+    efforts=("none", "low", "medium", "high"),
 )
 _NOT_THINKING = _THINKING.without(["reasoning_effort"])
 _CLOUD_TAGS = ("-cloud", ":cloud")
@@ -55,6 +67,7 @@ class _Line(Struct, gc=False):
     done_reason: str | None = None
     prompt_eval_count: int | None = None
     eval_count: int | None = None
+    logprobs: list[Logprob] | None = None
     error: Any = None
 
 
@@ -124,6 +137,8 @@ class OllamaReader(Reader):
             self.add_text(message.content or "")
             for call in message.tool_calls or ():
                 self.add_call(call.id or "", call.function.name, call.function.arguments)
+        if line.logprobs:
+            self.add_logprobs(token_logprobs(line.logprobs))
         # Ollama leaves out a count of zero.
         if line.eval_count is not None or line.prompt_eval_count is not None:
             self.set_usage(line.prompt_eval_count or 0, line.eval_count or 0)
@@ -142,28 +157,28 @@ class OllamaCodec(JsonCodec):
     def encode(self, target: Target, request: ChatRequest, stream: bool) -> WireRequest:
         notes: list[str] = []
         profile = _NOT_THINKING if target.capabilities.reasoning is False else _THINKING
-        options = profile.fit(request.options, target, notes)
+        options = profile.fit(request, target, notes)
         effort = options.pop("reasoning_effort", None)
-        body = _body(target, options) | {"stream": stream}
+        beside = {name: options.pop(name) for name in LOGPROBS if name in options}
+        # With `shift` on, a long answer pushes the start of the prompt out of the window.
+        body = _body(target, options) | {"stream": stream, "shift": False} | beside
         if effort:
             # Only gpt-oss has levels; other models think or don't.
-            body["think"] = effort != "none" and (effort if "gpt-oss" in target.name else True)
-        messages = with_tool_ids(request.messages, r".+")
+            body["think"] = effort != "none" and (effort if "gpt-oss" in target.name.lower() else True)
+        messages = _rules(self.runtime.id, target.name).fit(request.messages, notes)
         if may_call_tools(request):
             body["tools"] = _tools(request, notes)
         if output := request.output:
             # A format is a grammar for the whole reply, under which no tool can be called.
             if "tools" not in body and not target.name.lower().endswith(_CLOUD_TAGS):
-                body["format"] = output.schema or "json"
+                body["format"] = portable(output.schema) if output.schema else "json"
             # The model never reads a grammar, and so would miss the fields' descriptions.
             messages = ask_for_json(messages, output, notes)
         body["messages"] = [self._message(message) for message in messages]
-        return self.chat_request("/api/chat", body, "num_predict" in options, notes)
+        return self.chat_request("/api/chat", body, "num_predict" in options, notes, target)
 
     def _message(self, message: Message) -> dict[str, Any]:
         wire: dict[str, Any] = {"role": message.role, "content": message.text}
-        if message.documents:
-            raise BadRequestError("Ollama takes no document.")
         if images := message.images:
             wire["images"] = [inline_data(image, "Ollama") for image in images]
         if message.tool_calls:
@@ -171,7 +186,7 @@ class OllamaCodec(JsonCodec):
                 {"id": call.id, "function": {"name": call.name, "arguments": call.arguments}}
                 for call in message.tool_calls
             ]
-            if thinking := own_reasoning(message, self.runtime.id):
+            if thinking := reasoning_of(message):
                 wire["thinking"] = thinking
         if message.role == "tool":
             wire |= {"tool_name": message.name, "tool_call_id": message.tool_call_id}
@@ -227,9 +242,18 @@ def _body(target: Target, options: dict[str, Any]) -> dict[str, Any]:
     return body | {"options": options} if options else body
 
 
+@lru_cache(maxsize=256)
+def _rules(maker: str, name: str) -> HistoryRules:
+    content = ContentRules(maker=maker, media_in_results=True)
+    return HistoryRules(content=content, tool_id=".+").for_model(quirks_of(name))
+
+
 def _tools(request: ChatRequest, notes: list[str]) -> list[dict[str, Any]]:
-    tools: Sequence[ToolSpec] = request.tools
-    if request.tool_choice not in (None, "auto"):
+    if forces_tool(request):
         notes.append("dropped tool_choice")
-        tools = [tool for tool in tools if tool.name == request.tool_choice] or tools
-    return [{"type": "function", "function": declared(tool, "parameters", None, notes)} for tool in tools]
+    note_tool_markers(request.tools, notes)
+    tools = [declared(tool, "parameters", None, True, notes) for tool in chosen_tools(request)]
+    return [
+        {"type": "function", "function": tool | {"parameters": for_ollama(tool["parameters"])}}
+        for tool in tools
+    ]

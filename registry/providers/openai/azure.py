@@ -15,8 +15,10 @@ class AzureCodec(OpenAICodec):
     def quirks(self) -> Quirks:
         """Older API versions refuse the fields that came after them."""
         version = self.runtime.api_version or "v1"
+        quirks = super().quirks()
         return replace(
-            super().quirks(),
+            quirks,
+            unsupported=("prompt_cache_key",) if version < "2025-04" else quirks.unsupported,
             schema_models=None if version < "2024-08" else "",
             stream_usage=version >= "2024-09",
         )
@@ -25,6 +27,10 @@ class AzureCodec(OpenAICodec):
         version = self.runtime.api_version
         if not version or version == "v1":
             return f"/openai/v1{operation}"
+        # The Responses API names the deployment in its body, and older versions lack it.
+        if operation == "/responses" and version != "preview":
+            dated = f"/openai/responses?api-version={segment(version)}"
+            return dated if version >= "2025-03" else "/openai/v1/responses"
         if version == "preview":
             return f"/openai/v1{operation}?api-version=preview"
         deployment = "" if model is None else f"/deployments/{segment(model)}"

@@ -1,37 +1,45 @@
-"""OpenAI's chat completions protocol, which most other servers speak too."""
+"""OpenAI's protocols: chat completions, which most other servers speak too, and the Responses API."""
 
 from __future__ import annotations
 
 import re
-import struct
 from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any
 
 from msgspec import Struct, convert
 
-from registry.core.errors import ServerError
-from registry.core.messages import Image, Message
+from registry.core.messages import Message
 from registry.core.request import ChatRequest, OutputSpec
 from registry.core.runtime import Runtime, Target
 from registry.providers.codec import ListedModel, ModelPage, WireRequest
-from registry.providers.common.base import JsonCodec, Vectors, checked_vectors, decode_body
-from registry.providers.common.history import own_reasoning, parts, text_only, with_tool_ids
+from registry.providers.common.base import JsonCodec, Vectors, decode_body
+from registry.providers.common.content import Block, ContentRules
+from registry.providers.common.history import HistoryRules
+from registry.providers.common.portable_schema import portable
 from registry.providers.common.reader import Reader
 from registry.providers.common.schemas import (
     OPENAI_RULES,
+    StrictSchemas,
     ask_for_json,
+    chosen_tools,
     declared,
+    forces_tool,
     may_call_tools,
+    note_tool_markers,
     schema_name,
 )
 from registry.providers.common.wire import encode_json
-from registry.providers.openai.profiles import Profile, Quirks, profile_of, reasons_without_cap
-from registry.providers.openai.reasoning_details import ReasoningDetails, returned_details
+from registry.providers.model_quirks import quirks_of
+from registry.providers.openai.chat_messages import MessageWriter
+from registry.providers.openai.embeddings import read_embeddings
+from registry.providers.openai.profiles import Profile, Quirks, model_at, profile_of
+from registry.providers.openai.reasoning_details import ReasoningDetails
 from registry.providers.openai.reply import OpenAIReader
 
 _NOT_FOR_CHAT = "embed|whisper|tts|dall-e|moderation|transcribe|rerank|gpt-image|sora"
 _WITH_USAGE = {"include_usage": True}
+_MODES = ("auto", "none", "required")
 
 
 class _Model(Struct):
@@ -42,29 +50,8 @@ class _Models(Struct):
     data: list[_Model] | None
 
 
-class _Vector(Struct):
-    embedding: list[float] | bytes
-    index: int | None = None
-
-    def values(self) -> list[float]:
-        if isinstance(self.embedding, list):
-            return self.embedding
-        if len(self.embedding) % 4:
-            raise ServerError("An embedding in the reply is cut short.")
-        return [value for (value,) in struct.iter_unpack("<f", self.embedding)]
-
-
-class _Tokens(Struct):
-    prompt_tokens: int | None = None
-
-
-class _Embeddings(Struct):
-    data: list[_Vector]
-    usage: _Tokens | None = None
-
-
 class OpenAICodec(JsonCodec):
-    """Writes requests for chat completions and embeddings."""
+    """Writes requests for chat completions, the Responses API and embeddings."""
 
     reader_class = OpenAIReader
     raw_models = True
@@ -73,7 +60,7 @@ class OpenAICodec(JsonCodec):
         super().__init__(runtime)
         self._quirks = quirks = self.quirks()
         self._profile = lru_cache(maxsize=256)(partial(profile_of, quirks, self._self_hosted))
-        self._tool_id = r"[a-zA-Z0-9]{9}" if quirks.short_tool_ids else r"[\w.:-]{1,40}"
+        self._history_rules = lru_cache(maxsize=256)(self._rules_of)
         self.lists_every_model = quirks.lists_every_model
         # No token is shorter than a byte.
         self.embedding_batch_bytes = quirks.embedding_tokens or self.embedding_batch_bytes
@@ -85,101 +72,177 @@ class OpenAICodec(JsonCodec):
         return operation
 
     def encode(self, target: Target, request: ChatRequest, stream: bool) -> WireRequest:
-        options = request.options
+        options, responses = request.options, self._uses_responses(target, request)
         profile = self._profile(
             target.name,
             target.capabilities.reasoning,
             options.reasoning_effort,
             "max_tokens" in target.rejected_options,
+            responses,
         )
         notes: list[str] = []
-        body: dict[str, Any] = {"model": target.name, **profile.options.fit(options, target, notes)}
-        messages = with_tool_ids(request.messages, self._tool_id)
+        body: dict[str, Any] = {"model": target.name, **profile.options.fit(request, target, notes)}
+        rules = self._history_rules(target.name, self.takes_documents(target), responses)
+        messages, form = rules.fit(request.messages, notes), None
         if output := request.output:
-            if form := self._response_format(request, output, profile):
-                body["response_format"] = form
+            form = self._response_format(request, output, profile, notes)
             # A self-hosted model never reads the grammar, and so would miss the fields' descriptions.
             if not form or form["type"] == "json_object" or self.runtime.provider.self_hosted:
                 messages = ask_for_json(messages, output, notes)
-        body["messages"] = [self._message(message, target) for message in messages]
-        if request.tools:
-            body["tools"] = [
-                {"type": "function", "function": declared(tool, "parameters", OPENAI_RULES, notes)}
-                for tool in request.tools
-            ]
-            if choice := request.tool_choice:
-                named = choice not in ("auto", "none", "required")
-                body["tool_choice"] = {"type": "function", "function": {"name": choice}} if named else choice
+        tools, choice = self._tools(request, profile, notes) if request.tools else ([], None)
+        if responses:
+            from registry.providers.openai.responses import responses_body
+
+            reasons = profile.model.reasoning_levels or (
+                profile.model.family != "gpt" and target.capabilities.reasoning is not False
+            )
+            body = responses_body(body, messages, tools, choice, form, reasons)
+        else:
+            body["messages"] = self._chat_messages(target, request, messages)
+            self._add_chat_fields(body, profile, tools, choice, form, stream)
         if stream:
             body["stream"] = True
-            if self._quirks.stream_usage:
-                body["stream_options"] = _WITH_USAGE
-        path = self.path("/chat/completions", target.name)
-        return self.chat_request(path, body, options.max_tokens is not None, notes)
+        path = self.path("/responses" if responses else "/chat/completions", target.name)
+        return self.chat_request(path, body, options.max_tokens is not None, notes, target)
 
     def reader(self, target: Target, request: ChatRequest, stream: bool) -> Reader:
-        reader = super().reader(target, request, stream)
+        if self._uses_responses(target, request):
+            from registry.providers.openai.responses_reply import ResponsesReader
+
+            return self.new_reader(ResponsesReader, self._maker(target.name, True), target, request, stream)
+        maker = self._maker(target.name, False)
+        reader = self.new_reader(self.reader_class, maker, target, request, stream)
         assert isinstance(reader, OpenAIReader)
-        reader.keeps_reasoning, reader.request = self._quirks.returns_reasoning, request
-        if request.tools and self._quirks.returns_reasoning_details:
-            reader.details = ReasoningDetails(self._maker_of_details(target))
+        reader.request = request
+        reader.keeps_reasoning = self._returns_reasoning(target.name)
+        if request.tools:
+            reader.keeps_all_reasoning = reader.keeps_reasoning
+            if self._quirks.returns_reasoning_details:
+                reader.details = ReasoningDetails(maker)
         return reader
 
-    def _maker_of_details(self, target: Target) -> str:
-        """One runtime fronts many vendors, and each takes only its own signatures."""
-        return f"{self.runtime.id} {target.name}"
+    def takes_documents(self, target: Target) -> bool:
+        if (stated := target.capabilities.documents) is not None:
+            return stated
+        # OpenRouter and Mistral read a PDF for any of their models.
+        for_any_model = not self._quirks.openai_models
+        return bool(self._quirks.pdf_part) and (for_any_model or quirks_of(target.name).documents)
 
-    def _message(self, message: Message, target: Target) -> dict[str, Any]:
-        role, content = message.role, message.content
-        wire: dict[str, Any] = {"role": role, "content": content}
-        if not isinstance(content, str):
-            with_images = role == "user" and message.images
-            wire["content"] = [_part(part) for part in parts(message)] if with_images else text_only(message)
-        if role == "tool":
-            wire["tool_call_id"] = message.tool_call_id
-        elif message.name:
-            wire["name"] = message.name
-        if message.tool_calls:
-            wire["content"] = wire["content"] or None
-            wire["tool_calls"] = [
-                {
-                    "id": call.id,
-                    "type": "function",
-                    "function": {"name": call.name, "arguments": encode_json(call.arguments).decode()},
-                }
-                for call in message.tool_calls
-            ]
-            if self._quirks.returns_reasoning:
-                wire["reasoning_content"] = own_reasoning(message, self.runtime.id)
-            if self._quirks.returns_reasoning_details and (
-                details := returned_details(message, self._maker_of_details(target))
-            ):
-                wire["reasoning_details"] = details
-        return wire
+    def caps_reasoning(self, target: Target) -> bool:
+        return self._self_hosted or quirks_of(target.name).caps_reasoning
+
+    def _uses_responses(self, target: Target, request: ChatRequest) -> bool:
+        api = target.api or self.runtime.api or (self._quirks.openai_models and quirks_of(target.name).api)
+        if api == "responses_for_reasoning_tools":
+            return bool(request.tools) and request.options.reasoning_effort not in (None, "none")
+        return api == "responses"
+
+    def _maker(self, name: str, responses: bool) -> str:
+        """One runtime may front many models, and each takes only its own signatures."""
+        if responses:
+            return f"{self.runtime.id} {name} responses"
+        signs = self._quirks.returns_reasoning_details or not self._returns_reasoning(name)
+        return f"{self.runtime.id} {name}" if signs else self.runtime.id
+
+    def _returns_reasoning(self, name: str) -> bool:
+        stated = self._quirks.returns_reasoning
+        return quirks_of(name).returns_reasoning if stated is None else stated
+
+    def _takes_cache_control(self, name: str) -> bool:
+        """A proxy that serves Claude passes Anthropic's markers on."""
+        quirks = self._quirks
+        return quirks.cache_control or (quirks.openai_models and quirks_of(name).family == "claude")
+
+    def _rules_of(self, name: str, pdfs: bool, responses: bool) -> HistoryRules:
+        quirks, model = self._quirks, model_at(self._quirks, name)
+        as_anthropic = not responses and self._takes_cache_control(name)
+        ttls = model.cache_ttls[: 2 if responses else 1] if model.family == "gpt" else ()
+        content = ContentRules(
+            maker=self._maker(name, responses),
+            pdfs=pdfs,
+            media_in_results=responses,
+            names=quirks.message_names and not responses,
+            cache_ttls=("5m", "1h") if as_anthropic else ttls,
+            assistant_markers=as_anthropic,
+        )
+        rules = HistoryRules(
+            content=content,
+            tool_id=r"[a-zA-Z0-9]{9}" if quirks.short_tool_ids else r"[\w.:-]{1,40}",
+            # Such a server's name for a model may be any alias, and many chat templates take only one.
+            one_system_message=self.runtime.provider.self_hosted,
+        )
+        return rules.for_model(quirks_of(quirks.turns_of)).for_model(model)
+
+    def _chat_messages(
+        self, target: Target, request: ChatRequest, messages: Sequence[Message]
+    ) -> list[Block]:
+        details = self._quirks.returns_reasoning_details
+        write = MessageWriter(
+            self._quirks.pdf_part,
+            self._takes_cache_control(target.name),
+            self._returns_reasoning(target.name)
+            and (bool(request.tools) or any(message.tool_calls for message in messages)),
+            details,
+            quirks_of(target.name).signs_calls and not details,
+        ).write
+        return [write(message) for message in messages]
+
+    def _add_chat_fields(
+        self,
+        body: Block,
+        profile: Profile,
+        tools: list[Block],
+        choice: str | None,
+        form: Block | None,
+        stream: bool,
+    ) -> None:
+        if form:
+            body["response_format"] = form
+        if tools:
+            body["tools"] = [{"type": "function", "function": tool} for tool in tools]
+        if choice:
+            body["tool_choice"] = (
+                choice if choice in _MODES else {"type": "function", "function": {"name": choice}}
+            )
+        if stream and self._quirks.stream_usage:
+            body["stream_options"] = _WITH_USAGE
+        if profile.model.thinking_off and body.get("reasoning_effort") == "none":
+            del body["reasoning_effort"]
+            body["thinking"] = {"type": profile.model.thinking_off}
+
+    def _tools(
+        self, request: ChatRequest, profile: Profile, notes: list[str]
+    ) -> tuple[list[Block], str | None]:
+        tools, choice = request.tools, request.tool_choice
+        if forces_tool(request) and not profile.forced_tools:
+            notes.append("dropped tool_choice")
+            tools, choice = tuple(chosen_tools(request)), None
+        elif choice and choice not in _MODES and not self._quirks.named_tool_choice:
+            notes.append(f"offered only the tool {choice}, and required a call")
+            tools, choice = tuple(chosen_tools(request)), "required"
+        note_tool_markers(tools, notes)
+        inline = profile.model.inline_references or self.runtime.provider.self_hosted
+        strict = StrictSchemas(OPENAI_RULES)
+        return [declared(tool, "parameters", strict, inline, notes) for tool in tools], choice
 
     def _response_format(
-        self, request: ChatRequest, output: OutputSpec, profile: Profile
-    ) -> dict[str, Any] | None:
+        self, request: ChatRequest, output: OutputSpec, profile: Profile, notes: list[str]
+    ) -> Block | None:
         if may_call_tools(request) and not profile.formats_with_tools:
             return None
-        schema = output.schema
-        if schema is not None and schema.get("type") != "object" and "$ref" not in schema:
+        schema = None if output.schema is None else portable(output.schema)
+        if schema is not None and (schema.get("type") != "object" or _is_choice(schema)):
             return None
         if schema is None or not profile.schemas:
             return {"type": "json_object"} if profile.json_mode else None
         # A self-hosted server compiles any schema to a grammar, with its optional fields left optional.
-        fitted = schema if self.runtime.provider.self_hosted else OPENAI_RULES.fit(schema)
-        return {
-            "type": "json_schema",
-            "json_schema": {
-                "name": schema_name(output),
-                "schema": fitted or schema,
-                "strict": fitted is not None,
-            },
-        }
-
-    def caps_reasoning(self, target: Target) -> bool:
-        return self._self_hosted or not reasons_without_cap(target.name)
+        fitted = (
+            schema if self.runtime.provider.self_hosted else StrictSchemas(OPENAI_RULES).fit(output.schema)
+        )
+        if fitted is None:
+            notes.append("sent the output's schema without strict mode, which would change its meaning")
+        named = {"name": schema_name(output), "schema": fitted or schema, "strict": fitted is not None}
+        return {"type": "json_schema", "json_schema": named}
 
     def list_request(self) -> WireRequest:
         return WireRequest(self.path("/models", None), method="GET")
@@ -201,22 +264,8 @@ class OpenAICodec(JsonCodec):
         return WireRequest(self.path("/embeddings", target.name), encode_json(body))
 
     def decode_embedding(self, target: Target, body: bytes) -> Vectors:
-        reply = decode_body(body, _Embeddings)
-        by_place = {
-            place if item.index is None else item.index: item.values()
-            for place, item in enumerate(reply.data)
-        }
-        places = range(len(reply.data))
-        if by_place.keys() != set(places):
-            raise ServerError("The reply's embeddings are not numbered one for each text.")
-        tokens = reply.usage.prompt_tokens if reply.usage else None
-        return checked_vectors([by_place[place] for place in places], tokens)
+        return read_embeddings(body)
 
 
-def _part(part: str | Image) -> dict[str, Any]:
-    if isinstance(part, str):
-        return {"type": "text", "text": part}
-    image = {"url": part.url or f"data:{part.media_type};base64,{part.data}"}
-    if part.detail:
-        image["detail"] = part.detail
-    return {"type": "image_url", "image_url": image}
+def _is_choice(schema: Block) -> bool:
+    return not schema.keys().isdisjoint(("anyOf", "oneOf", "allOf", "not", "enum"))

@@ -1,27 +1,32 @@
-"""What each server and model that speaks OpenAI's protocol accepts."""
+"""What each server that speaks OpenAI's protocol accepts, and what that means for one model there."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from registry.providers.common.options import PENALTIES, OptionProfile, same_names
+from registry.providers.common.options import OptionProfile, same_names
+from registry.providers.model_quirks import LOGPROBS, PENALTIES, USUAL, ModelQuirks, quirks_of
 
-_STANDARD = same_names("temperature", "top_p", "max_tokens", "stop", "seed", "reasoning_effort", *PENALTIES)
-_REASONING_MODEL = r"o\d(?:-|$)|gpt-([5-9])(?:\.(\d+))?(?!\d)"
-_CLASSIC_MODEL = r"gpt-[34]|chatgpt-"
-_BEFORE_SCHEMAS = r"gpt-3|gpt-4(-|$)|gpt-4o-2024-05-13|chatgpt-"
-_BEFORE_JSON_MODE = r"gpt-4(-0613|-32k.*)?$"
-_FIXED_GROK = r"grok-(?:[4-9]|3-mini|code)(?!.*non-reasoning)"
+_STANDARD = same_names(
+    *("temperature", "top_p", "max_tokens", "stop", "seed", "reasoning_effort", "parallel_tool_calls"),
+    *PENALTIES,
+    *LOGPROBS,
+)
+_SELF_HOSTED = same_names("top_k", "repetition_penalty", "min_p", "chat_template_kwargs")
+_RESPONSES = same_names("temperature", "top_p", "parallel_tool_calls", "prompt_cache_key", *LOGPROBS) | {
+    "max_tokens": "max_output_tokens",
+    "reasoning_effort": "reasoning.effort",
+}
 
 
 class Quirks(Struct, frozen=True, forbid_unknown_fields=True):
     """How a server departs from OpenAI's own. A `Provider` gives these as its `quirks`."""
 
     option_names: Mapping[str, str] = {}
-    """Options that it adds or spells differently."""
+    """Options that it adds or spells differently. `a.b` is the key `b` of the object `a`."""
     unsupported: tuple[str, ...] = ()
     max_temperature: float = 2.0
     schema_models: str | None = ""
@@ -29,10 +34,20 @@ class Quirks(Struct, frozen=True, forbid_unknown_fields=True):
     json_mode: bool = True
     stream_usage: bool = True
     """Whether it takes `stream_options`."""
+    named_tool_choice: bool = True
     short_tool_ids: bool = False
-    returns_reasoning: bool = False
-    """Whether `reasoning_content` must come back with a tool call."""
+    message_names: bool = True
+    turns_of: str = ""
+    """A model whose rules of turn order the server applies to all of its models."""
+    returns_reasoning: bool | None = None
+    """Whether `reasoning_content` must come back in a conversation with tools. `None`: as the model needs."""
     returns_reasoning_details: bool = False
+    pdf_part: str = ""
+    """The type of the part that carries a PDF: `file` or `document_url`."""
+    cache_control: bool = False
+    """Whether it takes Anthropic's cache markers."""
+    thinking_switch: bool = False
+    """Whether reasoning is turned off by `thinking.type`, and not by an effort."""
     embeddings: bool = True
     embedding_tokens: int | None = None
     """The most that one request may hold in all its texts."""
@@ -45,64 +60,63 @@ class Quirks(Struct, frozen=True, forbid_unknown_fields=True):
 class Profile(Struct, frozen=True):
     """What one model takes over OpenAI's protocol."""
 
+    model: ModelQuirks
     options: OptionProfile
     schemas: bool
     json_mode: bool
     formats_with_tools: bool
-    """Elsewhere a response format is refused beside tools, or keeps the model from calling one."""
+    forced_tools: bool
 
 
-def reasons_without_cap(model: str) -> bool:
-    """xAI applies the token limit to the visible answer alone."""
-    return re.match(_FIXED_GROK, model.lower().rpartition("/")[2]) is not None
+def model_at(quirks: Quirks, name: str) -> ModelQuirks:
+    model = quirks_of(name)
+    return USUAL if model.family == "gpt" and not quirks.openai_models else model
 
 
 def profile_of(
-    quirks: Quirks, self_hosted: bool, model: str, reasoning: bool | None, effort: str | None, renamed: bool
+    quirks: Quirks,
+    self_hosted: bool,
+    name: str,
+    reasoning: bool | None,
+    effort: str | None,
+    renamed: bool,
+    responses: bool,
 ) -> Profile:
     """`renamed`: the server has refused our first name for the token limit."""
-    name = model.lower().removeprefix("ft:")
+    model = model_at(quirks, name)
+    is_gpt = model.family == "gpt"
     names = {**_STANDARD, **quirks.option_names}
-    dropped = set(quirks.unsupported)
-    efforts: dict[str, str] = {}
-    schemas = quirks.schema_models is not None and re.search(quirks.schema_models, name) is not None
-    json_mode = quirks.json_mode
-    reasoner = re.match(_REASONING_MODEL, name) if quirks.openai_models else None
-    classic = quirks.openai_models and re.match(_CLASSIC_MODEL, name) is not None
-    if reasoner:
-        version = (int(reasoner[1] or 0), int(reasoner[2] or 0))
+    if is_gpt and model.reasoning_levels:
         names["max_tokens"] = "max_completion_tokens"
-        efforts = _nearest_efforts(version)
-        dropped.add("stop")
-        if not _is_reasoning_off(version, name, effort):
-            dropped.update(("temperature", "top_p", *PENALTIES))
-    elif classic:
-        dropped.add("reasoning_effort")
-        schemas = schemas and not re.match(_BEFORE_SCHEMAS, name)
-        json_mode = not re.match(_BEFORE_JSON_MODE, name)
-    elif quirks.openai_models and self_hosted:
-        names |= same_names("top_k", "repetition_penalty")
-    if reasoning is False:
-        dropped.add("reasoning_effort")
-    if reasons_without_cap(name):
-        dropped.update(("stop", *PENALTIES))
+    elif quirks.openai_models and self_hosted and not is_gpt:
+        names |= _SELF_HOSTED
     # An unknown model gets `max_tokens` first: servers refuse that name aloud, but ignore the newer one.
     if renamed:
         names["max_tokens"] = "max_completion_tokens" if names["max_tokens"] == "max_tokens" else "max_tokens"
+
+    can_stop = "none" in model.efforts or not model.efforts
+    reasons = model.reasons_by_default if effort is None else not (effort == "none" and can_stop)
+    dropped = {
+        *quirks.unsupported,
+        *model.unsupported,
+        *(model.unsupported_while_reasoning if reasons else ()),
+    }
+    if reasoning is False:
+        dropped.update(("reasoning_effort", "reasoning_budget"))
     options = OptionProfile(
-        names, quirks.max_temperature, None if self_hosted else 4, efforts=efforts, notes_renames=True
+        _RESPONSES if responses else names,
+        quirks.max_temperature,
+        None if self_hosted else 4,
+        efforts=model.efforts if is_gpt else (),
+        notes_renames=not responses,
     )
-    return Profile(options.without(dropped), schemas, json_mode, classic or reasoner is not None)
-
-
-def _nearest_efforts(version: tuple[int, int]) -> dict[str, str]:
-    if version == (5, 0):
-        return {"none": "minimal"}
-    return {"minimal": "low"} if version > (5, 0) else {"none": "low", "minimal": "low"}
-
-
-def _is_reasoning_off(version: tuple[int, int], name: str, effort: str | None) -> bool:
-    """Only then do these models take sampling options."""
-    if version < (5, 1) or re.search("-(chat|codex|pro)", name):
-        return False
-    return effort == "none" or (effort is None and version <= (5, 4))
+    schemas = quirks.schema_models is not None and re.search(quirks.schema_models, name.lower()) is not None
+    can_force = model.forced_tools_while_reasoning or (self_hosted and not quirks.openai_models)
+    return Profile(
+        structs.replace(model, thinking_off=model.thinking_off if quirks.thinking_switch else ""),
+        options.without(dropped),
+        schemas and (model.schemas or not is_gpt),
+        quirks.json_mode and model.json_mode,
+        (is_gpt and model.formats_with_tools) or responses,
+        model.forced_tools and (can_force or (effort == "none" and bool(model.thinking_off))),
+    )

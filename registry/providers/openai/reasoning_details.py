@@ -5,8 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from registry.core.messages import Message, Thought
-from registry.providers.common.history import own_thoughts
+from registry.core.messages import Thought
 from registry.providers.common.wire import mend
 
 _STREAMED_FIELDS = ("text", "summary", "signature", "data")
@@ -37,10 +36,6 @@ class ReasoningDetails:
 
     def thoughts(self) -> tuple[Thought, ...]:
         return tuple(Thought(self._maker, redacted=json.dumps(_joined(block))) for block in self._blocks)
-
-
-def returned_details(message: Message, maker: str) -> list[Any]:
-    return [json.loads(thought.redacted) for thought in own_thoughts(message, maker)]
 
 
 def _joined(block: dict[str, Any]) -> dict[str, Any]:

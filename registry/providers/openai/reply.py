@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -13,6 +14,7 @@ from registry.core.request import ChatRequest
 from registry.core.tokens import utf8_length
 from registry.providers.common.assembly import Ending
 from registry.providers.common.failures import error_in_success
+from registry.providers.common.logprobs import Logprob, token_logprobs
 from registry.providers.common.reader import Reader
 from registry.providers.common.wire import decoder, encode_json
 from registry.providers.openai.reasoning_details import ReasoningDetails
@@ -27,12 +29,21 @@ class _Call(Struct, gc=False):
     index: int | None = None
     id: str | int | None = None
     function: _Function | None = None
+    extra_content: dict[str, Any] | None = None
 
 
 class _Part(Struct, gc=False):
     text: str | None = None
     refusal: str | None = None
     thinking: str | list[_Part] | None = None
+
+
+class _Audio(Struct, gc=False):
+    transcript: str | None = None
+
+
+class _Logprobs(Struct, gc=False):
+    content: list[Logprob] | None = None
 
 
 class _Message(Struct, gc=False):
@@ -42,6 +53,8 @@ class _Message(Struct, gc=False):
     reasoning_details: Any = None
     refusal: str | None = None
     tool_calls: list[_Call] | None = None
+    annotations: list[dict[str, Any]] | None = None
+    audio: _Audio | None = None
 
 
 class _Choice(Struct, gc=False):
@@ -49,13 +62,24 @@ class _Choice(Struct, gc=False):
     message: _Message | None = None
     finish_reason: str | None = None
     index: int | None = None
+    logprobs: _Logprobs | float | list[Any] | None = None
     error: Any = None
 
 
-class _Details(Struct, gc=False):
+class _Lifetimes(Struct, gc=False):
+    ttl_12h_tokens: int | None = None
+
+
+class TokenDetails(Struct, gc=False):
+    """What OpenAI reports about input or output tokens."""
+
     cached_tokens: int | None = None
     cache_write_tokens: int | None = None
     reasoning_tokens: int | None = None
+    cache_write_tokens_details: _Lifetimes | None = None
+
+    def long_lived(self) -> int:
+        return (self.cache_write_tokens_details and self.cache_write_tokens_details.ttl_12h_tokens) or 0
 
 
 class _Usage(Struct, gc=False):
@@ -63,8 +87,8 @@ class _Usage(Struct, gc=False):
     completion_tokens: int | None = None
     total_tokens: int | None = None
     prompt_cache_hit_tokens: int | None = None
-    prompt_tokens_details: _Details | None = None
-    completion_tokens_details: _Details | None = None
+    prompt_tokens_details: TokenDetails | None = None
+    completion_tokens_details: TokenDetails | None = None
 
 
 class _Chunk(Struct, gc=False):
@@ -75,10 +99,12 @@ class _Chunk(Struct, gc=False):
     message: Any = None
     detail: Any = None
     system_fingerprint: Any = None
+    service_tier: str | None = None
+    citations: Any = None
 
 
 _CHUNK = decoder(_Chunk)
-_NO_DETAILS = _Details()
+NO_DETAILS = TokenDetails()
 _NO_FUNCTION = _Function()
 _CUT_BY_OLLAMA = "Ollama's /v1 endpoint cut the prompt to fit. Give this runtime `provider: ollama`."
 _SMALLEST_OLLAMA_WINDOW = 2048
@@ -104,6 +130,8 @@ class OpenAIReader(Reader):
     request: ChatRequest
     details: ReasoningDetails | None = None
     _has_choices = False
+    _service_tier: str | None = None
+    _citations: Any = None
 
     def read_event(self, data: bytes) -> None:
         if data != b"[DONE]":
@@ -123,6 +151,11 @@ class OpenAIReader(Reader):
     def _read_chunk(self, data: bytes, whole: bool) -> None:
         chunk = self.decode(_CHUNK, data)
         failure = None
+        self._service_tier = chunk.service_tier or self._service_tier
+        # Perplexity lists its sources beside the choices, and again in each chunk.
+        if chunk.citations and chunk.citations != self._citations:
+            self._citations = chunk.citations
+            self.add_annotations([{"citations": chunk.citations}])
         if chunk.error or (not chunk.choices and (chunk.message or chunk.detail)):
             failure = data
         for choice in chunk.choices or ():
@@ -135,6 +168,8 @@ class OpenAIReader(Reader):
             if message := (choice.message if whole else choice.delta or self._unstreamed(choice)):
                 self._has_choices = True
                 self._read_message(message, whole)
+            if type(logprobs := choice.logprobs) is _Logprobs and logprobs.content:
+                self.add_logprobs(token_logprobs(logprobs.content))
         if usage := chunk.usage or (chunk.x_groq and chunk.x_groq.usage):
             self._read_usage(usage)
             if chunk.system_fingerprint == "fp_ollama" and _was_cut(self.request, usage.prompt_tokens or 0):
@@ -155,16 +190,21 @@ class OpenAIReader(Reader):
             self.add_text(content)
         elif content:
             self._read_parts(content)
+        if message.audio and not content:
+            self.add_text(message.audio.transcript or "")
+        if message.annotations:
+            self.add_annotations(message.annotations)
         if message.refusal:
             self.add_refusal(message.refusal)
         for call in message.tool_calls or ():
             function = call.function or _NO_FUNCTION
+            # Gemini's signature, which it wants back as it came.
+            signature = json.dumps(call.extra_content) if call.extra_content else ""
+            fields = str(call.id or ""), function.name or "", function.arguments, signature
             if whole:
-                self.add_call(str(call.id or ""), function.name or "", function.arguments)
+                self.add_call(*fields)
             else:
-                self.add_call_fragment(
-                    call.index, str(call.id or ""), function.name or "", function.arguments
-                )
+                self.add_call_fragment(call.index, *fields)
 
     def _read_parts(self, parts: list[_Part]) -> None:
         for part in parts:
@@ -182,11 +222,13 @@ class OpenAIReader(Reader):
             return
         # Google and xAI count reasoning in the total alone.
         beyond_prompt = (usage.total_tokens or 0) - sent
-        cache = usage.prompt_tokens_details or _NO_DETAILS
+        cache = usage.prompt_tokens_details or NO_DETAILS
         self.set_usage(
             sent,
             beyond_prompt if beyond_prompt > made else made,
             cache.cached_tokens or usage.prompt_cache_hit_tokens or 0,
             cache.cache_write_tokens or 0,
-            (usage.completion_tokens_details or _NO_DETAILS).reasoning_tokens or 0,
+            (usage.completion_tokens_details or NO_DETAILS).reasoning_tokens or 0,
+            cache.long_lived(),
+            self._service_tier,
         )

@@ -1,0 +1,88 @@
+"""Writes requests for OpenAI's Responses API. Each holds the whole history: the vendor stores nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+from registry.core.errors import BadRequestError
+from registry.core.messages import CacheMarker, Document, Image, Message, Thought, ToolCall
+from registry.providers.common.content import Block, data_url, said, spoken_parts
+from registry.providers.common.wire import encode_json
+from registry.providers.openai.chat_messages import cache_breakpoint, file_fields, kept_json
+
+_SMALLEST_LIMIT = 16
+
+
+def responses_body(
+    fields: dict[str, Any],
+    messages: Sequence[Message],
+    tools: Sequence[Block],
+    choice: str | None,
+    form: Block | None,
+    reasons: bool,
+) -> dict[str, Any]:
+    """`fields` are the model and its options. `tools` and `form` are as chat completions takes them."""
+    if fields.get("max_output_tokens", _SMALLEST_LIMIT) < _SMALLEST_LIMIT:
+        raise BadRequestError(f"The Responses API takes no max_tokens below {_SMALLEST_LIMIT}.")
+    include = ["reasoning.encrypted_content"] if reasons else []
+    if fields.pop("logprobs", False):
+        include.append("message.output_text.logprobs")
+    body = fields | {"store": False, "input": [item for message in messages for item in _items(message)]}
+    if include:
+        body["include"] = include
+    if form:
+        body["text"] = {"format": {"type": form["type"], **form.get("json_schema", {})}}
+    if tools:
+        # Left unsaid, `strict` is on here, which would make every optional argument required.
+        body["tools"] = [{"type": "function", "strict": False, **tool} for tool in tools]
+        if choice:
+            named = choice not in ("auto", "none", "required")
+            body["tool_choice"] = {"type": "function", "name": choice} if named else choice
+    return body
+
+
+def _items(message: Message) -> list[Block]:
+    if message.role == "tool":
+        return [
+            {"type": "function_call_output", "call_id": message.tool_call_id, "output": _content(message)}
+        ]
+    if message.role != "assistant":
+        return [{"role": message.role, "content": _content(message)}]
+    if not said(message):
+        return []
+    items: list[Block] = []
+    for kind, run in groupby(spoken_parts(message), type):
+        if issubclass(kind, str):
+            items.append({"role": "assistant", "content": "\n".join(map(str, run))})
+            continue
+        for part in run:
+            if isinstance(part, Thought):
+                items.append(kept_json(part))
+            elif isinstance(part, ToolCall):
+                arguments = encode_json(part.arguments).decode()
+                items.append(
+                    {"type": "function_call", "call_id": part.id, "name": part.name, "arguments": arguments}
+                )
+    # Reasoning is refused unless what it led to follows it.
+    while items[-1].get("type") == "reasoning":
+        items.pop()
+    return items
+
+
+def _content(message: Message) -> str | list[Block]:
+    if isinstance(message.content, str):
+        return message.content
+    blocks: list[Block] = []
+    for part in spoken_parts(message):
+        if isinstance(part, str):
+            blocks.append({"type": "input_text", "text": part})
+        elif isinstance(part, Image):
+            url = part.url or data_url(part)
+            blocks.append({"type": "input_image", "image_url": url, "detail": part.detail or "auto"})
+        elif isinstance(part, Document):
+            blocks.append({"type": "input_file", **file_fields(part)})
+        elif isinstance(part, CacheMarker):
+            blocks[-1] |= cache_breakpoint(part)
+    return blocks

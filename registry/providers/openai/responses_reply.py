@@ -1,0 +1,174 @@
+"""Reads the replies of OpenAI's Responses API."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from msgspec import Struct
+
+from registry.core.errors import ContentFilterError, InvalidOutputError
+from registry.providers.common.assembly import Ending
+from registry.providers.common.failures import error_in_success
+from registry.providers.common.logprobs import Logprob, token_logprobs
+from registry.providers.common.reader import Reader
+from registry.providers.common.wire import decoder, mend
+from registry.providers.openai.reply import NO_DETAILS, TokenDetails
+
+
+class _Part(Struct, gc=False):
+    text: str = ""
+    refusal: str = ""
+    annotations: list[dict[str, Any]] | None = None
+    logprobs: list[Logprob] | None = None
+
+
+class _Item(Struct, gc=False):
+    type: str = ""
+    id: str | None = None
+    call_id: str | None = None
+    name: str | None = None
+    arguments: Any = None
+    content: list[_Part] | None = None
+    summary: list[_Part] | None = None
+    encrypted_content: str | None = None
+
+
+class _Usage(Struct, gc=False):
+    input_tokens: int
+    output_tokens: int
+    input_tokens_details: TokenDetails | None = None
+    output_tokens_details: TokenDetails | None = None
+
+
+class _Incomplete(Struct, gc=False):
+    reason: str | None = None
+
+
+class _Response(Struct, gc=False):
+    status: str | None = None
+    output: list[_Item] | None = None
+    usage: _Usage | None = None
+    incomplete_details: _Incomplete | None = None
+    service_tier: str | None = None
+    error: Any = None
+
+
+class _Event(Struct, gc=False):
+    type: str = ""
+    output_index: int = 0
+    summary_index: int = 0
+    delta: Any = None
+    logprobs: list[Logprob] | None = None
+    item: _Item | None = None
+    response: _Response | None = None
+    error: Any = None
+
+
+_EVENT = decoder(_Event)
+_RESPONSE = decoder(_Response)
+_LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed", "response.cancelled")
+
+
+class ResponsesReader(Reader):
+    """Reads one response. A stream gives each item in deltas, then whole, and again at its end."""
+
+    endings: ClassVar[Mapping[str, Ending]] = {
+        "completed": "stop",
+        **dict.fromkeys(("max_output_tokens", "max_tokens"), "length"),
+        "content_filter": ContentFilterError,
+        **dict.fromkeys(("max_messages", "reasoning_deadline_exceeded"), InvalidOutputError),
+    }
+    _streamed: frozenset[int] = frozenset()
+    """The items whose content has come in deltas."""
+    _ended: frozenset[int] = frozenset()
+    _summary = (-1, 0)
+
+    def read_event(self, data: bytes) -> None:
+        if data == b"[DONE]":
+            return
+        event = self.decode(_EVENT, data)
+        kind, index = event.type, event.output_index
+        if event.error or kind == "error":
+            raise error_in_success(data)
+        if isinstance(event.delta, str):
+            self._read_delta(event, event.delta)
+        elif (item := event.item) and kind == "response.output_item.done":
+            self._read_item(index, item)
+        elif item and item.type == "function_call":
+            self.add_call_fragment(index, item.call_id or "", item.name or "", None)
+        elif event.response and kind in _LAST_EVENTS:
+            self._read_response(event.response, kind.removeprefix("response."))
+            self.done = True
+
+    def read_whole(self, data: bytes) -> bool:
+        response = self.decode(_RESPONSE, data)
+        if response.output is None:
+            return False
+        self._read_response(response, response.status or "completed")
+        return True
+
+    def _read_delta(self, event: _Event, delta: str) -> None:
+        index = event.output_index
+        match event.type:
+            case "response.output_text.delta":
+                self.add_text(delta)
+                if event.logprobs:
+                    self.add_logprobs(token_logprobs(event.logprobs))
+            case "response.function_call_arguments.delta":
+                self.add_call_fragment(index, "", "", delta)
+            case "response.reasoning_summary_text.delta" | "response.reasoning_text.delta":
+                self._add_summary((index, event.summary_index), delta)
+            case "response.refusal.delta":
+                self.add_refusal(delta)
+            case _:
+                return
+        if delta and index not in self._streamed:
+            self._streamed |= {index}
+
+    def _add_summary(self, place: tuple[int, int], text: str) -> None:
+        if text:
+            self.add_reasoning(text if place == self._summary or self._summary[0] < 0 else f"\n\n{text}")
+            self._summary = place
+
+    def _read_item(self, index: int, item: _Item) -> None:
+        self._ended |= {index}
+        is_new = index not in self._streamed
+        if item.type == "message":
+            for part in item.content or ():
+                if is_new:
+                    self.add_text(part.text)
+                    self.add_logprobs(token_logprobs(part.logprobs or ()))
+                    if part.refusal:
+                        self.add_refusal(part.refusal)
+                self.add_annotations(part.annotations or ())
+        elif item.type == "function_call" and is_new:
+            self.add_call_fragment(index, item.call_id or "", item.name or "", item.arguments)
+        elif item.type == "reasoning":
+            for place, part in enumerate((item.summary or item.content or ()) if is_new else ()):
+                self._add_summary((index, place), part.text)
+            if sealed := item.encrypted_content:
+                summary = [{"type": "summary_text", "text": mend(part.text)} for part in item.summary or ()]
+                whole = {"type": "reasoning", "id": item.id, "summary": summary, "encrypted_content": sealed}
+                self.add_thought(index, redacted=json.dumps(whole))
+
+    def _read_response(self, response: _Response, status: str) -> None:
+        if not response.error:
+            self.end((response.incomplete_details and response.incomplete_details.reason) or status)
+            for index, item in enumerate(response.output or ()):
+                if index not in self._ended:
+                    self._read_item(index, item)
+        if usage := response.usage:
+            cache, made = usage.input_tokens_details or NO_DETAILS, usage.output_tokens_details or NO_DETAILS
+            self.set_usage(
+                usage.input_tokens,
+                usage.output_tokens,
+                cache.cached_tokens or 0,
+                cache.cache_write_tokens or 0,
+                made.reasoning_tokens or 0,
+                cache.long_lived(),
+                response.service_tier,
+            )
+        if response.error:
+            raise error_in_success(json.dumps({"error": response.error}).encode())
