@@ -146,18 +146,18 @@ class ModelDiscovery:
         codec, url = self._routes.link(runtime).codec, runtime.servers[position].url
         if isinstance(found, ModelNotFoundError):
             return ModelCheck(
-                entry.id, runtime.id, url, "no list of models there", advice(entry, "connection")
+                entry.id, runtime.id, url, "no list of models there", self._advice(entry, "connection")
             )
         if isinstance(found, Exception):
             return ModelCheck(
-                entry.id, runtime.id, url, str(found), advice(entry, getattr(found, "error_kind", ""))
+                entry.id, runtime.id, url, str(found), self._advice(entry, getattr(found, "error_kind", ""))
             )
         listed = codec.is_listed(entry.name, found)
         if listed or not codec.lists_every_model:
             return ModelCheck(entry.id, runtime.id, url, verified=listed)
         is_ollama = runtime.provider.name == "ollama"
         fix = (
-            advice(entry, "model_not_found")
+            self._advice(entry, "model_not_found")
             if is_ollama
             else f"It has: {', '.join(sorted(found)[:12]) or 'none'}."
         )
@@ -172,8 +172,11 @@ class ModelDiscovery:
         self._probe.list_models(route.link, position)
         self._learn(place)
         error = self._probe.send(route.link, position, request, DEFAULT_TIMEOUT_MS / 1000)
-        problem, fix = (str(error), advice(entry, error.error_kind)) if error else (None, "")
+        problem, fix = (str(error), self._advice(entry, error.error_kind)) if error else (None, "")
         return ModelCheck(entry.id, entry.runtime_id, route.link.runtime.servers[position].url, problem, fix)
+
+    def _advice(self, entry: ModelEntry, kind: str) -> str:
+        return advice(entry, kind, self._registry.snapshot().settings)
 
 
 def _positions(entry: ModelEntry) -> range:

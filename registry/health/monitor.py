@@ -29,7 +29,7 @@ class HealthMonitor:
         health: HealthBoard,
         clock: Clock,
         enabled: bool,
-        learn: Callable[[str, ModelCapabilities], None] | None = None,
+        learn: Callable[[str, ModelCapabilities], None],
     ) -> None:
         self._probe = probe
         self._health = health
@@ -85,7 +85,7 @@ class HealthMonitor:
         names = found if isinstance(found, ProviderError) else frozenset(model.name for model in found)
         if steers:
             self._health.record_check(route.pool.endpoints[position].server, settings.breaker, names)
-        if self._learn and (can := self._probe.describe(link, position, route.entry.name)):
+        if can := self._probe.describe(link, position, route.entry.name):
             self._learn(route.entry.id, can)
 
 

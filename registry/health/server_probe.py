@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 
 from registry.core.blocking import run_blocking
@@ -82,4 +82,6 @@ class ServerProbe:
 
     def _fetch(self, link: RuntimeLink, server: int, request: WireRequest, seconds: float) -> bytes:
         deadline = Deadline(self._clock, self._clock.monotonic() + seconds)
+        # The next check is minutes away, so its connection is not kept.
+        link = replace(link, headers=tuple({**each, "connection": "close"} for each in link.headers))
         return run_blocking(wire.fetch(self._driver, link, server, request, deadline))

@@ -13,7 +13,7 @@ function explained({ subject, text, details }) {
 function tiles({ month, total, cancelled, main_cause, latency, saving, counts }) {
   const tile = (label, figure, text) => el("div.card", el("p.muted", label), el("p.figure", figure), el("p.muted", text));
   const monthName = new Date(`${month}-15`).toLocaleString("en-US", { month: "long" });
-  const saved = saving?.saved > 0 ? `${usd(saving.saved)} less than all on layer 2` : "at known prices";
+  const saved = saving?.saved > 0 ? `${usd(saving.saved)} less than all on layer\u00a02` : "at known prices";
   const unanswered = total.failures + cancelled;
   return keyed("tiles", el("div.tiles",
     tile(`Calls in ${monthName}`, count(total.calls), `${count(total.input_tokens + total.output_tokens)} tokens`),
