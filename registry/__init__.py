@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from registry.advisors.attempt import ModelAttempt
+    from registry.advisors.trim import TrimHistory
     from registry.client.batch import BatchResult
     from registry.client.clients import AsyncClient, Client
     from registry.container import RegistryContainer, create_container
@@ -42,9 +43,10 @@ if TYPE_CHECKING:
         StoreError,
         StreamInterruptedError,
         ToolLoopError,
+        TruncatedAnswerError,
     )
     from registry.core.ledger import CallRecord
-    from registry.core.messages import CacheMarker, Document, Image, Message, ToolCall
+    from registry.core.messages import CacheMarker, Document, Image, Message, Thought, ToolCall
     from registry.core.observers import (
         AttemptFinished,
         BreakerChanged,
@@ -54,6 +56,7 @@ if TYPE_CHECKING:
         StepFinished,
     )
     from registry.core.ports import ChatModel, EmbeddingModel
+    from registry.core.refusal import Refusal
     from registry.core.reply import (
         Attempt,
         Completion,
@@ -63,6 +66,7 @@ if TYPE_CHECKING:
         Restart,
         TextDelta,
         ToolCallDelta,
+        ToolResult,
         Usage,
     )
     from registry.core.request import ChatRequest, EmbeddingRequest
@@ -126,6 +130,7 @@ __all__ = [
     "QuotaError",
     "RateLimitError",
     "ReasoningDelta",
+    "Refusal",
     "RegistryContainer",
     "RegistryError",
     "Reply",
@@ -137,9 +142,13 @@ __all__ = [
     "StoreError",
     "StreamInterruptedError",
     "TextDelta",
+    "Thought",
     "ToolCall",
     "ToolCallDelta",
     "ToolLoopError",
+    "ToolResult",
+    "TrimHistory",
+    "TruncatedAnswerError",
     "Usage",
     "UsageReport",
     "create_container",
@@ -159,6 +168,7 @@ _HOMES = (
     "core.ports",
     "core.observers",
     "core.errors",
+    "core.refusal",
     "models.inference",
     "routing.intent",
     "models.model_registry",
@@ -167,6 +177,7 @@ _HOMES = (
     "usage.report",
     "client.clients",
     "advisors.attempt",
+    "advisors.trim",
     "container",
     "output.extraction",
 )

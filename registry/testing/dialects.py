@@ -83,6 +83,44 @@ class OpenAiDialect:
         )
 
 
+class ResponsesDialect(OpenAiDialect):
+    """Words a stand-in's replies as OpenAI's Responses API does."""
+
+    def whole(self, act: Act, text: str) -> bytes:
+        return _json(self._response(act, text))
+
+    def opening(self, act: Act) -> list[bytes]:
+        thinking = [self._delta("reasoning_summary_text", 0, word) for word in words(act.reasoning)]
+        return [self.frame(_json({"type": "response.created"})), *thinking]
+
+    def word(self, word: str) -> bytes:
+        return self._delta("output_text", 1, word)
+
+    def ending(self, act: Act) -> list[bytes]:
+        response = self._response(act, "")
+        return [self.frame(_json({"type": f"response.{response['status']}", "response": response}))]
+
+    def _delta(self, kind: str, index: int, text: str) -> bytes:
+        return self.frame(_json({"type": f"response.{kind}.delta", "output_index": index, "delta": text}))
+
+    def _response(self, act: Act, text: str) -> dict[str, Any]:
+        output = [
+            {"type": "reasoning", "summary": [{"type": "summary_text", "text": act.reasoning}]},
+            {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": text}]},
+            *(
+                {"type": "function_call", "call_id": call["id"], **call["function"]}
+                for call in self._calls(act).get("tool_calls", ())
+            ),
+        ]
+        reason = {"stop": None, "length": "max_output_tokens"}.get(act.finish_reason, act.finish_reason)
+        return {
+            "status": "incomplete" if reason else "completed",
+            "incomplete_details": reason and {"reason": reason},
+            "output": output,
+            "usage": act.usage and {"input_tokens": act.usage[0], "output_tokens": act.usage[1]},
+        }
+
+
 class OllamaDialect:
     """Words a stand-in's replies as Ollama does."""
 

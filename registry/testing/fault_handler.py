@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler
 from itertools import repeat
 from typing import Any, Protocol
 
-from registry.testing.dialects import OllamaDialect, OpenAiDialect, words
+from registry.testing.dialects import OllamaDialect, OpenAiDialect, ResponsesDialect, words
 from registry.testing.faults import Act
 
 _PACE_SECONDS = 0.05
@@ -50,6 +50,8 @@ class FaultHandler(BaseHTTPRequestHandler):
 
     @property
     def _dialect(self) -> OllamaDialect | OpenAiDialect:
+        if self.path.partition("?")[0].endswith("/responses"):
+            return ResponsesDialect()
         is_ollama = self.path.startswith("/api/") and not self.path.startswith("/api/v1/")
         return OllamaDialect() if is_ollama else OpenAiDialect()
 
@@ -76,7 +78,7 @@ class FaultHandler(BaseHTTPRequestHandler):
             self._leave(wait=act.mishap == "hang")
         elif act.packets is not None:
             self._send(act, _JSON, act.packets)
-        elif "input" in body:
+        elif "input" in body and not isinstance(dialect, ResponsesDialect):
             self._send_whole(act, dialect.embeddings(body["input"], body.get("dimensions")))
         elif body.get("stream"):
             self._send_stream(act, text)
