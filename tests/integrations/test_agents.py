@@ -1,9 +1,11 @@
 """One agent with a tool, written once in each framework. Each gives its answer's text and model."""
 
 import asyncio
+import json
 import subprocess
 import sys
 
+import agents
 import pydantic_ai
 import pytest
 from langgraph.graph import START, MessagesState, StateGraph
@@ -11,11 +13,13 @@ from langgraph.prebuilt import ToolNode, tools_condition
 
 from registry import ExecutionContext, RegistryError, use_context
 from registry.integrations.langchain import RegistryChatModel
+from registry.integrations.openai import async_sdk_client, sdk_client
 from registry.integrations.pydantic_ai import RegistryModel
 from registry.testing import faults
 from tests.fleet import chain
 
 QUESTION = "What does patient 17 weigh?"
+UNTRACED = agents.RunConfig(tracing_disabled=True)
 CALL = faults.answer("", tool_calls=[("weight", {"patient": "17"})])
 
 
@@ -64,7 +68,48 @@ def with_langgraph_streamed(container, context, tool):
     return last.text, last.response_metadata["model_name"]
 
 
-@pytest.fixture(params=[with_pydantic_ai, with_pydantic_ai_streamed, with_langgraph, with_langgraph_streamed])
+def openai_agent(container, context, tool, model_class):
+    model = model_class("auto", async_sdk_client(container, context))
+    return agents.Agent(name="ward", model=model, tools=[agents.function_tool(tool)])
+
+
+def with_openai_agents(container, context, tool):
+    agent = openai_agent(container, context, tool, agents.OpenAIChatCompletionsModel)
+    result = asyncio.run(agents.Runner.run(agent, QUESTION, run_config=UNTRACED))
+    # This model class keeps only the name that it asked for, and the request's ID.
+    (record,) = container.usage().find(result.raw_responses[-1].request_id)
+    return result.final_output, record.model_id
+
+
+def with_openai_agents_streamed(container, context, tool):
+    async def run():
+        agent = openai_agent(container, context, tool, agents.OpenAIResponsesModel)
+        result = agents.Runner.run_streamed(agent, QUESTION, run_config=UNTRACED)
+        raw = [event.data async for event in result.stream_events() if event.type == "raw_response_event"]
+        return result.final_output, raw[-1].response.model
+
+    return asyncio.run(run())
+
+
+def with_the_openai_sdk(container, context, tool):
+    client, history = sdk_client(container, context), [{"role": "user", "content": QUESTION}]
+    tools = [{"type": "function", "name": "weight", "parameters": {"type": "object"}}]
+    while not (response := client.responses.create(model="auto", input=history, tools=tools)).output_text:
+        call = response.output[-1]
+        result = str(tool(**json.loads(call.arguments)))
+        history += [
+            *response.output,
+            {"type": "function_call_output", "call_id": call.call_id, "output": result},
+        ]
+    return response.output_text, response.model
+
+
+@pytest.fixture(
+    params=[
+        *(with_pydantic_ai, with_pydantic_ai_streamed, with_langgraph, with_langgraph_streamed),
+        *(with_openai_agents, with_openai_agents_streamed, with_the_openai_sdk),
+    ]
+)
 def run_agent(request, build):
     def run(settings, context=None, during_tool=lambda: None):
         def weight(patient: str) -> int:
