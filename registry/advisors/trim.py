@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from string import ascii_letters, digits, punctuation
 
-from msgspec import structs
+from msgspec import json, structs
 
 from registry.advisors.attempt import ModelAttempt
 from registry.core.context import ExecutionContext
@@ -14,12 +15,23 @@ from registry.core.request import ChatRequest
 from registry.core.tokens import request_size
 
 _MOST_ANSWER_TOKENS = 4096
-_MESSAGE_FRAME_TOKENS = 4
+_MESSAGE_FRAME_TOKENS = 5
+_EXTRA_TOKENS = (
+    (digits.encode(), 1.0),
+    (punctuation.encode(), 0.6),
+    (bytes(range(128, 256)), 0.5),
+    (ascii_letters.encode(), 0.05),
+)
+"""What each kind of byte costs beyond prose's quarter of a token. Many tokenizers spell numbers out."""
 
 
 def _cautious_count(request: ChatRequest) -> int:
-    """Three bytes a token. Prose has about four, but JSON and other scripts have fewer."""
-    return request_size(request).about * 4 // 3 + _MESSAGE_FRAME_TOKENS * len(request.messages)
+    messages = request.messages
+    structured = [each for each in (*(m.tool_calls for m in messages), request.tools, request.output) if each]
+    text = "".join([message.text for message in messages]).encode(errors="replace")
+    text += json.encode(structured) if structured else b""
+    extra = sum([(len(text) - len(text.translate(None, kind))) * cost for kind, cost in _EXTRA_TOKENS])
+    return request_size(request).about + int(extra) + _MESSAGE_FRAME_TOKENS * len(messages)
 
 
 class TrimHistory:

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from registry import Message, ToolCall
+from registry import Message, ToolCall, create_container
 from registry.advisors.trim import TrimHistory, _droppable
 from registry.testing import faults
 from tests.fleet import chain
@@ -30,7 +30,7 @@ def sent(server, number=-1):
 def test_each_model_gets_the_newest_turns_that_fit_its_own_window(connect, serve, length):
     small, large = serve().script(faults.answer(), faults.error()), serve()
     client = connect(
-        chain(small, large, models={"a": window(1000), "b": window(100_000)}), advisors=[TrimHistory()]
+        chain(small, large, models={"a": window(800), "b": window(100_000)}), advisors=[TrimHistory()]
     )
     history = [Message("system", "Be brief."), *turns(length), Message("user", "And now?")]
     reply = client.chat(history)
@@ -38,6 +38,27 @@ def test_each_model_gets_the_newest_turns_that_fit_its_own_window(connect, serve
     assert reply.metadata["trimmedMessages"] == len(history) - 4 and reply.messages[:-1] == tuple(history)
     assert f"dropped the {len(history) - 4} oldest" in reply.attempts[0].adjustments[0]
     assert "trimmedMessages" not in client.chat(history).metadata and len(sent(large)) == len(history)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "The patient is well today. ",
+        "Na 139, K 4.1 on 2026-01-03; ",
+        '{"a": [1, null]} ',
+    ],
+)
+def test_a_real_tokenizer_finds_that_it_fits(real_ollama, text):
+    name = "smollm2:135m"
+    settings = {
+        "default-model": name,
+        "runtimes": {"ollama": {"base-url": real_ollama}},
+        "models": {name: {"runtime": "ollama", **window(512)}},
+    }
+    history = [Message(role, text * 2) for role in ["user", "assistant"] * 40]
+    with create_container(settings=settings, advisors=[TrimHistory()]).client() as client:
+        reply = client.chat([*history, Message("user", "Hi")], max_tokens=32)
+    assert 256 < reply.usage.input_tokens < 512
 
 
 def test_max_tokens_is_kept_free_and_a_tokenizer_can_be_given(connect, serve):

@@ -105,7 +105,9 @@ async def compare(bench):
     sdks = [kind(base_url=url, api_key=KEY) for kind in (openai.OpenAI, openai.AsyncOpenAI) for url in urls]
     pairs = {
         "pydantic-ai": (
-            await pydantic_ai_calls(*[OpenAIChatModel(MODEL, provider=OpenAIProvider(url, KEY)) for url in urls]),
+            await pydantic_ai_calls(
+                *[OpenAIChatModel(MODEL, provider=OpenAIProvider(url, KEY)) for url in urls]
+            ),
             await pydantic_ai_calls(*map(RegistryModel, containers)),
         ),
         "LangChain": (
@@ -121,7 +123,12 @@ async def compare(bench):
         for row in sides[0]:
             rounds = [[await cpu_of(side[row], containers) for side in sides] for _ in range(ROUNDS + 1)][1:]
             ratio = median([ours / theirs for theirs, ours in rounds])
-            yield [framework, row, *[number(median(each)) for each in zip(*rounds, strict=True)], f"{ratio:.2f}"]
+            yield [
+                framework,
+                row,
+                *[number(median(each)) for each in zip(*rounds, strict=True)],
+                f"{ratio:.2f}",
+            ]
     for container in containers:
         await container.async_client().aclose()
 
@@ -133,7 +140,9 @@ async def main():
         lines = [line async for line in compare(bench)]
     finally:
         bench.close()
-    print(table(["framework", "call", "its own, µs", "modelreg's, µs", "ratio"], lines), machine(), sep="\n\n")
+    print(
+        table(["framework", "call", "its own, µs", "modelreg's, µs", "ratio"], lines), machine(), sep="\n\n"
+    )
 
 
 if __name__ == "__main__":
