@@ -81,7 +81,7 @@ class ToolLoop:
         try:
             await round_.run(together=self.request.options.parallel_tool_calls is not False)
         except RequestTimeoutError as error:
-            if error.request_id:  # Of a call that a tool made.
+            if error.request_id or self._deadline.at == inf:  # The tool's own, as from a call that it made.
                 raise
             late = RequestTimeoutError(f"timeout_ms ran out while running {', '.join(round_.unfinished())}.")
             late.request_id = reply.request_id

@@ -71,6 +71,18 @@ def test_text_arrives_before_the_answer_ends_and_leaving_hangs_up(build, serve):
     assert server.wait_until_idle()
 
 
+async def test_a_stream_that_is_read_later_keeps_the_rules_that_it_was_made_under(build, serve):
+    cloud = serve()
+    model = RegistryChatModel(container=build(chain(cloud, runtimes={"on-a": {"local": False}})))
+    with use_context(ExecutionContext(local_only=True)):
+        chunks, async_chunks = model.stream("hi"), model.astream("hi")
+    with pytest.raises(registry.ModelSelectionError):
+        next(chunks)
+    with pytest.raises(registry.ModelSelectionError):
+        await anext(async_chunks)
+    assert not cloud.requests
+
+
 def test_a_broken_stream_is_an_error(build, serve):
     model = RegistryChatModel(container=build(chain(serve().script(faults.cut(2)), serve())))
     with pytest.raises(registry.StreamInterruptedError):

@@ -77,3 +77,10 @@ def test_the_loop_refuses_a_call_that_names_one_and_the_container_fills_it(conne
     refused, result = (message.text for message in reply.messages if message.role == "tool")
     assert refused.startswith("Error: tenant") and result == "all of own"
     assert "tenant" not in json.dumps(server.requests[0].body)
+
+
+def test_chat_never_returns_a_call_that_names_one(connect, serve):
+    client = connect(chain(serve().always(calling(tenant="other")), serve().always(calling())))
+    reply = client.chat("hi", tools=[orders])
+    assert reply.tool_calls[0].arguments == {"query": "all"}
+    assert reply.attempts[0].error_kind == "invalid_output"

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from operator import itemgetter
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from langchain_core.language_models import BaseChatModel, LangSmithParams, LanguageModelInput
-from langchain_core.messages import AIMessage, BaseMessage
+from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
 from langchain_core.output_parsers import JsonOutputParser, PydanticOutputParser
 from langchain_core.outputs import ChatGenerationChunk, ChatResult
 from langchain_core.runnables import Runnable, RunnableMap, RunnablePassthrough
@@ -68,6 +68,18 @@ class RegistryChatModel(BaseChatModel):
         options = {"model": self.model or "auto"} | self.model_kwargs | kwargs
         usual_stop: Any = options.pop("stop", None)
         return super()._get_ls_params(stop or usual_stop, **options) | {"ls_provider": "modelreg"}
+
+    def stream(self, *args: Any, **kwargs: Any) -> Iterator[AIMessageChunk]:
+        return BaseChatModel.stream(self._under_present_context(), *args, **kwargs)
+
+    def astream(self, *args: Any, **kwargs: Any) -> AsyncIterator[AIMessageChunk]:
+        return BaseChatModel.astream(self._under_present_context(), *args, **kwargs)
+
+    def _under_present_context(self) -> Self:
+        """A stream starts when it is read, and a web framework reads it after `use_context` has ended."""
+        if read_context(None) == ExecutionContext():
+            return self
+        return self.model_copy(update={"context": read_context(self.context)})
 
     def _generate(
         self,
