@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from itertools import chain
 from string import ascii_letters, digits, punctuation
 
 from msgspec import json, structs
@@ -63,22 +65,22 @@ class TrimHistory:
         request, window = attempt.request, attempt.entry.descriptor.capabilities.context_window
         if not window or not isinstance(request, ChatRequest):
             return None
-        messages = request.messages
-        excess = self._count(request) - (window - self._room_for_answer(request, window))
-        dropped: set[int] = set()
-        for group in _droppable(messages, self._questions.get(id(context), 0)) if excess > 0 else ():
-            dropped.update(group)
-            excess -= self._count(ChatRequest(tuple([messages[place] for place in group])))
-            if excess <= 0:
-                break
-        if not dropped:
+        messages, room = request.messages, window - self._room_for_answer(request, window)
+        if self._count(request) <= room:
             return None
-        attempt.metadata["trimmedMessages"] = len(dropped)
-        attempt.adjustments.append(
-            f"dropped the {len(dropped)} oldest of {len(messages)} messages, to fit {window} tokens"
-        )
-        kept = [message for place, message in enumerate(messages) if place not in dropped]
-        return structs.replace(request, messages=tuple(kept))
+        groups = _droppable(messages, self._questions.get(id(context), 0))
+
+        def without(oldest: int) -> ChatRequest:
+            gone = set(chain.from_iterable(groups[:oldest]))
+            return structs.replace(request, messages=tuple([m for n, m in enumerate(messages) if n not in gone]))
+
+        # Whole requests are counted, since the counts of their parts do not add up.
+        trimmed = without(bisect_left(range(len(groups)), True, key=lambda n: self._count(without(n)) <= room))
+        if not (dropped := len(messages) - len(trimmed.messages)):
+            return None
+        attempt.metadata["trimmedMessages"] = dropped
+        attempt.adjustments.append(f"dropped the {dropped} oldest of {len(messages)} messages, to fit {window} tokens")
+        return trimmed
 
     def _room_for_answer(self, request: ChatRequest, window: int) -> int:
         if wanted := request.options.max_tokens:

@@ -62,7 +62,7 @@ def test_a_real_tokenizer_finds_that_it_fits(real_ollama, text):
 
 
 def test_max_tokens_is_kept_free_and_a_tokenizer_can_be_given(connect, serve):
-    server, trim = serve(), TrimHistory(count_tokens=lambda request: 100 * len(request.messages))
+    server, trim = serve(), TrimHistory(count_tokens=lambda request: 30 + 100 * len(request.messages))
     client = connect(chain(server, models={"a": window(1000)}), advisors=[trim])
     client.chat([*turns(9), Message("user", "?")], max_tokens=450)
     assert len(sent(server)) == 5
