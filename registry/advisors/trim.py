@@ -72,14 +72,20 @@ class TrimHistory:
 
         def without(oldest: int) -> ChatRequest:
             gone = set(chain.from_iterable(groups[:oldest]))
-            return structs.replace(request, messages=tuple([m for n, m in enumerate(messages) if n not in gone]))
+            return structs.replace(
+                request, messages=tuple([m for n, m in enumerate(messages) if n not in gone])
+            )
 
         # Whole requests are counted, since the counts of their parts do not add up.
-        trimmed = without(bisect_left(range(len(groups)), True, key=lambda n: self._count(without(n)) <= room))
+        trimmed = without(
+            bisect_left(range(len(groups)), True, key=lambda n: self._count(without(n)) <= room)
+        )
         if not (dropped := len(messages) - len(trimmed.messages)):
             return None
         attempt.metadata["trimmedMessages"] = dropped
-        attempt.adjustments.append(f"dropped the {dropped} oldest of {len(messages)} messages, to fit {window} tokens")
+        attempt.adjustments.append(
+            f"dropped the {dropped} oldest of {len(messages)} messages, to fit {window} tokens"
+        )
         return trimmed
 
     def _room_for_answer(self, request: ChatRequest, window: int) -> int:
