@@ -31,12 +31,15 @@ class RuntimeLink:
 async def prepare(
     driver: Driver, link: RuntimeLink, server: int, wire: WireRequest, deadline: Deadline
 ) -> HttpRequest:
-    address = link.runtime.servers[server]
+    """The time that signing takes, or loading the transport's library, is not the server's."""
+    began, address = deadline.clock.monotonic(), link.runtime.servers[server]
+    _ = driver.transport
     url = address.url + wire.path if wire.path[:1] == "/" else wire.path
     request = HttpRequest(wire.method, url, link.headers[server], wire.body, link.runtime, address)
     if link.signer:
         proof = await driver.call(link.signer.sign, request, timeout=deadline.remaining())
         request.headers = {**request.headers, **{name.lower(): value for name, value in proof.items()}}
+    deadline.postpone(deadline.clock.monotonic() - began)
     return request
 
 

@@ -61,12 +61,12 @@ class _Watchdog:
     def _run(self) -> None:
         idle_ticks = 0
         while idle_ticks < _IDLE_TICKS:
-            waits, slept_at = self.waits.copy(), time.monotonic()
+            slept_at = time.monotonic()
             time.sleep(_TICK_SECONDS)
             # If this thread woke late then so did the callers': the process was paused, or starved.
             own_delay = max(time.monotonic() - slept_at - 2 * _TICK_SECONDS, 0)
-            idle_ticks = 0 if waits else idle_ticks + 1
-            for wait in waits:
+            idle_ticks = 0 if self.waits else idle_ticks + 1
+            for wait in self.waits.copy():
                 if own_delay:
                     wait.deadline.postpone(own_delay)
                 if wait.deadline.remaining() <= 0:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -184,3 +185,24 @@ print(asyncio.new_event_loop().run_until_complete(client.chat("hi")).text)
     command, environment = [sys.executable, "-c", script], {**os.environ, "PYTHONPATH": str(root)}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("fine\n", "")
+
+
+@on_linux
+def test_a_paused_process_does_not_blame_the_server(serve, root):
+    def packets():
+        yield b'{"choices": [{"message": {"content": "fine"},'
+        time.sleep(0.3)
+        caller.send_signal(signal.SIGSTOP)
+        time.sleep(2)
+        caller.send_signal(signal.SIGCONT)
+        time.sleep(0.1)
+        yield b'"finish_reason": "stop"}]}'
+
+    primary = serve().script(faults.Act(packets=packets()))
+    settings = chain(primary, serve("backup"), state="memory", layer={"timeout-ms": 2000})
+    script = (
+        f"import registry; print(registry.create_container(settings={settings!r}).client().chat('hi').text)"
+    )
+    environment = {**os.environ, "PYTHONPATH": str(root)}
+    with subprocess.Popen([sys.executable, "-c", script], env=environment, stdout=subprocess.PIPE) as caller:
+        assert caller.stdout.read() == b"fine\n"
