@@ -12,6 +12,7 @@ from registry.core.descriptors import NO_OPTIONS, ModelOptions
 from registry.core.errors import InvalidRequestError, did_you_mean
 from registry.core.messages import Message
 from registry.core.prompts import Prompt, read_messages
+from registry.core.reply import Reply
 from registry.core.request import ChatRequest, EmbeddingRequest, ToolSpec
 
 ToolLike = Callable[..., Any] | Mapping[str, Any] | ToolSpec
@@ -33,6 +34,7 @@ class ChatOptions(TypedDict, total=False):
     system: str | None
     tools: Sequence[ToolLike] | None
     tool_choice: str | None
+    accept: Callable[[Reply[Any]], object] | None
     temperature: float | None
     top_p: float | None
     top_k: int | None
@@ -52,7 +54,18 @@ class ChatOptions(TypedDict, total=False):
     chat_template_kwargs: dict[str, Any] | None
 
 
-def read_request(prompt: Prompt, output: Any, arguments: Mapping[str, Any]) -> ChatRequest:
+class JudgedRequest(ChatRequest, frozen=True):
+    """Carries the caller's `accept` to the call, which takes it off before any advisor or model is asked."""
+
+    accept: Callable[[Reply[Any]], object] | None = None
+
+    def plain(self) -> ChatRequest:
+        return ChatRequest(*msgspec.structs.astuple(self)[:-1])
+
+
+def read_request(
+    prompt: Prompt, output: Any, arguments: Mapping[str, Any], runs_tools: bool = False
+) -> ChatRequest:
     messages = read_messages(prompt)
     if not arguments and output is None:
         return ChatRequest(messages)
@@ -77,7 +90,9 @@ def read_request(prompt: Prompt, output: Any, arguments: Mapping[str, Any]) -> C
         from registry.output.extraction import output_spec
 
         spec = output_spec(output)
-    return ChatRequest(messages, _options(options), specs, choice if specs else None, spec)
+    accept = options.pop("accept", None)
+    request = ChatRequest(messages, _options(options), specs, choice if specs else None, spec)
+    return request if accept is None else _judged(request, accept, runs_tools)
 
 
 def read_texts(texts: str | Iterable[str], dimensions: int | None) -> EmbeddingRequest:
@@ -90,6 +105,13 @@ def read_texts(texts: str | Iterable[str], dimensions: int | None) -> EmbeddingR
     if dimensions is not None and not (isinstance(dimensions, int) and dimensions > 0):
         raise InvalidRequestError("dimensions must be a whole number above 0.")
     return EmbeddingRequest(listed, dimensions)
+
+
+def _judged(request: ChatRequest, accept: Any, runs_tools: bool) -> JudgedRequest:
+    if not callable(accept):
+        raise InvalidRequestError("accept is a function that takes a Reply, and returns true to keep it.")
+    judge = (lambda reply: reply.tool_calls or accept(reply)) if runs_tools else accept
+    return JudgedRequest(**msgspec.structs.asdict(request), accept=judge)
 
 
 def _with_system(system: str, messages: Sequence[Message]) -> tuple[Message, ...]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import inf
 from typing import Any
 
 from registry.advisors.answers import answered_plan
 from registry.advisors.chain import AdvisedCall, AdvisorChain
+from registry.client.arguments import JudgedRequest
 from registry.core.blocking import run_blocking
 from registry.core.context import ExecutionContext
 from registry.core.ports import Deadline, Driver
@@ -52,6 +53,8 @@ class Dispatcher:
         return call.reply.as_completion()
 
     async def embed(self, request: EmbeddingRequest, context: ExecutionContext) -> Embeddings:
+        if reload := self.planner.reload_under_way():
+            await self.driver.wait_until_done(reload, None)
         deadline, advice = self.begin(context)
         if advice is None:
             return await self._embed(EmbeddingJob(request), context, deadline)
@@ -77,16 +80,8 @@ class Dispatcher:
             plan = answered_plan(plan, job.advice.answered_by)
         call = Call(self.services, self.driver, plan, context, job, deadline)
         await call.advance()
-        recorder, attempts = call.recorder, tuple(call.recorder.attempts)
-        return Embeddings(
-            job.vectors,
-            attempts[-1].model_id,
-            job.usage,
-            recorder.cost,
-            attempts,
-            recorder.metadata,
-            recorder.request_id,
-        )
+        attempts, cost, metadata, request_id = call.recorder.outcome
+        return Embeddings(job.vectors, attempts[-1].model_id, job.usage, cost, attempts, metadata, request_id)
 
 
 class ChatCall:
@@ -96,6 +91,7 @@ class ChatCall:
     drawn_canary: bool | None = None
     """Set where the strategy was asked beforehand."""
     _call: Call | None = None
+    _accept: Callable[[Reply[Any]], object] | None = None
 
     def __init__(
         self,
@@ -106,7 +102,9 @@ class ChatCall:
         streams: bool = False,
     ) -> None:
         self._dispatcher = dispatcher
-        self._messages = request.messages
+        if isinstance(request, JudgedRequest):
+            self._accept, request = request.accept, request.plain()
+        self._asked = request
         self._context = context
         self.job = ChatJob(request, dispatcher.routes.of, output, streams)
 
@@ -115,13 +113,17 @@ class ChatCall:
         return self._call.recorder.describe(self._call.recorder.chosen) if self._call else {}
 
     async def advance(self) -> Sequence[StreamEvent] | None:
-        """The next events for a caller who streams, or `None` once `reply` is set."""
+        """The next events for a caller who streams, or `None` at the end, when `reply` is set."""
+        if self.reply:
+            return None
         job = self.job
         try:
             call = self._call or await self._start()
             if (events := await call.advance()) is not None:
                 return events
-            reply = self._reply_of(call)
+            work = job.shown
+            assert work is not None
+            reply = work.reply(self._asked.messages, call.recorder.outcome)
             self.reply = await job.advice.after(reply) if job.advice else reply
         except BaseException as error:
             if job.advice:
@@ -129,7 +131,7 @@ class ChatCall:
             raise
         if job.advice:
             job.advice.end(None)
-        return None
+        return (work.view.held or None) if work.view else None
 
     def abandon(self) -> None:
         if self._call:
@@ -139,6 +141,8 @@ class ChatCall:
 
     async def _start(self) -> Call:
         dispatcher, job, context = self._dispatcher, self.job, self._context
+        if reload := dispatcher.planner.reload_under_way():
+            await dispatcher.driver.wait_until_done(reload, None)
         deadline, advice = dispatcher.begin(context)
         if advice:
             job.advice, context, advice.counts = advice, advice.context, job.counts
@@ -149,28 +153,11 @@ class ChatCall:
             plan = dispatcher.planner.plan(context, job.request, canary=self.drawn_canary)
         else:
             plan = await dispatcher.selector.select(context, job.request, dispatcher.driver)
+        if self._accept or (plan.tier and plan.tier.settings.escalate and not job.given):
+            from registry.execution.review import AnswerReview
+
+            job.review = AnswerReview(
+                dispatcher.planner, self._accept, self._asked, dispatcher.driver, deadline
+            )
         self._call = Call(dispatcher.services, dispatcher.driver, plan, context, job, deadline)
         return self._call
-
-    def _reply_of(self, call: Call) -> Reply[Any]:
-        recorder, work = call.recorder, self.job.shown
-        assert work is not None
-        completion, found, last = work.completion, work.found, recorder.attempts[-1]
-        return Reply(
-            completion.text,
-            completion.reasoning,
-            list(completion.tool_calls),
-            completion.finish_reason,
-            last.model_id,
-            last.usage,
-            recorder.cost,
-            tuple(recorder.attempts),
-            recorder.metadata,
-            recorder.request_id,
-            found.value if found else None,
-            found.source if found else None,
-            # The caller's own messages: what an advisor adds would else pile up with each turn.
-            (*self._messages, completion.message()),
-            completion.annotations,
-            completion.logprobs,
-        )

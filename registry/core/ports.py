@@ -117,6 +117,23 @@ class Workers(Protocol):
         """Cancels those that run. A thread cannot be cancelled, and ends by itself."""
 
 
+class Pending(Protocol):
+    """A coroutine that runs beside its starter, on a thread or as a task."""
+
+    def done(self) -> bool: ...
+
+    def result(self) -> Any: ...
+
+    def exception(self) -> BaseException | None: ...
+
+    def cancel(self) -> bool:
+        """A thread cannot be cancelled, and ends by itself."""
+
+    def cancelled(self) -> bool: ...
+
+    def add_done_callback(self, callback: Callable[[Any], object], /) -> None: ...
+
+
 class Items(Protocol):
     """What an application's generator yields, read one item at a time."""
 
@@ -155,6 +172,12 @@ class Driver(Protocol):
 
     def defer(self, function: Callable[..., object], *args: Any) -> None:
         """As `query`, without waiting, so that it also works while a call is being cancelled."""
+
+    def spawn(self, coroutine: Coroutine[Any, Any, Any]) -> Pending:
+        """Runs it in a copy of the caller's context variables."""
+
+    async def wait_for_first(self, spawned: Sequence[Pending], timeout: float | None) -> None:
+        """Until one of them is done, or the time has passed. None is cancelled either way."""
 
     def workers(self, limit: int, run: Runner) -> Workers:
         """For a caller who never has more than `limit` running. `run` drives a coroutine without a loop."""

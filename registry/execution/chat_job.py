@@ -20,19 +20,20 @@ from registry.core.reply import Completion, Restart, StreamEvent, TextDelta, Too
 from registry.core.request import ChatRequest
 from registry.execution.chat_work import ChatWork
 from registry.execution.continuation import OverlapTrimmer, continuation_messages
+from registry.execution.job import Job
 from registry.execution.stream_view import Reading, StreamView
 from registry.health.routes import Route
 from registry.models.entry import ModelEntry
+from registry.selection.demand import AnswerLimit
 from registry.selection.plan import CallPolicy, Candidate, Plan
 
 
-class ChatJob:
+class ChatJob(Job):
     """One chat call's state between its attempts."""
 
     reading = Reading()
     advice: AdvisedCall | None = None
     given: Completion | None = None
-    finish_reason: str | None = None
     shown: ChatWork | None = None
     """The attempt that the caller has last heard from, and in the end the one that answered."""
 
@@ -51,38 +52,45 @@ class ChatJob:
         output: Any = None,
         streams: bool = False,
     ) -> None:
+        super().__init__()
         self.request = request
         self.operation = "stream" if streams else "chat"
-        self.counts: dict[str, int] = {}
         self._route_of = route_of
         self._output = output
         self._streams = streams
-        self._notes: dict[str, Any] = {}
         self._text: list[str] = []
         self._corrections: dict[Candidate, tuple[Message, ...]] = {}
+        self._limits: dict[Candidate, AnswerLimit] = {}
         self._rejected_options: dict[Candidate, frozenset[str]] = {}
 
     @property
     def notes(self) -> dict[str, Any]:
         advised = self.shown.advised if self.shown else None
-        return self._notes | advised.metadata if advised else self._notes
+        notes = self._notes | self.review.notes if self.review else self._notes
+        return notes | advised.metadata if advised else notes
 
     async def prepare(self, plan: Plan, candidate: Candidate) -> ChatWork:
         work = ChatWork(candidate, self.request)
         if candidate.refusal:
             return work
         work.output, work.given, work.too_small = self._output, self.given, self._too_small
+        if candidate in self._limits:
+            work.limit = self._limits[candidate]
         if candidate in self._rejected_options:
             work.rejected_options = self._rejected_options[candidate]
         if self._streams:
             work.streams = work.outlasts_timeout = True
             work.view, work.shows_tool_deltas = self._view(), self.reading.tool_deltas
+        if self.review:
+            self.review.prepare(plan, work)
         if turns := self._continuation(candidate) if self._continues else self._corrections.get(candidate):
             work.request = structs.replace(work.request, messages=(*work.request.messages, *turns))
-            work.has_own_turns = True
         if self.advice:
             await work.advise(self.advice, plan)
         return work
+
+    def may_hedge(self, work: ChatWork) -> bool:
+        return self.shown is None and work.given is None
 
     def deliver(self, work: ChatWork, events: Sequence[StreamEvent]) -> None:
         self.shown = work
@@ -105,10 +113,13 @@ class ChatJob:
             has_shown and error.raw_answer is None
         )
         if self._broke_off:
-            self.counts["cut_streams"] = self.counts.get("cut_streams", 0) + 1
+            self.count("cut_streams")
 
     def can_mend(self, work: ChatWork, error: ProviderError, route: Route) -> bool:
         candidate = work.candidate
+        if limit := work.next_limit(error, route):
+            self._limits[candidate] = limit
+            return True
         if isinstance(error, BadRequestError) and (option := error.rejected_option):
             self._rejected_options[candidate] = work.rejected_options | {option}
             was_set = getattr(work.request.options, option, None) is not None
@@ -131,13 +142,16 @@ class ChatJob:
         return self.shown is None or self._recover_stream(work, error, policy)
 
     def final_error(self, error: RegistryError) -> RegistryError:
+        if self.review and self.review.set_aside is not None:
+            error.raw_answer = self.review.set_aside
         if self._broke_off and error.error_kind != "content_filter":
             interrupted = StreamInterruptedError(f"The stream broke off, so its text is incomplete. {error}")
             interrupted.error_kind, interrupted.retry_after = error.error_kind, error.retry_after
             interrupted.partial_text = "".join(self._text)
             return interrupted
         if unusable := self._unusable:
-            error.partial_text, error.raw_answer = unusable.partial_text, unusable.raw_answer
+            error.partial_text = unusable.partial_text
+            error.raw_answer = error.raw_answer if unusable.raw_answer is None else unusable.raw_answer
         return error
 
     def _view(self) -> StreamView:

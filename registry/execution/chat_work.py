@@ -11,11 +11,12 @@ from registry.advisors.answers import STAND_IN
 from registry.advisors.attempt import ModelAttempt
 from registry.advisors.chain import AdvisedCall
 from registry.core.errors import InvalidOutputError, TruncatedAnswerError
-from registry.core.messages import Thought
+from registry.core.messages import Message
 from registry.core.refusal import Refusal
-from registry.core.reply import Completion, StreamEvent, TextDelta
+from registry.core.reply import Completion, Reply, StreamEvent, TextDelta
 from registry.execution.job import Exchange
 from registry.execution.own_chat import BeanChat, GivenAnswer
+from registry.execution.recorder import CallOutcome
 from registry.execution.server_chat import Deltas, ServerChat
 from registry.execution.stream_view import StreamView
 from registry.health.routes import Route
@@ -39,11 +40,8 @@ class ChatWork(ChatDemand):
     stand_in: ModelEntry | None = None
     rejected_options: frozenset[str] = frozenset()
     """Those that this model has refused in this call."""
-    has_own_turns = False
-    """A correction or a continuation follows the caller's messages."""
 
     begun = False
-    """Some of the answer has come, whether or not the caller has seen it."""
     protocol_limit = False
     """The protocol needs a token limit, and its codec chose one."""
     completion: Completion
@@ -105,8 +103,29 @@ class ChatWork(ChatDemand):
         except InvalidOutputError as error:
             error.raw_answer = completion.text
             raise
-        self.completion = _without_signed_reasoning(completion) if self.has_own_turns else completion
+        self.completion = completion
         return view.shown([*last, *completion.tool_calls]) if view else ()
+
+    def reply(self, messages: Sequence[Message], outcome: CallOutcome) -> Reply[Any]:
+        """`messages` are the caller's own: what an advisor adds would else pile up with each turn."""
+        completion, found, last = self.completion, self.found, outcome.attempts[-1]
+        return Reply(
+            completion.text,
+            completion.reasoning,
+            list(completion.tool_calls),
+            completion.finish_reason,
+            last.model_id,
+            last.usage,
+            outcome.cost,
+            outcome.attempts,
+            outcome.metadata,
+            outcome.request_id,
+            found.value if found else None,
+            found.source if found else None,
+            (*messages, completion.message()),
+            completion.annotations,
+            completion.logprobs,
+        )
 
     def _check(self, completion: Completion, is_empty: bool) -> None:
         if completion.tool_calls:
@@ -137,13 +156,3 @@ class ChatWork(ChatDemand):
         error = TruncatedAnswerError(why)
         error.partial_text = completion.text
         return error
-
-
-def _without_signed_reasoning(completion: Completion) -> Completion:
-    """It was signed over turns that the caller's history lacks, so Claude would refuse it in the next."""
-    parts = [
-        part
-        for part in completion.parts
-        if not (isinstance(part, Thought) and (part.signature or part.redacted) and not part.tool_call_id)
-    ]
-    return structs.replace(completion, parts=tuple(parts))

@@ -9,14 +9,14 @@ from typing import Any
 from registry.advisors.answers import STAND_IN
 from registry.advisors.attempt import ModelAttempt
 from registry.advisors.chain import AdvisedCall
-from registry.core.errors import ConfigError, InvalidRequestError, ProviderError, RegistryError, ServerError
+from registry.core.errors import ConfigError, InvalidRequestError, ProviderError, ServerError
 from registry.core.ports import Driver, Vectors
 from registry.core.refusal import Refusal
-from registry.core.reply import NO_USAGE, StreamEvent, Usage
+from registry.core.reply import NO_USAGE, Usage
 from registry.core.request import EmbeddingRequest
 from registry.core.tokens import Size, utf8_length
 from registry.execution.http_exchange import HttpExchange
-from registry.execution.job import AttemptTimer, Exchange
+from registry.execution.job import AttemptTimer, Exchange, Job
 from registry.execution.own_chat import OwnExchange
 from registry.health.routes import Route
 from registry.models.entry import ModelEntry
@@ -26,21 +26,19 @@ from registry.transports.requests import RuntimeLink, read_body
 _TOKENS_AROUND_A_TEXT = 4
 
 
-class EmbeddingJob:
+class EmbeddingJob(Job):
     """One embedding call's state between its attempts."""
 
     operation = "embed"
-    finish_reason: str | None = None
     advice: AdvisedCall | None = None
     given: Vectors | None = None
     """An advisor's vectors, which stand in for the model's."""
 
     def __init__(self, request: EmbeddingRequest) -> None:
+        super().__init__()
         self._request = request
         self.vectors: list[list[float]] = []
         self.usage = NO_USAGE
-        self.notes: dict[str, Any] = {}
-        self.counts: dict[str, int] = {}
 
     async def prepare(self, plan: Plan, candidate: Candidate) -> EmbeddingWork:
         left = EmbeddingRequest(self._request.texts[len(self.vectors) :], self._request.dimensions)
@@ -57,32 +55,21 @@ class EmbeddingJob:
             work.leave_out(advised.request, advised.vectors)
         return work
 
-    def deliver(self, work: EmbeddingWork, events: Sequence[StreamEvent]) -> None:
-        """Embeddings give no events."""
-
     def answered(self, work: EmbeddingWork) -> None:
         self.vectors += work.vectors_in_order()
         self.usage += work.usage
-        self.notes = work.advised.metadata if work.advised else {}
-
-    def ended_early(self, work: EmbeddingWork, error: ProviderError | None) -> None:
-        """The caller has seen nothing of it."""
-
-    def can_mend(self, work: EmbeddingWork, error: ProviderError, route: Route) -> bool:
-        return False
+        self._notes = work.advised.metadata if work.advised else {}
 
     def recover(self, work: EmbeddingWork, error: ProviderError, policy: CallPolicy) -> bool:
         self.answered(work)
         return self.given is None
-
-    def final_error(self, error: RegistryError) -> RegistryError:
-        return error
 
 
 class EmbeddingWork:
     """One attempt at the texts that are still without a vector."""
 
     outlasts_timeout = True
+    begun = False
     advised: ModelAttempt | None = None
     stand_in: ModelEntry | None = None
 

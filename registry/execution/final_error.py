@@ -23,9 +23,15 @@ def final_error(
 ) -> RegistryError:
     refusals = {candidate: setback.refusal for candidate, setback in setbacks.items() if setback.refusal}
     if last is None and (refusals or not out_of_time):
-        return nothing_to_call(plan, refusals)
+        refusal = nothing_to_call(plan, refusals)
+        doubted = [f"{each.model_id}'s answer was escalated: {each.error}." for each in attempts[-1:]]
+        refusal.args = (" ".join([*doubted, str(refusal)]),)
+        return refusal
 
-    lines = [f"{each.model_id} at {each.server}: {each.error_kind}: {each.error}" for each in attempts]
+    lines = [
+        f"{each.model_id} at {each.server}: {each.error_kind}: {each.error or 'it lost to a hedge'}"
+        for each in attempts
+    ]
     lines += [
         f"{candidate.entry.id}: passed over: {refusal.reason}" for candidate, refusal in refusals.items()
     ]
@@ -64,4 +70,4 @@ def _hint(plan: Plan, attempt: Attempt, out_of_time: bool, streams: bool) -> str
         backup = "add a backup that this request may use, and " if lone else ""
         return f"To let another model answer such calls, {backup}list content_filter under fail-over-on."
     entries = (each.entry for each in plan.candidates if each.entry.id == attempt.model_id)
-    return next((advice(entry, kind) for entry in entries), "")
+    return next((advice(entry, kind, plan.snapshot.settings) for entry in entries), "")

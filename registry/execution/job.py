@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from registry.core.errors import ProviderError, RegistryError
 from registry.core.ports import Deadline, Driver
@@ -12,6 +13,9 @@ from registry.health.routes import Route
 from registry.models.entry import ModelEntry
 from registry.selection.demand import Demand
 from registry.selection.plan import CallPolicy, Candidate, Plan
+
+if TYPE_CHECKING:
+    from registry.execution.review import AnswerReview
 
 
 class AttemptTimer:
@@ -26,6 +30,10 @@ class AttemptTimer:
     def allow(self, seconds: float) -> None:
         deadline = self.deadline
         deadline.at = min(deadline.clock.monotonic() + seconds, deadline.latest)
+
+    def stop(self) -> None:
+        """Ends the present wait and all later ones, also from another thread."""
+        self.deadline.at = self.deadline.latest = self.deadline.clock.monotonic()
 
 
 class Exchange(Protocol):
@@ -49,38 +57,62 @@ class Exchange(Protocol):
 class Work(Demand, Protocol):
     """One attempt's own copy of the job. Only the job reads its results, once the loop hands it back."""
 
+    begun: bool
+    """Some of the answer has come, whether or not the caller has seen it."""
     stand_in: ModelEntry | None
     """Set where an advisor has this model's answer already, so that no server or budget is needed."""
 
     def exchange(self, route: Route, under_budget: bool) -> Exchange: ...
 
 
-class Job(Protocol):
+class Job(ABC):
     """A chat or a batch of embeddings: what a call keeps from one attempt to the next."""
 
     operation: str
-    finish_reason: str | None
-    counts: dict[str, int]
-    """For the ledger."""
+    finish_reason: str | None = None
+    review: AnswerReview | None = None
+    """Set where a whole answer may yet be refused or escalated."""
+
+    def __init__(self) -> None:
+        self.counts: dict[str, int] = {}
+        """For the ledger."""
+        self._notes: dict[str, Any] = {}
 
     @property
     def notes(self) -> dict[str, Any]:
         """For the reply's metadata."""
+        return self._notes
 
+    def note(self, key: str, value: object) -> None:
+        self._notes[key] = value
+
+    def count(self, name: str) -> None:
+        self.counts[name] = self.counts.get(name, 0) + 1
+
+    @abstractmethod
     async def prepare(self, plan: Plan, candidate: Candidate) -> Work: ...
 
-    def deliver(self, work: Any, events: Sequence[StreamEvent]) -> None:
-        """The caller is about to see these."""
-
+    @abstractmethod
     def answered(self, work: Any) -> None: ...
 
-    def ended_early(self, work: Any, error: ProviderError | None) -> None:
-        """An attempt has failed, or with no error the caller has left."""
-
-    def can_mend(self, work: Any, error: ProviderError, route: Route) -> bool:
-        """Whether the same model deserves another go at once, with a request changed to suit it."""
-
+    @abstractmethod
     def recover(self, work: Any, error: ProviderError, policy: CallPolicy) -> bool:
         """Gets ready for another attempt, or says that what the caller has seen rules one out."""
 
-    def final_error(self, error: RegistryError) -> RegistryError: ...
+    def may_hedge(self, work: Any) -> bool:
+        return False
+
+    def can_mend(self, work: Any, error: ProviderError, route: Route) -> bool:
+        """Whether the same model deserves another go at once, with a request changed to suit it."""
+        return False
+
+    def deliver(self, work: Any, events: Sequence[StreamEvent]) -> None:
+        """The caller is about to see these."""
+        return
+
+    def ended_early(self, work: Any, error: ProviderError | None) -> None:
+        """An attempt has failed, or with no error the caller has left."""
+        return
+
+    def final_error(self, error: RegistryError) -> RegistryError:
+        return error

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from registry.core.context import ExecutionContext
 from registry.core.ids import new_id
@@ -24,6 +24,15 @@ from registry.selection.scope import CallScope
 log = logging.getLogger("modelreg.fallback")
 
 
+class CallOutcome(NamedTuple):
+    """What a reply says of its call."""
+
+    attempts: tuple[Attempt, ...]
+    cost: Decimal | None
+    metadata: dict[str, Any]
+    request_id: str
+
+
 class CallRecorder:
     """Gathers one call's attempts, and reports its end."""
 
@@ -31,6 +40,9 @@ class CallRecorder:
     metadata: dict[str, Any]
     chosen: Candidate | None = None
     """The candidate being tried, and in the end the one that answered."""
+    _escalated_from: tuple[str, ...] = ()
+    """The models of earlier tiers that were considered."""
+    _passed_over: tuple[tuple[str, str], ...] = ()
 
     def __init__(
         self,
@@ -42,7 +54,7 @@ class CallRecorder:
         scope: CallScope | None,
     ) -> None:
         self._services = services
-        self._plan = plan
+        self._plan = self._first_plan = plan
         self._context = context
         self._job = job
         self._setbacks = setbacks
@@ -53,16 +65,33 @@ class CallRecorder:
         self.attempts: list[Attempt] = []
 
     @property
-    def cost(self) -> Decimal | None:
-        nanos = self.record.cost_nanos if self.record else None
-        return None if nanos is None else to_usd(nanos)
+    def outcome(self) -> CallOutcome:
+        assert self.record
+        return CallOutcome(self.record.attempts, _usd(self.record.cost_nanos), self.metadata, self.request_id)
+
+    def so_far(self, attempt: Attempt) -> CallOutcome:
+        """The outcome, if this attempt of the chosen candidate were to end the call."""
+        attempts = (*self.attempts, attempt)
+        return CallOutcome(attempts, _usd(_nanos(attempts)), self.describe(self.chosen), self.request_id)
+
+    def escalated(self, doubted: Attempt, plan: Plan, setbacks: Mapping[Candidate, Setback]) -> None:
+        self.attempted(doubted)
+        self._escalated_from = tuple(self.describe(self.chosen)["modelSelectionCandidates"])
+        self._passed_over = self._refusals()
+        self._plan, self._setbacks, self.chosen = plan, setbacks, None
 
     def turn_to(self, candidate: Candidate) -> None:
-        before, self.chosen = self.chosen or self._plan.candidates[0], candidate
-        if candidate is not before and self._services.observers.listening:
-            cause = self._setbacks[before].first_cause
-            switch = ModelSwitched(self.request_id, before.entry.id, candidate.entry.id, cause)
-            self._services.observers.notify(switch.of(self._context))
+        before, self.chosen = self.chosen, candidate
+        if not self._services.observers.listening:
+            return
+        if before is None and self._escalated_from:
+            left, cause = self._escalated_from[-1], "escalated"
+        elif (before := before or self._plan.candidates[0]) is not candidate:
+            left, cause = before.entry.id, self._setbacks[before].first_cause
+        else:
+            return
+        switch = ModelSwitched(self.request_id, left, candidate.entry.id, cause)
+        self._services.observers.notify(switch.of(self._context))
 
     def attempted(self, attempt: Attempt) -> None:
         self.attempts.append(attempt)
@@ -81,14 +110,17 @@ class CallRecorder:
 
     def describe(self, chosen: Candidate | None) -> dict[str, Any]:
         outcome = describe(self._plan, chosen, self._setbacks)
+        if self._escalated_from:
+            outcome["modelSelectionCandidates"][:0] = self._escalated_from
+            if (score := self._first_plan.routing_score) is not None:
+                outcome["routingScore"] = score
         outcome.update(self._job.notes)
         return outcome
 
     def _close(self, chosen: Candidate | None, error_kind: str | None) -> None:
-        context, plan, attempts, setbacks = self._context, self._plan, self.attempts, self._setbacks
+        context, plan, attempts, setbacks = self._context, self._first_plan, self.attempts, self._setbacks
         self.metadata = self.describe(chosen)
         write_outcome(context, self.metadata, plan.snapshot)
-        costs: list[Any] = [attempt.cost_nanos for attempt in attempts]
         last = self.chosen
         self.record = record = CallRecord(
             self.request_id,
@@ -100,20 +132,14 @@ class CallRecorder:
             plan.selection.model,
             chosen.entry.id if chosen else None,
             chosen.source if chosen else None,
-            setbacks[plan.candidates[0]].first_cause if last and last.position else None,
+            setbacks[self._plan.candidates[0]].first_cause if last and last.position else None,
             error_kind,
             self._job.finish_reason if chosen else None,
             (self._services.clock.monotonic() - self._started) * 1000,
             attempts[-1].usage if attempts else NO_USAGE,
-            None if None in costs else sum(costs),
+            _nanos(attempts),
             tuple(attempts),
-            tuple(
-                [
-                    (each.entry.id, setback.refusal.cause)
-                    for each, setback in setbacks.items()
-                    if setback.refusal
-                ]
-            ),
+            self._refusals() if setbacks else self._passed_over,
             plan.tier.name if plan.tier else None,
             plan.group,
             tuple(self._job.counts.items()),
@@ -123,14 +149,30 @@ class CallRecorder:
             self._scope.finished(plan, record)
         self._services.observers.call_finished(record, context)
 
+    def _refusals(self) -> tuple[tuple[str, str], ...]:
+        setbacks = self._setbacks.items()
+        refused = [(each.entry.id, setback.refusal.cause) for each, setback in setbacks if setback.refusal]
+        return (*self._passed_over, *refused)
+
     def _log_fallback(self, chosen: Candidate) -> None:
         """Kinds only, never a provider's words, which may quote the prompt."""
         earlier = self._plan.candidates[: chosen.position]
         lost = ", ".join([f"{each.entry.id} ({self._setbacks[each].first_cause})" for each in earlier])
+        if self._setbacks[earlier[0]].first_cause == "hedged":
+            return
         if len(self.attempts) > 1:
             log.warning("%s answered request %r in place of %s", chosen.entry.id, self.request_id, lost)
         elif self._setbacks[earlier[0]].first_cause != "switched":
             _log_standing_fallback(id(self._plan), lost, chosen.entry.id, self._started // 60)
+
+
+def _nanos(attempts: Sequence[Attempt]) -> int | None:
+    costs: list[Any] = [attempt.cost_nanos for attempt in attempts]
+    return None if None in costs else sum(costs)
+
+
+def _usd(nanos: int | None) -> Decimal | None:
+    return None if nanos is None else to_usd(nanos)
 
 
 @lru_cache(256)

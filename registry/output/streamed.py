@@ -77,6 +77,11 @@ class BareJson:
         self._opening = _opening(spec)
         self._shown: list[str] = []
 
+    @property
+    def ended(self) -> bool:
+        """The value's closing bracket has come."""
+        return bool(self._shown) and not self._flows
+
     def feed(self, delta: Delta) -> Sequence[Delta]:
         if type(delta) is not TextDelta:
             return (delta,)

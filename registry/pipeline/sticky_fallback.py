@@ -13,7 +13,7 @@ from registry.selection.plan import Candidate, Plan
 
 _OF_ONE_REQUEST = (
     *("bad_request", "capability", "content_filter"),
-    *("context_length", "invalid_output", "local_only"),
+    *("context_length", "invalid_output", "local_only", "escalated"),
 )
 """These say nothing against the model, so the next call tries it again."""
 
@@ -115,5 +115,8 @@ def _usable(plan: Plan) -> list[str]:
 
 def _losses(plan: Plan, record: CallRecord) -> Losses:
     causes = {model: cause for model, cause in record.passed_over if cause != "switched"}
-    causes |= {each.model_id: each.error_kind for each in reversed(record.attempts) if each.error_kind}
+    for each in reversed(record.attempts):
+        # An attempt that lost to a hedge has not failed.
+        if each.error_kind and (each.error_kind != "cancelled" or not record.model_id):
+            causes[each.model_id] = each.error_kind
     return {model: causes[model] for model in _usable(plan) if model in causes}

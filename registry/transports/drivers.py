@@ -6,14 +6,15 @@ import asyncio
 import contextvars
 import inspect
 import time
-from collections.abc import Awaitable, Callable
-from concurrent.futures import Future, wait
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from threading import Thread
 from typing import Any, TypeVar
 
+from registry.core.blocking import run_blocking
 from registry.core.errors import RequestTimeoutError
-from registry.core.ports import Clock, Items, Runner, Transport, Workers
+from registry.core.ports import Clock, Items, Pending, Runner, Transport, Workers
 from registry.transports.generators import AsyncioItems, BlockingItems
 from registry.transports.store_thread import StoreThread
 from registry.transports.workers import TaskWorkers, ThreadWorkers
@@ -66,6 +67,12 @@ class BlockingDriver(_Driver):
 
     def defer(self, function: Callable[..., object], *args: Any) -> None:
         function(*args)
+
+    def spawn(self, coroutine: Coroutine[Any, Any, Any]) -> Pending:
+        return _start_thread(lambda: run_blocking(coroutine))
+
+    async def wait_for_first(self, spawned: Sequence[Any], timeout: float | None) -> None:
+        wait(spawned, timeout, FIRST_COMPLETED)
 
     def workers(self, limit: int, run: Runner) -> Workers:
         return ThreadWorkers(limit, run)
@@ -121,6 +128,12 @@ class AsyncioDriver(_Driver):
     def defer(self, function: Callable[..., object], *args: Any) -> None:
         self._store_thread.defer(function, args)
 
+    def spawn(self, coroutine: Coroutine[Any, Any, Any]) -> Pending:
+        return asyncio.create_task(coroutine)
+
+    async def wait_for_first(self, spawned: Sequence[Any], timeout: float | None) -> None:
+        await asyncio.wait(spawned, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+
     def workers(self, limit: int, run: Runner) -> Workers:
         return TaskWorkers()
 
@@ -140,8 +153,16 @@ def _awaited(result: Any) -> Any:
 
 
 def _on_thread(function: Callable[[], T], timeout: float | None) -> T:
+    outcome = _start_thread(function)
+    if not wait([outcome], timeout).done:
+        raise RequestTimeoutError("timed out")
+    return outcome.result()
+
+
+def _start_thread(function: Callable[[], T]) -> Future[T]:
     """A daemon thread, because code that outlives its limit can only be left behind."""
     outcome: Future[T] = Future()
+    outcome.set_running_or_notify_cancel()
 
     def run() -> None:
         try:
@@ -150,6 +171,4 @@ def _on_thread(function: Callable[[], T], timeout: float | None) -> T:
             outcome.set_exception(error)
 
     Thread(target=contextvars.copy_context().run, args=(run,), daemon=True).start()
-    if not wait([outcome], timeout).done:
-        raise RequestTimeoutError("timed out")
-    return outcome.result()
+    return outcome

@@ -25,7 +25,11 @@ from tests.fleet import chain, dead, kinds
         ([{"role": "robot", "content": "x"}], {}, r"messages\[0\].*role"),
         ([{"role": "user"}], {}, "content"),
         ([{"role": "tool", "content": "x"}], {}, "tool_call_id"),
-        ([{"role": "user", "content": [{"type": "image_url", "image_url": "file:///x"}]}], {}, "from_file"),
+        (
+            [{"role": "user", "content": [{"type": "image_url", "image_url": "file:///x"}]}],
+            {},
+            "not its path",
+        ),
         ("\ud800", {}, "JSON|Unicode"),
         ("hi", {"max_token": 5}, "Did you mean 'max_tokens'"),
         ("hi", {"model": "b"}, "preferred_model"),
@@ -165,7 +169,7 @@ def test_an_outage_can_be_rehearsed_against_real_yaml_with_no_keys(root):
         rehearsal.server("qwen2.5:14b").always(faults.error(503))
         client = rehearsal.container.async_client()
         reply = asyncio.run(client.chat("hi", ExecutionContext(tier=2)))
-        assert (reply.model_id, reply.cost > 0) == ("anthropic/claude-haiku-4-5", True)
+        assert (reply.model_id, reply.cost > 0) == ("anthropic/claude-haiku-5-5", True)
         rehearsal.server("anthropic").stop()
-        assert rehearsal.container.client().chat("hi", ExecutionContext(tier=2)).model_id == "gpt-4o-mini"
+        assert rehearsal.container.client().chat("hi", ExecutionContext(tier=2)).model_id == "gpt-5.4-mini"
         assert "authorization" not in rehearsal.server("openai").requests[0].headers

@@ -44,6 +44,7 @@ def test_a_failure_moves_down_the_list(connect, serve, fault, kind):
 def test_a_slow_server_times_out_and_is_not_asked_again(connect, serve, provider, fault):
     slow = serve().always(fault)
     settings = chain(slow, serve(), provider=provider, layer={"timeout-ms": 400, "retries": 2})
+    settings["health-interval-ms"] = 0
     assert kinds(connect(settings).chat("hi")) == [("a", "timeout"), ("b", None)]
     assert slow.wait_until_idle()
 

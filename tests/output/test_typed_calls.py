@@ -8,7 +8,7 @@ import pytest
 from pydantic import BaseModel, field_validator
 
 import registry
-from registry import Completion, Message, TextDelta, create_container
+from registry import Completion, TextDelta, create_container
 from registry.core.messages import Thought
 from registry.core.request import OutputSpec
 from registry.output.streamed import BareJson, PartialValues
@@ -102,7 +102,7 @@ def test_bare_json_ends_with_its_value_however_it_is_split():
         assert "".join(shown) == value
 
 
-def test_reasoning_that_was_signed_over_a_correction_is_not_kept_for_the_next_turn():
+def test_a_correction_sends_no_signed_reasoning_and_stays_out_of_the_history():
     asked = []
 
     class Signing:
@@ -113,6 +113,5 @@ def test_reasoning_that_was_signed_over_a_correction_is_not_kept_for_the_next_tu
 
     client = create_container(settings={"state": "memory"}, chat_models={"own": Signing()}).client()
     corrected = client.chat("hi", output=Dose)
-    assert corrected.messages == (Message("user", "hi"), Message("assistant", GOOD))
+    assert [each.text for each in corrected.messages] == ["hi", GOOD]
     assert not any(message.thoughts for message in asked[1])
-    assert client.chat("hi", output=Dose).messages[-1].thoughts

@@ -1,0 +1,141 @@
+"""Starts a second attempt beside a slow one, and keeps whichever answers first."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any, cast
+
+from registry.core.errors import InvalidRequestError, ProviderError
+from registry.core.ports import Driver, Pending
+from registry.core.refusal import Refusal
+from registry.execution.attempt import RunningAttempt
+from registry.execution.job import Exchange, Job
+from registry.execution.recorder import CallRecorder
+from registry.execution.schedule import NextAttempt, Setback
+from registry.execution.services import Services
+from registry.execution.stage import ReadResult, Stage, read
+
+Start = Callable[[Stage, NextAttempt], Awaitable[RunningAttempt | Refusal]]
+Fail = Callable[[RunningAttempt, ProviderError], object]
+
+
+class Hedge:
+    """The first read of an attempt that may be hedged. The attempt loop takes over from its winner."""
+
+    def __init__(
+        self, services: Services, driver: Driver, stage: Stage, job: Job, recorder: CallRecorder
+    ) -> None:
+        self._services = services
+        self._driver = driver
+        self._stage = stage
+        self._job = job
+        self._recorder = recorder
+        self._reads: dict[RunningAttempt, Pending] = {}
+
+    async def run(self, first: RunningAttempt, start: Start, fail: Fail) -> tuple[RunningAttempt, ReadResult]:
+        """`start` takes a turn through the guards, and `fail` settles an attempt while the other goes on."""
+        clock, policy = self._services.clock, self._stage.plan.policy
+        history = self._services.hedge_history(first.reservation.candidate.entry.id, self._job.operation)
+        history.add_call()
+        delay = (
+            policy.hedge_after_ms / 1000 if isinstance(policy.hedge_after_ms, int) else history.percentile_95
+        )
+        began, second = clock.monotonic(), None
+        self._reads[first] = pending = self._driver.spawn(read(first, self._driver))
+        if delay is not None:
+            await self._driver.wait_for_first([pending], delay)
+            if not (pending.done() or first.work.begun) and history.hedges_left >= 1:
+                history.hedges_left -= 1
+                second = await self._start_second(first, start)
+                history.hedges_left += second is None
+
+        attempt, result = await self._next_to_end()
+        first_failed = attempt is first and isinstance(result, ProviderError)
+        if (
+            isinstance(result, ProviderError)
+            and self._reads
+            and (attempt is second or policy.fails_over_on(result))
+        ):
+            self._note_tried(first, attempt)
+            fail(attempt, result)
+            attempt, result = await self._next_to_end()
+            first_failed = first_failed or (attempt is first and isinstance(result, ProviderError))
+        if not first_failed:
+            # Also for a loser, which would have taken longer still: else the percentile would only ever fall.
+            history.add_wait(clock.monotonic() - began)
+        self.stop()
+        if attempt is second:
+            self._hand_over(first, attempt, won=not isinstance(result, ProviderError))
+        return attempt, result
+
+    def stop(self, kind: str = "cancelled") -> None:
+        """Settles those that still run. It never waits, so it works during cancellation."""
+        while self._reads:
+            attempt, pending = self._reads.popitem()
+            attempt.timer.stop()
+            pending.cancel()
+            attempt.exchange = cast(Exchange, _StillReading(attempt.exchange, pending))
+            self._recorder.attempted(attempt.settle(False, kind))
+
+    async def _start_second(self, first: RunningAttempt, start: Start) -> RunningAttempt | None:
+        for turn in self._turns(first):
+            second = await start(self._stage, turn)
+            if isinstance(second, RunningAttempt):
+                self._reads[second] = self._driver.spawn(read(second, self._driver))
+                self._job.count("hedges")
+                self._job.note("hedged", True)
+                return second
+            if turn.candidate is not first.reservation.candidate:
+                self._stage.schedule.setbacks.setdefault(turn.candidate, Setback(second.cause, second.reason))
+        return None
+
+    def _turns(self, first: RunningAttempt) -> Iterator[NextAttempt]:
+        """Another server of the same model, and then each later candidate that has not failed."""
+        reservation, setbacks = first.reservation, self._stage.schedule.setbacks
+        if len(tried := reservation.tried | {first.lease.position}) < len(reservation.route.pool.endpoints):
+            yield NextAttempt(reservation.candidate, tried)
+        for candidate in self._stage.plan.candidates[reservation.candidate.position + 1 :]:
+            if not (candidate in setbacks and setbacks[candidate].error):
+                yield NextAttempt(candidate)
+
+    async def _next_to_end(self) -> tuple[RunningAttempt, ReadResult]:
+        if self._reads:
+            await self._driver.wait_for_first(list(self._reads.values()), None)
+        for attempt, pending in self._reads.items():
+            if pending.done():
+                result: ReadResult = pending.result()
+                del self._reads[attempt]
+                return attempt, result
+        raise InvalidRequestError("The stream was closed before its end.")
+
+    def _note_tried(self, first: RunningAttempt, attempt: RunningAttempt) -> None:
+        if attempt.reservation.candidate is not first.reservation.candidate:
+            self._stage.tried_early.add(attempt.reservation.candidate)
+
+    def _hand_over(self, first: RunningAttempt, second: RunningAttempt, won: bool) -> None:
+        self._note_tried(first, second)
+        # It was only slow, so it may have another turn if nobody else gives an answer.
+        slow = Setback("hedged", "hedged: it was slow to begin", ready_at=self._services.clock.monotonic())
+        self._stage.schedule.setbacks.setdefault(first.reservation.candidate, slow)
+        self._recorder.turn_to(second.reservation.candidate)
+        if won:
+            self._job.count("hedge_wins")
+
+
+class _StillReading:
+    """An exchange that another thread or task is inside. It is closed once that has come out."""
+
+    def __init__(self, exchange: Exchange, pending: Pending) -> None:
+        self._exchange = exchange
+        self._pending = pending
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._exchange, name)
+
+    def close(self) -> None:
+        self._pending.add_done_callback(self._close)
+
+    def _close(self, pending: Pending) -> None:
+        if not pending.cancelled():
+            pending.exception()  # Taken, or asyncio would log it as lost.
+        self._exchange.close()

@@ -1,0 +1,151 @@
+"""A second attempt beside a slow one."""
+
+import asyncio
+from collections import Counter
+
+import pytest
+
+import registry
+from registry import ExecutionContext, create_container
+from registry.execution.hedge_history import HedgeHistory
+from registry.testing import faults
+from tests.fleet import chain, kinds
+
+HEDGE = {"hedge-after-ms": 30}
+LATE = faults.answer("late", delay=0.3)
+WON = [("a", "cancelled"), ("b", None)]
+
+
+def ask(client, streams, context=None):
+    if not streams:
+        return client.chat("hi", context)
+    with client.stream("hi", context) as stream:
+        text = "".join(stream)
+    assert text == stream.reply.text
+    return stream.reply
+
+
+def is_closed(client, server):
+    if client.mode == "async":
+        return client.run(asyncio.sleep(0.01)) or server.wait_until_idle()
+    return server.wait_until_idle()
+
+
+@pytest.mark.parametrize("streams", [False, True])
+@pytest.mark.parametrize("slow", [faults.hang(), faults.keep_alive()])
+def test_the_next_candidate_wins_and_the_loser_is_closed_and_charged(connect, serve, streams, slow, caplog):
+    primary, models = serve().script(slow), {"a": {"price": {"input": 1, "output": 1}}}
+    client = connect(
+        chain(
+            primary,
+            serve("quick"),
+            layer={"hedge-after-ms": 200},
+            models=models,
+            breaker={"failure-threshold": 1},
+        )
+    )
+    reply = ask(client, streams, ExecutionContext(request_id="r"))
+    assert (reply.text, kinds(reply)) == ("quick", WON) and reply.attempts[0].cost_nanos > 0
+    assert reply.metadata["modelSelectionFailure"].startswith("a: hedged") and not caplog.records
+    assert dict(client.container.usage().find("r")[0].counts) == {"hedges": 1, "hedge_wins": 1}
+    assert is_closed(client, primary)
+    assert client.chat("hi", ExecutionContext(allow_fallback=False)).model_id == "a"
+
+
+def test_another_server_comes_before_the_next_candidate(connect, serve):
+    slow_once = iter([faults.hang()])
+    pool = [serve(models=["a"]).always(lambda _: next(slow_once, faults.answer())) for _ in range(2)]
+    backup = serve()
+    reply = connect(chain(pool, backup, layer={"hedge-after-ms": 200})).chat("hi")
+    assert kinds(reply) == [("a", "cancelled"), ("a", None)] and not backup.requests
+    assert len({each.server for each in reply.attempts}) == 2
+
+
+@pytest.mark.parametrize(
+    ("hedge", "kind"), [(faults.hang(), "cancelled"), (faults.error(401), "authentication")]
+)
+def test_the_first_may_still_win(connect, serve, hedge, kind):
+    reply = connect(chain(serve().always(LATE), serve().always(hedge), layer=HEDGE)).chat("hi")
+    assert (reply.text, kinds(reply)) == ("late", [("b", kind), ("a", None)])
+    assert not reply.metadata["modelSelectionFallbackUsed"]
+
+
+def test_when_both_fail_the_call_goes_on_and_asks_neither_again(connect, serve):
+    first, second = (serve().always(faults.answer("", delay=delay)) for delay in (0.2, 0.4))
+    reply = connect(chain(first, second, serve(), layer=HEDGE)).chat("hi")
+    assert kinds(reply) == [("a", "invalid_output"), ("b", "invalid_output"), ("c", None)]
+
+
+def test_a_refusal_by_the_first_ends_the_call_as_it_would_unhedged(connect, serve):
+    filtered = faults.answer("", finish_reason="content_filter", delay=0.2)
+    with pytest.raises(registry.ContentFilterError) as caught:
+        connect(chain(serve().always(filtered), serve().always(faults.hang()), layer=HEDGE)).chat("hi")
+    assert kinds(caught.value) == [("b", "cancelled"), ("a", "content_filter")]
+
+
+def test_the_slow_one_gets_another_turn_if_the_winner_will_not_do(connect, serve):
+    client = connect(chain(serve("good").script(faults.hang()), serve("bad"), layer={"hedge-after-ms": 200}))
+    assert client.chat("hi", accept=lambda reply: reply.text == "good").model_id == "a"
+
+
+def test_a_stream_that_has_begun_is_not_hedged(connect, serve):
+    thinking, backup = faults.answer("done", reasoning="one two three four", word_delay=0.15), serve()
+    reply = ask(connect(chain(serve().always(thinking), backup, layer={"hedge-after-ms": 400})), streams=True)
+    assert kinds(reply) == [("a", None)] and not backup.requests
+
+
+@pytest.mark.parametrize(
+    ("context", "top"),
+    [({"local_only": True}, {}), ({"allow_fallback": False}, {}), ({}, {"monthly-usd": 0})],
+)
+def test_a_hedge_passes_every_guard(connect, serve, context, top):
+    backup, models = serve(), {"b": {"price": {"input": 1, "output": 1}}}
+    runtimes = {"on-a": {"local": True}, "on-b": {"local": False}}
+    client = connect(
+        chain(serve().always(LATE), backup, layer=HEDGE, models=models, runtimes=runtimes, **top)
+    )
+    assert kinds(client.chat("hi", ExecutionContext(**context))) == [("a", None)] and not backup.requests
+
+
+def test_an_overload_is_not_doubled(serve):
+    backup = serve()
+    client = create_container(
+        settings=chain(serve().always(LATE), backup, layer=HEDGE, state="memory")
+    ).client()
+    answered = Counter(each.reply.model_id for each in client.batch(["hi"] * 60, concurrency=30))
+    client.close()
+    assert answered.total() == 60 and 5 <= len(backup.requests) <= 9
+
+
+def test_auto_waits_for_twenty_calls_and_then_hedges_a_straggler(connect, serve):
+    primary = serve().script(LATE)
+    client = connect(chain(primary, serve(), layer={"hedge-after-ms": "auto"}))
+    assert {client.chat("hi").model_id for _ in range(20)} == {"a"}
+    primary.always(faults.hang())
+    assert kinds(client.chat("hi")) == WON
+
+
+def test_auto_follows_the_recent_95th_percentile():
+    history = HedgeHistory()
+    for scale in (10, 1):
+        for number in range(500):
+            history.add_wait(scale * (number % 100 + 1))
+        assert history.percentile_95 == scale * 95
+
+
+def test_the_deadline_and_a_cancellation_end_both(serve):
+    servers = serve().always(faults.hang()), serve().always(faults.hang())
+    container = create_container(settings=chain(*servers, layer=HEDGE, state="memory"))
+    with pytest.raises(registry.RequestTimeoutError) as caught:
+        container.client().chat("hi", ExecutionContext(timeout_ms=400))
+    assert sorted(kinds(caught.value)) == [("a", "timeout"), ("b", "timeout")]
+
+    async def main():
+        task = asyncio.create_task(container.async_client().chat("hi", ExecutionContext(request_id="r")))
+        await asyncio.to_thread(servers[1].wait_for_requests, 2)
+        task.cancel()
+        await asyncio.wait([task])
+        return [await asyncio.to_thread(server.wait_until_idle) for server in servers]
+
+    assert asyncio.run(main()) == [True, True]
+    assert [each.error_kind for each in container.usage().find("r")[0].attempts] == ["cancelled"] * 2
