@@ -19,7 +19,7 @@ _SOURCES = {
     "primary_embedding_model": "Default model",
     "custom_strategy": "The application's choice",
 }
-_NOTES = {"cache_hits": "from the cache", "escalations": "escalated", "hedges": "hedged"}
+_NOTES = {"cache_hits": "from the cache", "hedges": "hedged", "cut_streams": "after a cut stream"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,16 +97,21 @@ def _cut_attempts(record: CallRecord) -> list[Attempt]:
 
 
 def _why_chosen(record: CallRecord) -> str:
-    source, counts = record.source or "", dict(record.counts)
-    chosen = _SOURCES.get(source, source.replace("_", " ").capitalize())
-    if source not in _SOURCES and record.tier and record.attempts:
-        role = next((each for each in ("backup", "canary") if source.endswith(f":{each}")), "primary")
-        title = f"Layer {record.tier[-1]}" if record.tier in ("layer1", "layer2") else f"Tier {record.tier}"
-        chosen = f"{title} {role}" + (
-            f", for intent {source.split(':')[1]}" if source.startswith("intent:") else ""
-        )
-    notes = [note for name, note in _NOTES.items() if counts.get(name)]
-    return ", ".join([chosen, *notes, *["after a cut stream"] * ("cut_streams" in counts)])
+    counts = dict(record.counts)
+    return ", ".join([_choice(record), *[note for name, note in _NOTES.items() if counts.get(name)]])
+
+
+def _choice(record: CallRecord) -> str:
+    source, tier = record.source or "", record.tier
+    doubted = next((each.model_id for each in record.attempts if each.error_kind == "escalated"), None)
+    if doubted and doubted != record.model_id:
+        return f"Escalated from {doubted}"
+    if source in _SOURCES or not (tier and record.attempts):
+        return _SOURCES.get(source, source.replace("_", " ").capitalize())
+    title = f"Layer {tier[-1]}" if tier in ("layer1", "layer2") else f"Tier {tier}"
+    role = next((each for each in ("backup", "canary") if source.endswith(f":{each}")), "primary")
+    intent = f", for intent {source.split(':')[1]}" if source.startswith("intent:") else ""
+    return f"{title} {role}{intent}"
 
 
 def _why_unanswered(record: CallRecord) -> str:

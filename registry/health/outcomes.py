@@ -97,6 +97,6 @@ def _decoded(document: StoredDocument | None) -> Outcomes:
 
 def _kind(record: CallRecord, attempt: Attempt) -> str | None:
     kind = attempt.error_kind
-    if kind == "cancelled" and "cut_streams" in dict(record.counts):
-        return None  # Its caller stopped an answer that was coming.
+    if kind == "escalated" or (kind == "cancelled" and "cut_streams" in dict(record.counts)):
+        return None  # The model answered, and it was we or the caller who moved on.
     return "deadline" if kind == record.error_kind == "timeout" and attempt is record.attempts[-1] else kind

@@ -9,6 +9,7 @@ import pytest
 from click.testing import CliRunner
 from fastapi import FastAPI
 
+from registry import ExecutionContext
 from registry.cli import main
 from registry.testing import faults
 from tests.fleet import chain, dead
@@ -362,3 +363,20 @@ def test_a_store_that_is_down_is_in_the_header(gateway, browser, pair, redis_ser
     page.open()
     redis_server.stop()
     assert page.header() == ["The state store cannot be read"] and page.ready()
+
+
+def test_escalations_and_streams_that_callers_stop_are_no_fault_of_a_model(gateway, pair):
+    web = gateway(chain(*pair, layer={"backups": [], "escalate": {"to": "layer2"}}, layer2="b"))
+    client, first_tier = web.container.client(), ExecutionContext(tier=1)
+    for _ in range(3):
+        client.chat("hi", first_tier, accept=lambda reply: reply.model_id == "b")
+    pair[1].always(faults.stall(1))
+    for _ in range(3):
+        with client.stream("hi", ExecutionContext(tier=2)) as stream:
+            next(iter(stream))
+    report = web.get("/status.json").json()
+    reasons = {call["why"] for call in report["calls"]}
+    assert (report["alerts"], reasons) == (
+        [],
+        {"The caller stopped the answer of b", "Escalated from a"},
+    )
