@@ -1,15 +1,12 @@
 """Whole processes against one budget, judged by what the provider billed."""
 
-import json
 import subprocess
-import sys
 import threading
 from decimal import Decimal
 
-import pytest
-
 from registry import create_container
 from registry.testing import faults
+from tests.budget.support import PAID, start
 from tests.fleet import chain
 
 CALLERS = """
@@ -34,19 +31,7 @@ async def main():
 
 asyncio.run(main())
 """
-PAID = {"price": {"input": 0, "output": 10_000}, "options": {"max-tokens": 10}}
 CAP_CENTS = 3000
-
-
-def start(settings, name):
-    return subprocess.Popen(
-        [sys.executable, "-c", CALLERS, json.dumps(settings), name], stderr=subprocess.DEVNULL
-    )
-
-
-@pytest.fixture(params=["sqlite", "redis"])
-def state(request, tmp_path):
-    return request.getfixturevalue("redis_server").url if request.param == "redis" else str(tmp_path / "s.db")
 
 
 def test_four_processes_race_and_one_is_killed(serve, state):
@@ -61,10 +46,10 @@ def test_four_processes_race_and_one_is_killed(serve, state):
 
     provider = serve().always(bill)
     settings = chain(provider, serve(), models={"a": PAID}, state=state, **{"monthly-usd": 30})
-    victim = start(settings, "victim")
+    victim = start(CALLERS, settings, "victim", stderr=subprocess.DEVNULL)
     try:
         assert victim_waits.wait(60)
-        racers = [start(settings, "racer") for _ in range(3)]
+        racers = [start(CALLERS, settings, "racer", stderr=subprocess.DEVNULL) for _ in range(3)]
         assert provider.wait_for_requests(100, 60)
     finally:
         victim.kill()
@@ -80,7 +65,7 @@ def test_redis_stops_and_restarts_under_load(serve, redis_server):
     redis_server.restart("--appendonly", "yes", "--appendfsync", "always")
     paid, free = serve().always(faults.answer(usage=(1, 10))), serve()
     settings = chain(paid, free, models={"a": PAID}, state=redis_server.url, **{"monthly-usd": 30})
-    racers = [start(settings, "racer") for _ in range(2)]
+    racers = [start(CALLERS, settings, "racer", stderr=subprocess.DEVNULL) for _ in range(2)]
     try:
         assert paid.wait_for_requests(50, 60)
         redis_server.stop()

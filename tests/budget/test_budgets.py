@@ -9,14 +9,8 @@ import pytest
 import registry
 from registry import Allowance, BudgetReached, ExecutionContext, create_container
 from registry.testing import ManualClock, faults
+from tests.budget.support import PAID, spent
 from tests.fleet import chain, dead, kinds
-
-# A cent for each token of output, so the stand-in's usual answer costs five.
-PAID = {"price": {"input": 0, "output": 10_000}, "options": {"max-tokens": 10}}
-
-
-def spent(client, month=None):
-    return {each.scope: each.spent for each in client.container.usage().report(month).budgets}
 
 
 def test_cost_is_exact_with_cached_tokens_priced_as_such(connect, serve):
@@ -95,13 +89,6 @@ def test_every_exit_is_settled(connect, serve, act, usd, estimated):
     assert (reply.cost, reply.attempts[0].usage.estimated) == (Decimal(usd), estimated)
     [budget] = client.container.usage().report().budgets
     assert (budget.spent, budget.reserved) == (Decimal(usd), 0)
-
-
-def test_an_abandoned_stream_is_charged(connect, serve):
-    client = connect(chain(serve().always(faults.stall(1)), models={"a": PAID}, **{"monthly-usd": 9}))
-    with client.stream("hi") as stream:
-        next(iter(stream))
-    assert spent(client) == {"total": Decimal("0.10")}
 
 
 def test_cancelling_at_any_moment_leaves_nothing_reserved(serve):

@@ -1,0 +1,114 @@
+"""Daily and per-user budgets, callers' limits, and how reports show them."""
+
+from datetime import UTC, datetime
+from decimal import Decimal
+from pathlib import Path
+
+import pytest
+import yaml
+from click.testing import CliRunner
+
+import registry
+from registry import Allowance, BudgetReached, ExecutionContext, create_container, use_context
+from registry.cli import main
+from registry.testing import ManualClock, faults
+from tests.budget.support import PAID
+from tests.fleet import chain
+
+
+def standing(budgets):
+    return {(each.scope, each.period): (each.spent, each.cap) for each in budgets}
+
+
+@pytest.mark.parametrize("scope", ["total", "model:a", "key:ward", "user:ann"])
+def test_a_daily_budget_ends_at_its_zones_midnight(connect, serve, state, scope):
+    clock, heard, cap = (
+        ManualClock(datetime(2030, 1, 10, 14, tzinfo=UTC).timestamp()),
+        [],
+        {"daily-usd": "0.3"},
+    )
+    top = {"total": cap, "user:ann": {"per-user": cap}}.get(scope, {}) | {"budget-timezone": "Asia/Seoul"}
+    settings = chain(serve(), models={"a": PAID | (cap if scope == "model:a" else {})}, state=state, **top)
+    allowance = Allowance("ward", daily_usd=Decimal("0.3")) if scope == "key:ward" else None
+    context = ExecutionContext(user_id="ann", allowance=allowance)
+    client = connect(settings, clock=clock, observers=[heard.append])
+    for _ in range(5):
+        client.chat("hi", context)
+    with pytest.raises(registry.BudgetExceededError, match=rf"daily budget \({scope}, \$0.3\)"):
+        client.chat("hi", context)
+    alerts = [(each.scope, each.day, each.percent) for each in heard if isinstance(each, BudgetReached)]
+    assert alerts == [(scope, "2030-01-10", 80), (scope, "2030-01-10", 100)]
+    report = client.container.usage().report()
+    assert [bool(each.refused_at) for each in report.budgets] == [True] * (scope != "user:ann")
+    clock.advance(3600)
+    client.chat("hi", context)
+    report = client.container.usage().report()
+    [today] = report.budgets + report.user_budgets
+    assert (today.scope, today.period, today.spent, today.refused_at) == (
+        scope,
+        "daily",
+        Decimal("0.05"),
+        None,
+    )
+
+
+def test_each_user_has_a_budget_of_their_own_that_starts_from_earlier_spend(connect, serve, state):
+    settings, odd = chain(serve(), models={"a": PAID}, state=state), "day:\ud800"
+    before = connect(settings)
+    before.chat("hi", ExecutionContext(user_id="ann"))
+    before.close()
+    client = connect(settings | {"per-user": {"monthly-usd": "0.12"}})
+    for user in odd, None, None:
+        client.chat("hi", ExecutionContext(user_id=user))
+    for user in "ann", odd:
+        with pytest.raises(registry.BudgetExceededError):
+            client.chat("hi", ExecutionContext(user_id=user))
+
+
+@pytest.mark.parametrize("budget", [{"daily-usd": 1}, {"per-user": {"daily-usd": 1}}])
+def test_every_kind_of_budget_needs_prices(serve, budget):
+    with pytest.raises(registry.ConfigError, match="price is unknown"):
+        create_container(settings=chain(serve(), provider="openai", **budget))
+
+
+@pytest.mark.parametrize("limit", [{"requests_per_minute": 2}, {"tokens_per_minute": 35}])
+def test_a_callers_rate_limit_binds_every_model_and_no_other_caller(connect, serve, state, clock, limit):
+    client = connect(chain(serve().always(faults.error(400)), serve(), state=state))
+    inner = ExecutionContext(allowance=Allowance("nurse"), timeout_ms=5000)
+    with use_context(ExecutionContext(allowance=Allowance("ward", **limit))):
+        assert [client.chat("hi", inner, max_tokens=10).model_id for _ in range(2)] == ["b", "b"]
+        with pytest.raises(registry.ModelSelectionError, match="rate limit of key:ward") as caught:
+            client.chat("hi", inner, max_tokens=10)
+    assert 50 < caught.value.retry_after <= 61
+    assert client.chat("hi", inner).model_id == "b"
+
+
+def test_usage_shows_the_budgets_that_code_gave_its_callers(serve, state):
+    Path("application.yml").write_text(yaml.safe_dump(chain(serve(), models={"a": PAID}, state=state)))
+    container = create_container()
+    with container.client() as client:
+        for name, usd in ("ward", 1), ("ward", 2), ("lab", 3):
+            client.chat("hi", ExecutionContext(allowance=Allowance(name, monthly_usd=usd, daily_usd=1)))
+    assert standing(container.usage().report().budgets) == {
+        ("key:lab", "monthly"): (Decimal("0.05"), 3),
+        ("key:lab", "daily"): (Decimal("0.05"), 1),
+        ("key:ward", "monthly"): (Decimal("0.10"), 2),
+        ("key:ward", "daily"): (Decimal("0.10"), 1),
+    }
+    assert container.usage().budgets() == []
+    assert [record.allowance for record in container.usage().recent(1, caller="ward")] == ["ward"]
+    assert "key:ward, today" in CliRunner().invoke(main, ["usage", "--by", "caller"]).output
+
+
+def test_old_days_are_dropped_from_the_store(connect, serve, state):
+    clock = ManualClock(datetime(2030, 1, 31, tzinfo=UTC).timestamp())
+    client = connect(chain(serve(), models={"a": PAID}, state=state, **{"daily-usd": 1}), clock=clock)
+    kept = []
+    for days in 11, 1, 0:
+        client.chat("hi")
+        client.container.flush()
+        kept.append(
+            list(client.container.store().spend("2030-01", clock.now(), ["total", "day:2030-01-31:total"]))
+        )
+        clock.advance(days * 86_400 + 1)
+    assert kept[1:] == [["total", "day:2030-01-31:total"], ["total"]]
