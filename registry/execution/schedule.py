@@ -117,6 +117,8 @@ class RetrySchedule:
     def refused(self, candidate: Candidate, refusal: Refusal) -> None:
         setback = self.setbacks.setdefault(candidate, Setback(refusal.cause, refusal.reason))
         setback.error, setback.refusal, setback.ready_at = None, refusal, inf
+        if refusal.cause == "rate_limit" and not (refusal.queue or refusal.by_server):
+            return
         wait = refusal.retry_after
         if wait == 0:
             queues = self.waiter.queues
@@ -201,7 +203,9 @@ class RetrySchedule:
         if (refusal := setback.refusal) is None:
             return setback.ready_at < self._call_ends_at
         return (
-            self._clock.monotonic() if refusal.retry_after == 0 else setback.ready_at
+            self._clock.monotonic()
+            if refusal.retry_after == 0 and setback.ready_at < inf
+            else setback.ready_at
         ) < self.waiter.waits_until
 
     def _will_wait(self, seconds: float) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Callable
+from contextvars import ContextVar
 
 from msgspec import structs
 
@@ -13,7 +14,7 @@ from registry.budget.prices import FREE, NEEDS_PRICE, Prices
 from registry.budget.queues import queue_name, queues_of
 from registry.core.errors import StoreError
 from registry.core.ids import new_id
-from registry.core.limits import split_day
+from registry.core.limits import allowance_scope, split_day
 from registry.core.money import day_of, month_of, to_usd
 from registry.core.ports import Clock, Driver
 from registry.core.refusal import Refusal
@@ -27,6 +28,9 @@ _GRACE_SECONDS = 30
 _LONG_JOB_SECONDS = 900
 _LOCK_TURN_SECONDS = 0.25
 """The longest that one more try at a locked store takes."""
+
+callers_wait: ContextVar[bool] = ContextVar("modelreg_callers_wait", default=True)
+"""Whether a call waits for its own caller's rate limit. A server tells its callers when to retry instead."""
 
 
 class LimitGuard(Guard):
@@ -170,4 +174,6 @@ def _refusal(verdict: Denial | StoreError, reservation: Reservation) -> Refusal:
         reason = f"the request alone exceeds the tokens a minute of {scope}"
     else:
         reason = f"the rate limit of {scope} is reached"
-    return Refusal(verdict.cause, reason, verdict.retry_after, queue=queue_name(verdict.cause, verdict.scope))
+    is_callers_own = verdict.cause == "rate_limit" and scope.startswith(allowance_scope(""))
+    queue = queue_name(verdict.cause, verdict.scope) if callers_wait.get() or not is_callers_own else None
+    return Refusal(verdict.cause, reason, verdict.retry_after, queue=queue)

@@ -23,7 +23,7 @@ async def caller():
             if "budget" in error.causes:
                 return
         else:
-            if reply.model_id == "b" and "could cost" in reply.metadata["modelSelectionFailure"]:
+            if reply.model_id == "b" and "monthly budget" in reply.metadata["modelSelectionFailure"]:
                 return
 
 async def main():

@@ -20,11 +20,9 @@ from tests.fleet import chain
 TOKENS = {"input_tokens": 10_000, "output_tokens": 1000}
 
 
-def price_of(provider, name, model=None, **runtime):
+def price_of(server, provider, name, model=None, **runtime):
     settings = {
-        "runtimes": {
-            "r": {"provider": provider, "api-key": "dummy", "base-url": "http://127.0.0.1:9", **runtime}
-        },
+        "runtimes": {"r": {"provider": provider, "api-key": "dummy", "base-url": server.url, **runtime}},
         "models": {"m": {"runtime": "r", "name": name, **(model or {})}},
         "state": "memory",
     }
@@ -40,25 +38,27 @@ def published(name, provider, context=None, **tokens):
 
 
 @pytest.mark.parametrize("tier", ["priority", "flex", "default"])
-def test_a_service_tier_is_priced_as_reported_and_reserved_as_asked(tier):
-    price = price_of("openai", "gpt-5", {"extra-body": {"service_tier": "priority"}})
+def test_a_service_tier_is_priced_as_reported_and_reserved_as_asked(serve, tier):
+    price = price_of(serve(), "openai", "gpt-5", {"extra-body": {"service_tier": "priority"}})
     assert price.nanos(Usage(**TOKENS, service_tier=tier)) == published(
         "gpt-5", "openai", {"service_tier": tier}
     )
     assert price.worst_nanos(Usage(**TOKENS)) == published("gpt-5", "openai", {"service_tier": "priority"})
 
 
-def test_a_write_for_an_hour_has_its_own_price():
+def test_a_write_for_an_hour_has_its_own_price(serve):
     usage = Usage(**TOKENS, cache_write_tokens=5000, hour_cache_write_tokens=3000)
     billed = published("claude-sonnet-4-6", "anthropic", cache_write_tokens=5000, cache_write_1h_tokens=3000)
-    assert price_of("anthropic", "claude-sonnet-4-6").nanos(usage) == billed
+    assert price_of(serve(), "anthropic", "claude-sonnet-4-6").nanos(usage) == billed
 
 
 @pytest.mark.parametrize(
     ("name", "factor"), [("claude-sonnet-4-6", "1.1"), ("gemini-3.5-flash", "1.1"), ("gemini-2.5-pro", "1")]
 )
-def test_vertex_charges_more_outside_global(name, factor):
-    prices = [price_of("vertex", name, project="p", location=each) for each in ("europe-west4", "global")]
+def test_vertex_charges_more_outside_global(serve, name, factor):
+    prices = [
+        price_of(serve(), "vertex", name, project="p", location=each) for each in ("europe-west4", "global")
+    ]
     assert prices[0].nanos(Usage(**TOKENS)) == prices[1].nanos(Usage(**TOKENS)) * Decimal(factor)
 
 

@@ -45,6 +45,18 @@ class Database:
         """Runs `work(connection, *args)` on one snapshot."""
         return self._run("BEGIN", work, args)
 
+    def read_at_once(self, work: Callable[..., T], *args: Any) -> T | None:
+        """For one short statement. `None` where it fails, or would first have to wait or to connect."""
+        if not self._lock.acquire(blocking=False):
+            return None
+        try:
+            is_open = self._connection and (not self._path or _inode_of(self._path) == self._inode)
+            return work(self._connection, *args) if is_open else None
+        except (sqlite3.Error, OSError):
+            return None
+        finally:
+            self._lock.release()
+
     def write(self, work: Callable[..., T], *args: Any) -> T:
         """What it commits outlives this process, though not a power cut."""
         return self._run("BEGIN IMMEDIATE", work, args)
