@@ -17,7 +17,7 @@ MIN_ROWS_OF_A_WORD = 5
 """A rarer word teaches nothing, and its hash could tell that a name was in the prompts."""
 MAX_WORDS = 20_000
 _PASSES = 8
-_WORD_VARIANCE = 2.0
+_WORD_VARIANCE = 0.38
 """The prior variance of a word's weight, before it is scaled by the word's rarity and the number of rows."""
 _MEASURE_VARIANCE = 0.02
 """The same for a measure, in units of its standard deviation."""
@@ -31,7 +31,7 @@ class TrainingSet:
         counts = Counter(chain.from_iterable(group for row in rows for group in row.groups))
         common = {word: n for word, n in counts.most_common(MAX_WORDS) if n >= MIN_ROWS_OF_A_WORD}
         variance = _WORD_VARIANCE / sqrt(len(rows))
-        self._variances = {word: variance * (1 + log(len(rows) / n)) ** 2 for word, n in common.items()}
+        self._variances = {word: variance * (1 + log(len(rows) / n)) ** 3 for word, n in common.items()}
         self._groups = [
             [
                 ([word for word in group if word in common], 1 / sqrt(len(group)))
