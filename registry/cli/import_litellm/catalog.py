@@ -1,0 +1,90 @@
+"""Names the runtimes and models of the new file, each of them once."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from registry.cli.import_litellm.amounts import present
+from registry.cli.import_litellm.deployments import Deployment
+from registry.cli.import_litellm.notes import Notes
+from registry.cli.import_litellm.runtimes import Target
+from registry.cli.import_litellm.source import unused_name
+from registry.providers.presets import find_provider
+
+_HAS_OWN_ADDRESS = ("azure", "ollama", "vllm", "llamacpp", "lmstudio")
+
+
+class Catalog:
+    """The `runtimes:` and `models:` sections."""
+
+    def __init__(self, reserved: Mapping[str, str]) -> None:
+        """`reserved` has the names of groups and aliases, in lower case."""
+        self._reserved = reserved
+        self._runtimes: dict[str, dict[str, Any]] = {}
+        self._models: dict[str, dict[str, Any]] = {}
+        self._names: dict[str, str] = {}
+        """By the text of the settings that they name."""
+        self._model_ids: set[str] = set()
+
+    def settings(self) -> dict[str, Any]:
+        return {"models": self._models, "runtimes": self._runtimes}
+
+    def add_wildcard(self, pattern: str, wildcard: Deployment, notes: Notes) -> None:
+        """A runtime already serves any name that has its prefix."""
+        target, prefix = wildcard.target, pattern.removesuffix("/*").lower()
+        wanted = prefix if re.fullmatch(r"[a-z][\w-]*", prefix) else None
+        runtime = self._runtime(target, [target.address], wanted)
+        notes.changed(
+            wildcard.line,
+            f"{pattern} became the runtime {runtime}. Code can ask for any {runtime}/NAME, "
+            "but the gateway serves only the models that `models` or a tier lists.",
+        )
+        if settings := [*wildcard.model, *wildcard.calls]:
+            notes.not_moved(
+                wildcard.line, f"{pattern}: set {', '.join(settings)} on each model that you list."
+            )
+
+    def add_model(self, pool: Sequence[Deployment]) -> str:
+        """Its ID. The limits and budgets of a pool's deployments add up."""
+        first, addresses = pool[0], list(dict.fromkeys(each.target.address for each in pool))
+        runtime = self._runtime(first.target, addresses)
+        model = {"runtime": runtime, "name": first.target.name, **first.model}
+        for key in model.keys() & {"daily-usd", "monthly-usd"}:
+            model[key] *= len(pool)
+        if "rate-limit" in model:
+            model["rate-limit"] = {key: most * len(pool) for key, most in model["rate-limit"].items()}
+        if (same := repr(model)) not in self._names:
+            self._names[same] = model_id = unused_name(f"{runtime}/{first.target.name}", self._is_taken, "#")
+            self._model_ids.add(model_id.casefold())
+            self._models[model_id] = model
+        return self._names[same]
+
+    def add_aliases(self, model_id: str, aliases: Sequence[str]) -> None:
+        self._models[model_id].setdefault("aliases", []).extend(aliases)
+
+    def _is_taken(self, model_id: str) -> bool:
+        return model_id.casefold() in self._model_ids or model_id.casefold() in self._reserved
+
+    def _runtime(self, target: Target, addresses: list[str | None], wanted: str | None = None) -> str:
+        provider = target.provider
+        settings = present(
+            {"provider": provider, "base-url": addresses[0] if len(addresses) == 1 else addresses}
+        )
+        settings |= target.runtime
+        # Under a vendor's name, another server would be sent the vendor's key and its models' prompts.
+        is_vendors_own = not target.address or provider in _HAS_OWN_ADDRESS
+        usual = provider if is_vendors_own else f"{provider}-compatible"
+        if (
+            wanted
+            and (vendor := find_provider(wanted))
+            and not (vendor.name == provider and (is_vendors_own or "api-key" in settings))
+        ):
+            wanted = None
+        if (same := repr(settings)) not in self._names or wanted:
+            name = unused_name(wanted or usual, self._runtimes.__contains__)
+            self._runtimes[name] = settings
+            self._names.setdefault(same, name)
+            return name
+        return self._names[same]

@@ -1,0 +1,157 @@
+"""A LiteLLM file that remembers which keys were read, so that none is dropped without a word."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from decimal import Decimal
+from itertools import chain, count
+from pathlib import Path
+
+from registry.cli.import_litellm.notes import Notes
+from registry.settings.files import read_documents
+from registry.settings.nodes import Node, Pairs, leaves
+
+_VARIABLE = re.compile(r"os\.environ/([A-Za-z_]\w*)|\$\{([A-Za-z_]\w*)\}")
+_NUMBER = re.compile(r"\+?(?:\d{1,15}\.?\d{0,30}|\.\d{1,30})(?:e-\d\d?|e\+?0?\d)?", re.IGNORECASE)
+_KEY = re.compile(r"[A-Za-z_][A-Za-z_-]{0,60}\d?")
+
+
+def placeholder(text: str) -> str | None:
+    """`os.environ/NAME` as `${NAME}`. `None` for any other text."""
+    found = _VARIABLE.fullmatch(text)
+    return f"${{{found[1] or found[2]}}}" if found else None
+
+
+def unused_name(wanted: str, is_taken: Callable[[str], bool], separator: str = "-") -> str:
+    numbered = (f"{wanted}{separator}{number}" for number in count(2))
+    return next(name for name in chain([wanted], numbered) if not is_taken(name))
+
+
+class Source:
+    """One file, the notes about it, and the variables that stand for its secrets."""
+
+    def __init__(self, path: Path) -> None:
+        self.notes = Notes()
+        self.sections: list[Section] = []
+        first, *others = read_documents(path) or [Node(None, path.name, 1)]
+        for document in others:
+            if document.value:
+                self.notes.not_moved(document.line, "a further YAML document: LiteLLM reads only one.")
+        self.root = Section(self, first, "")
+        self.router = self.root.section("router_settings")
+        self.litellm = self.root.section("litellm_settings")
+        self.general = self.root.section("general_settings")
+        self._own_variables = self.root.section("environment_variables")
+        self._secrets: dict[str, str] = {}
+        self._names = {word for _, leaf in leaves(first) for word in re.findall(r"\w+", str(leaf.value))}
+        for name in filter(str.isidentifier, self._own_variables.names()):
+            self._names.add(name)
+            self.notes.to_do(
+                self._own_variables.take(name).line, f"Set {name} in the environment or in .env."
+            )
+
+    def sets(self, variable: str) -> bool:
+        """Whether the file or this process has the variable, which LiteLLM would read unasked."""
+        return variable in self._own_variables.names() or bool(os.environ.get(variable))
+
+    def variable_for(self, secret: str, wanted: str, line: int) -> str:
+        """The name of a variable that is to hold a secret which the file spells out."""
+        if secret not in self._secrets:
+            wanted = re.sub(r"[^A-Z0-9]+", "_", wanted.upper()).strip("_")
+            self._secrets[secret] = unused_name(wanted, self._names.__contains__, "_")
+            self._names.add(self._secrets[secret])
+        self.notes.to_do(line, f"Set {self._secrets[secret]} to the value that stands here.")
+        return self._secrets[secret]
+
+    def note_unread(self, reason: Callable[[str], str]) -> None:
+        for section in self.sections:
+            for key, node in section.unread():
+                # A slip such as `api_key:sk-1` in braces makes a secret into a key.
+                name = f"{section.path}.{key}".lstrip(".") if _KEY.fullmatch(key) else "an unknown key"
+                self.notes.not_moved(node.line, f"{name}: {reason(key)}")
+
+
+class Section:
+    """One mapping of the file. A value of the wrong kind is noted, and counts as absent."""
+
+    def __init__(self, source: Source, node: Node, path: str) -> None:
+        self.source, self.path, self.line = source, path, node.line
+        self._nodes: dict[str, Node] = dict(node.value) if isinstance(node.value, Pairs) else {}
+        self._read: set[str] = set()
+        source.sections.append(self)
+        if node.value is not None and not isinstance(node.value, Pairs):
+            source.notes.not_moved(node.line, f"{path or 'the file'}: it should hold keys and values.")
+
+    def names(self) -> list[str]:
+        return list(self._nodes)
+
+    def line_of(self, key: str) -> int:
+        return self._nodes[key].line if key in self._nodes else self.line
+
+    def unread(self) -> Iterator[tuple[str, Node]]:
+        return ((key, node) for key, node in self._nodes.items() if key not in self._read)
+
+    def discard(self) -> None:
+        """For a section that one note has covered whole."""
+        self._read.update(self._nodes)
+
+    def inherit(self, defaults: Section) -> None:
+        self._nodes = defaults._nodes | self._nodes
+
+    def take(self, key: str) -> Node:
+        self._read.add(key)
+        return self._nodes.get(key) or Node(None, "", self.line)
+
+    def section(self, key: str) -> Section:
+        return Section(self.source, self.take(key), key)
+
+    def each(self, key: str) -> list[Section]:
+        return [Section(self.source, node, key) for node in self._items(key)]
+
+    def texts(self, key: str) -> list[str]:
+        """A list of names. An item may be `{model: name}`."""
+        names = (
+            node.value if isinstance(node.value, str) else Section(self.source, node, self.path).text("model")
+            for node in self._items(key)
+        )
+        return list(filter(None, names))
+
+    def text(self, key: str) -> str | None:
+        node = self.take(key)
+        if node.style != "tagged" and isinstance(node.value, str | None):
+            return (node.value or "").strip() or None
+        self.refuse(key, "it should be one value, with no YAML tag.")
+        return None
+
+    def setting(self, key: str) -> str | None:
+        """A text that is no secret, or the variable that holds it."""
+        text = self.text(key)
+        return text and (placeholder(text) or text)
+
+    def secret(self, key: str, wanted: str, default: str = "") -> str | None:
+        """Always a placeholder."""
+        text = self.text(key)
+        return text and (
+            placeholder(text) or f"${{{self.source.variable_for(text, wanted, self.line_of(key))}{default}}}"
+        )
+
+    def number(self, key: str) -> Decimal | None:
+        if (text := self.text(key)) is None:
+            return None
+        if _NUMBER.fullmatch(digits := text.replace("_", "")):
+            return Decimal(digits)
+        self.refuse(key, "only a plain number from 0 can be converted.")
+        return None
+
+    def switch(self, key: str) -> bool | None:
+        text = self.text(key)
+        return None if text is None else text.lower() in ("true", "yes", "on", "1")
+
+    def refuse(self, key: str, reason: str) -> None:
+        self.source.notes.not_moved(self.line_of(key), f"{self.path}.{key}: {reason}".lstrip("."))
+
+    def _items(self, key: str) -> tuple[Node, ...]:
+        node = self.take(key)
+        return node.value if isinstance(node.value, tuple) else () if node.value is None else (node,)
