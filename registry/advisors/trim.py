@@ -68,7 +68,7 @@ class TrimHistory:
         messages, room = request.messages, window - self._room_for_answer(request, window)
         if self._count(request) <= room:
             return None
-        groups = _droppable(messages, self._questions.get(id(context), 0))
+        groups = _droppable(messages, self._questions.get(id(context)))
 
         def without(oldest: int) -> ChatRequest:
             gone = set(chain.from_iterable(groups[:oldest]))
@@ -95,7 +95,7 @@ class TrimHistory:
         return min(window // 4, _MOST_ANSWER_TOKENS) if self._answer_tokens is None else self._answer_tokens
 
 
-def _droppable(messages: Sequence[Message], questions: int) -> list[list[int]]:
+def _droppable(messages: Sequence[Message], questions: int | None) -> list[list[int]]:
     """The places of what may go, oldest first: earlier turns, then this turn's tool rounds but the last."""
     users = [place for place, message in enumerate(messages) if message.role == "user"][:questions]
     question = users[-1] if users else -1

@@ -43,7 +43,7 @@ class _Client:
     ) -> ToolLoop:
         from registry.tools.loop import ToolLoop
 
-        request, tools = read_request(prompt, output, options), options.get("tools") or ()
+        request, tools = read_request(prompt, output, options, runs_tools=True), options.get("tools") or ()
         driver, clock = self._dispatcher.driver, self._dispatcher.services.clock
         return ToolLoop(request, read_context(context), tools, max_rounds, driver, clock)
 

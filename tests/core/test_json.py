@@ -76,6 +76,12 @@ def test_a_reply_comes_back_with_its_typed_output_cost_and_signed_reasoning(clie
     assert loaded.reply.cost == Decimal("0.000011") and loaded.reply.messages[-1].thoughts == (SIGNED,)
 
 
+def test_a_loaded_system_message_is_still_replaced_by_the_next(client, model):
+    saved = HISTORY.dump_json(list(client.chat("hi", system="Old").messages))
+    client.chat([*json.loads(saved), Message("user", "More")], system="New")
+    assert [each.text for each in model.requests[1].messages if each.role == "system"] == ["New"]
+
+
 @pytest.mark.parametrize("part", [{"text": "lost"}, {"type": "video"}, {"type": "thought"}, 7])
 def test_a_part_that_cannot_be_read_is_refused_and_not_dropped(part):
     with pytest.raises(ValidationError):

@@ -4,8 +4,7 @@ import threading
 import pytest
 
 import registry
-from registry import ExecutionContext, Image, TextDelta, ToolCall
-from registry.core.reply import ToolResult
+from registry import ExecutionContext, Image, TextDelta, ToolCall, ToolResult
 from registry.testing import faults
 from tests.fleet import chain, kinds
 
@@ -146,6 +145,12 @@ def test_the_deadline_leaves_a_plain_function_behind_and_starts_no_other(connect
         client.run_tools("hi", ExecutionContext(timeout_ms=400), tools=[slow, weight])
     assert not finished and "not run" in results(caught.value.messages)[1]
     release.set()
+
+
+def test_accept_judges_only_the_final_answer(connect, serve):
+    client = connect(chain(serve("Unsure").script(calling("weight")), serve("70 kg")))
+    reply = client.run_tools("hi", tools=[weight], accept=lambda reply: "kg" in reply.text)
+    assert (reply.model_id, results(reply.messages)) == ("b", ["70"])
 
 
 def test_a_tool_can_return_an_image(connect, serve):
