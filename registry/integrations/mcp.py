@@ -8,13 +8,17 @@ from functools import partial
 from hashlib import sha256
 from typing import Any
 
-from mcp import Client, ClientSession, MCPError, types
 from msgspec import structs
 
-from registry.core.errors import InvalidRequestError
+from registry.core.errors import InvalidRequestError, MissingExtraError
 from registry.core.messages import Document, Image
 from registry.core.prompts import media_part
 from registry.tools.definitions import RemoteTool, tool_spec
+
+try:
+    from mcp import Client, ClientSession, MCPError, types
+except ImportError as error:
+    raise MissingExtraError.of("mcp", "mcp_tools") from error
 
 
 async def mcp_tools(session: Client | ClientSession, prefix: str = "") -> list[RemoteTool]:
