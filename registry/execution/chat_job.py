@@ -183,7 +183,8 @@ class ChatJob(Job):
         if not (self._broke_off or text.strip() or self._showed_a_call):
             return True
         is_structured = self._showed_a_call or (text and (self.request.output or self.request.tools))
-        if policy.stream_recovery != "continue" or is_structured:
+        is_garbled = isinstance(error, InvalidOutputError) and not error.retryable and work is self.shown
+        if policy.stream_recovery != "continue" or is_structured or is_garbled:
             return False
         if text.strip():
             self._continues = True

@@ -9,9 +9,11 @@ _INSTRUCTION = (
     "Your answer above was cut off. Continue it from exactly where it stops, with a space first"
     " if one is due. Do not repeat any of it, and add no introduction."
 )
+_STARTED_OVER = "the continuation started over, in other words"
 _LOOK_BACK = 1000
 _SURELY_REPEATED = 12
 _SURELY_STARTED_OVER = 40
+_LONGEST_PREAMBLE = 400
 
 
 def continuation_messages(shown: str, prefill: bool) -> tuple[Message, ...]:
@@ -36,6 +38,9 @@ class OverlapTrimmer:
         self._starts = [0, 1, *range(max(len(self._shown) - _LOOK_BACK, 2), len(self._shown))]
         """Where in the old text a repeat could have begun."""
         self._overlap = 0
+        ending = shown[-_SURELY_STARTED_OVER:]
+        self._ending = ending if len(ending) == _SURELY_STARTED_OVER and shown.count(ending) == 1 else ""
+        """Where this comes again soon, the model has started over after some words of its own."""
 
     @property
     def text(self) -> str:
@@ -45,6 +50,8 @@ class OverlapTrimmer:
     def feed(self, text: str) -> str:
         if self._starts:
             text = self._hold(text)
+        if self._ending and text:
+            self._watch_for_ending(text)
         self._kept.append(text)
         return text
 
@@ -76,8 +83,18 @@ class OverlapTrimmer:
             return ""
         opening = self._held.lstrip()[:_SURELY_STARTED_OVER]
         if not self._overlap and len(opening) == _SURELY_STARTED_OVER and shown.lstrip().startswith(opening):
-            raise InvalidOutputError("the continuation started over, in other words")
+            raise InvalidOutputError(_STARTED_OVER)
         return self._held[self._overlap :]
+
+    def _watch_for_ending(self, text: str) -> None:
+        let_through = "".join(self._kept[1:])
+        if self._overlap or len(let_through) > _LONGEST_PREAMBLE:
+            self._ending = ""
+        elif self._ending in let_through + text[:_LONGEST_PREAMBLE]:
+            error = InvalidOutputError(_STARTED_OVER)
+            # What the caller has seen of it is no text for another model to finish.
+            error.retryable = not let_through.strip()
+            raise error
 
     def _is_repeat(self, start: int) -> bool:
         """A short match may be chance, as in `10` + `0`, unless it is white space or whole words."""

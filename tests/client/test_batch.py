@@ -35,7 +35,8 @@ def client(connect, server, cloud):
         "ollama": {"base-url": server.url},
         "far": {"provider": "openai", "base-url": cloud.url, "local": False},
     }
-    return connect({"layer1": {"model": "tiny:1b"}, "layer2": {"model": "far/big"}, "runtimes": runtimes})
+    layers = {"layer1": {"model": "tiny:1b"}, "layer2": {"model": "far/big"}}
+    return connect({**layers, "runtimes": runtimes, "health-interval-ms": 0})
 
 
 def batch(face, *args, **options):

@@ -101,6 +101,14 @@ def test_a_continuation_that_adds_nothing_has_failed(connect, serve, repeat):
     assert caught.value.partial_text.strip() == SHOWN
 
 
+def test_a_continuation_that_starts_over_after_words_of_its_own_is_no_success(connect, serve):
+    first, backup = serve(ADVICE).always(faults.cut(11, cleanly=True)), serve()
+    rambling = serve().always(faults.answer(f"Of course! {ADVICE}", word_delay=0.02))
+    with pytest.raises(registry.StreamInterruptedError, match="started over"):
+        read(connect(chain(first, rambling, backup, layer={"stream-recovery": "continue"})), [])
+    assert not backup.requests
+
+
 def test_system_replaces_only_what_an_earlier_system_put_there(connect, serve):
     server = serve()
     client = connect(chain(server))
