@@ -13,7 +13,7 @@ from registry.container import RegistryContainer
 from registry.core.context import ExecutionContext
 from registry.core.errors import ConfigError, ContentFilterError
 from registry.core.tokens import request_size
-from registry.gateway import answers, models, sealing
+from registry.gateway import answers, models, sealing, status_page
 from registry.gateway.body import read_json
 from registry.gateway.errors import ApiError, translate
 from registry.gateway.exchange import Request, Response, header_text
@@ -52,6 +52,7 @@ class Api:
         self._registry = container.registry()
         self._directory = container.directory()
         self._clock = container.clock()
+        self._container = container
         if blocking:
             self._driver = container.dispatcher().driver
             self._client = AsyncClient(container.dispatcher(), self._directory, container.release)
@@ -72,7 +73,11 @@ class Api:
         try:
             response = await self._route(request)(request)
         except Exception as error:
-            return error_response(request, translate(error, request.id, _may_read_all(request)))
+            refusal = translate(error, request.id, _may_read_all(request))
+            if request.caller and request.method == "POST" and not getattr(error, "request_id", None):
+                asked = request.id, refusal.code, request.model, request.user
+                status_page.record_refusal(self._container, request.caller, *asked)
+            return error_response(request, refusal)
         response.headers.append((b"x-request-id", request.id.encode()))
         return response
 

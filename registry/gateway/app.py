@@ -15,10 +15,10 @@ from registry.gateway.api import Api, error_response, require_method
 from registry.gateway.asgi import Connection, Message, Receive, Send
 from registry.gateway.errors import ApiError, translate
 from registry.gateway.exchange import Request, Response
+from registry.selection.limit_guard import callers_wait
 from registry.settings.schema import GatewaySettings
 from registry.usage.tracing import callers_trace, flush_spans
 
-_PAGES = ("/", "/status")
 _PROBES = ("/health/live", "/health/ready")
 _UNTRACED = nullcontext()
 _CLIENT_LEFT = 499
@@ -55,10 +55,10 @@ class Gateway:
         self._api = Api(container)
         self._metrics = Metrics(container)
         container.events().recorders.append(self._metrics.count_call)
-        self._pages: dict[str, Callable[[Caller], Awaitable[Response]]] = {
+        self._pages: dict[str, Callable[[Caller, bytes], Awaitable[Response]]] = {
             "/metrics": self._scrape,
-            "/status.json": self._report,
-            **dict.fromkeys(_PAGES, self._page),
+            **dict.fromkeys(status_page.REPORTS, self._report),
+            **dict.fromkeys(status_page.PAGES, self._page),
         }
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
@@ -110,13 +110,15 @@ class Gateway:
         if page := self._pages.get(request.path):
             assert request.caller is not None
             require_method(request, "GET")
-            return await page(request.caller)
+            return await page(request.caller, connection.query)
         await connection.read_body()
         return None
 
     async def _call(self, connection: Connection, origin: bytes | None) -> int:
         request = connection.request
         self.calls_in_flight += 1
+        # A key over its own rate limit gets a 429 at once, in place of a wait in the queue.
+        waits = callers_wait.set(False)
         try:
             with (
                 connection,
@@ -127,6 +129,7 @@ class Gateway:
                 return response.status
             return _CLIENT_LEFT
         finally:
+            callers_wait.reset(waits)
             self.calls_in_flight -= 1
 
     async def _probe(self, path: str) -> Response:
@@ -134,20 +137,20 @@ class Gateway:
         well = True
         if path == "/health/ready":
             snapshot = await self._api.snapshot()
-            well = not self._gate.is_shut(snapshot.settings.gateway) and await asyncio.to_thread(
-                self._container.status().can_answer, snapshot
+            well = not self._gate.is_shut(snapshot.settings.gateway) and await status_page.is_ready(
+                self._container
             )
         return Response.of_json({"status": "ok" if well else "unavailable"}, (), 200 if well else 503)
 
-    async def _page(self, _: Caller) -> Response:
+    async def _page(self, _caller: Caller, _query: bytes) -> Response:
         return Response.of(b"text/html; charset=utf-8", *status_page.page())
 
-    async def _report(self, caller: Caller) -> Response:
+    async def _report(self, caller: Caller, query: bytes) -> Response:
         await self._api.snapshot()
-        report = await asyncio.to_thread(status_page.report, self._container, caller)
+        report = await asyncio.to_thread(status_page.report, self._container, caller, query)
         return Response.of_json(report, status_page.PRIVATE)
 
-    async def _scrape(self, caller: Caller) -> Response:
+    async def _scrape(self, caller: Caller, _query: bytes) -> Response:
         if caller.limited:
             raise ApiError(
                 403, "key_limited", "Metrics cover all callers, so they need a key without limits."
@@ -166,7 +169,7 @@ class Gateway:
 
 def _refusal(request: Request, error: ApiError) -> Response:
     response = error_response(request, error)
-    if error.status != 401 or request.path not in _PAGES:
+    if error.status != 401 or request.path not in status_page.PAGES:
         return response
     # A browser cannot send the key with its first request, so the page asks for it.
     html, headers = status_page.page()

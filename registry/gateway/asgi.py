@@ -41,6 +41,7 @@ class Connection:
         self._send = send
         path, mount = scope["path"], scope.get("root_path", "")
         path = path[len(mount) :] if mount and path.startswith(f"{mount}/") else path
+        self.query: bytes = scope.get("query_string", b"")
         self.request = Request(scope["method"], path, dict(scope["headers"]))
         self.peer: str | None = client[0] if (client := scope.get("client")) else None
 

@@ -77,16 +77,17 @@ class Metrics:
             MultiProcessCollector(counted := CollectorRegistry())  # type: ignore[no-untyped-call]
         yield from (metric for metric in counted.collect() if metric.name.startswith("modelreg_"))
         # Read from the store at each scrape, so that every worker gives the same.
-        up = GaugeMetricFamily("modelreg_model_up", "0 while calls pass it over.", labels=["model"])
-        chains = self._container.status().chains(self._registry.snapshot())
-        for model_id, health in {each.id: each.health for chain in chains for each in chain.models}.items():
-            up.add_metric([model_id], health != "down")
-        limit = GaugeMetricFamily("modelreg_budget_limit_usd", "Monthly budget.", labels=["scope"])
-        spent = GaugeMetricFamily("modelreg_budget_spent_usd", "Spent this month.", labels=["scope"])
+        up = GaugeMetricFamily("modelreg_model_up", "0 while its status is down.", labels=["model"])
+        for model in self._container.status_board().report().models:
+            up.add_metric([model.id], model.health != "down")
+        limit = GaugeMetricFamily("modelreg_budget_limit_usd", "The budget.", labels=["scope", "period"])
+        spent = GaugeMetricFamily(
+            "modelreg_budget_spent_usd", "Spent in this period.", labels=["scope", "period"]
+        )
         with suppress(StoreError):
-            for budget in self._container.usage().report().budgets:
-                limit.add_metric([budget.scope], float(budget.cap))
-                spent.add_metric([budget.scope], float(budget.spent))
+            for budget in self._container.usage().budgets():
+                limit.add_metric([budget.scope, budget.period], float(budget.cap))
+                spent.add_metric([budget.scope, budget.period], float(budget.spent))
         yield from (up, limit, spent)
 
     def _model(self, model_id: str) -> str:

@@ -12,8 +12,8 @@ from registry.core.reply import ReasoningDelta, Restart, StreamEvent, TextDelta,
 from registry.gateway import answers, sealing
 from registry.gateway.errors import ApiError, translate
 from registry.gateway.exchange import Request
-from registry.gateway.json_stream import JsonStream
 from registry.gateway.protocols.base import Answer, Question, Writer, json_text
+from registry.gateway.streamed_arguments import StreamedArguments
 
 
 class Relay:
@@ -30,9 +30,12 @@ class Relay:
 
     async def frames(self, stream: AsyncStream[Any]) -> AsyncGenerator[bytes, None]:
         """A failure before the first frame is raised, so that it keeps its own status."""
+        is_json = self._question.schema is not None
         try:
             try:
-                events = cast("AsyncGenerator[StreamEvent]", stream.events(tool_deltas=True))
+                events = cast(
+                    "AsyncGenerator[StreamEvent]", stream.events(tool_deltas=True, bare_json=is_json)
+                )
                 async with aclosing(events):
                     async for event in events:
                         if self._started:
@@ -57,8 +60,7 @@ class Relay:
         yield last
 
     def _forget(self) -> None:
-        self._json = None if self._question.schema is None else JsonStream()
-        self._calls: dict[int, tuple[ToolCallDelta, JsonStream]] = {}
+        self._calls: dict[int, tuple[ToolCallDelta, StreamedArguments]] = {}
         self._opened = 0
         self._late_text: list[str] = []
 
@@ -74,15 +76,12 @@ class Relay:
         if type(event) is TextDelta:
             if self._opened:
                 self._late_text.append(event.text)
-            elif self._json:
-                self._json.add(event.text)
-                return self._json.has_news
             return not self._opened
         if type(event) is ReasoningDelta:
             return self._question.shows_reasoning and not self._opened
         if type(event) is ToolCallDelta:
             if event.index not in self._calls:
-                self._calls[event.index] = event, JsonStream()
+                self._calls[event.index] = event, StreamedArguments()
             arguments = self._calls[event.index][1]
             arguments.add(event.arguments)
             earlier = (self._calls.get(index) for index in range(max(self._opened - 1, 0), event.index))
@@ -98,14 +97,14 @@ class Relay:
         writer = self._writer
         if type(event) is TextDelta:
             self._sent_text = True
-            return writer.text(self._json.take() if self._json else event.text)
+            return writer.text(event.text)
         if type(event) is ReasoningDelta:
             return writer.reasoning(event.text)
         assert type(event) is ToolCallDelta
         frames = []
         for index in range(max(self._opened - 1, 0), event.index + 1):
             first, arguments = self._calls[index]
-            piece = arguments.take(to_the_end=index < event.index)
+            piece = arguments.take()
             if index < self._opened:
                 frames.append(writer.arguments(piece))
             else:
@@ -116,23 +115,14 @@ class Relay:
 
     def _ending(self, answer: Answer) -> bytes:
         """All that was held back, once it has been checked against the whole answer."""
-        writer, text = self._writer, "".join(self._late_text)
-        rests = []
-        if not answer.refusal:
-            if len(answer.calls) < self._opened:
-                raise ApiError(502, "invalid_output", "A tool call that was streamed did not stand.")
-            for index, call in enumerate(answer.calls):
-                checked = json_text(call.arguments)
-                rests.append(self._calls[index][1].finish(checked) if index < self._opened else checked)
-            if self._json and answer.calls:
-                text = self._json.take(to_the_end=True) + text
-            elif self._json:
-                text = self._json.finish(answer.text)
+        if len(answer.calls) < self._opened:
+            raise ApiError(502, "invalid_output", "A tool call that was streamed did not stand.")
+        rests = [self._calls[index][1].finish(answer.calls[index].arguments) for index in range(self._opened)]
+        writer = self._writer
         frames = [] if self._started else [self._begin(answer.model)]
-        if self._opened:
-            frames.append(writer.arguments(rests[self._opened - 1]))
-        if text:
-            frames.append(writer.text(text))
-        for call, arguments in zip(answer.calls[self._opened :], rests[self._opened :], strict=True):
-            frames.append(writer.call(call.id, call.name, arguments))
+        if rests:
+            frames.append(writer.arguments(rests[-1]))
+        if self._late_text:
+            frames.append(writer.text("".join(self._late_text)))
+        frames += [writer.call(c.id, c.name, json_text(c.arguments)) for c in answer.calls[self._opened :]]
         return b"".join([*frames, writer.end(answer)])

@@ -111,7 +111,7 @@ def test_a_limited_key_sees_nothing_of_other_callers(gateway, serve):
     report = response.json()
     assert [call["user_id"] for call in report["calls"]] == ["walt"]
     assert [budget["scope"] for budget in report["budgets"]] == ["key:ward"]
-    assert [[model["id"] for model in each["models"]] for each in report["chains"]] == [["a"]]
+    assert [[model["id"] for model in each["models"]] for each in report["tiers"]] == [["a"]]
     assert "127.0.0.1" not in response.text
     assert "month" not in report
     assert refusal(web.get("/metrics", headers=bearer("ward-secret"))) == (403, "key_limited")

@@ -186,6 +186,7 @@ def test_bad_embedding_requests_are_refused(web, upstream):
         {"model": "layer1"},
     ):
         assert web.embed(**fields).status_code == 400
+    assert "check_embedding_ctx_length=False" in web.embed(input=[[1, 2]]).text
     assert web.chat("e").status_code == 400
     assert not upstream.requests
 
@@ -272,7 +273,7 @@ def test_an_edit_applies_and_a_bad_one_does_not(gateway, upstream, tmp_path, clo
 
     assert answers_after(settings | {"layer1": {"model": "b"}}) == "b"
     assert answers_after("layer1: {modle: a}") == "b"
-    assert "modle" in web.get("/status.json").json()["problems"][0]
+    assert "modle" in web.get("/status.json").json()["alerts"][0]["details"][0]
 
 
 def test_it_can_be_mounted_in_fastapi(gateway, upstream):

@@ -8,9 +8,7 @@ from registry.gateway.errors import ApiError
 from registry.gateway.protocols.patterns import is_cheap
 from registry.testing import faults
 from tests.fleet import chain
-from tests.gateway.support import CHAT, question, refusal
-
-JSON = {"content-type": "application/json"}
+from tests.gateway.support import refusal
 
 
 def random_text(dice):
@@ -57,64 +55,12 @@ def test_a_damaged_body_is_read_as_json_reads_it_or_refused():
     assert outcomes == {"read", "invalid_json", "too_deep"}
 
 
-def test_a_request_of_any_shape_is_never_our_failure(gateway, serve):
-    web, dice = gateway(chain(serve("{}"))), random.Random(3)
-    call = {"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}
-    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA", "detail": "low"}}
-    schema = {
-        "type": "object",
-        "properties": {"a": {"$ref": "#/$defs/A"}},
-        "$defs": {"A": {"pattern": "^a$"}},
-    }
-    good = question(
-        messages=[
-            {"role": "user", "content": [{"type": "text", "text": "x"}, image]},
-            {"role": "assistant", "content": None, "tool_calls": [call]},
-            {"role": "tool", "tool_call_id": "c", "content": "x"},
-        ],
-        tools=[{"type": "function", "function": {"name": "f", "parameters": {}, "strict": True}}],
-        tool_choice={"type": "function", "function": {"name": "f"}},
-        response_format={"type": "json_schema", "json_schema": {"name": "n", "schema": schema}},
-        stream_options={"include_usage": True},
-        stop=["x"],
-        seed=1,
-        user="u",
-    )
-
-    def places(value):
-        for key in range(len(value)) if isinstance(value, list) else value if isinstance(value, dict) else ():
-            yield value, key
-            yield from places(value[key])
-
-    assert web.post(CHAT, json=good).status_code == 200
-    for holder, key in list(places(good)):
-        before = holder[key]
-        for holder[key] in dice.sample([None, True, -1, 1e308, 2**64, "", "[", [], [[]], {}, {"": {}}], 4):
-            response = web.post(CHAT, json=good)
-            assert response.status_code != 500, (key, holder[key])
-        holder[key] = before
-
-
 def test_deep_tool_arguments_are_never_our_failure(gateway, serve):
     web = gateway(chain(serve(), provider="ollama"))
     for depth in range(940, 1000):
         function = {"name": "f", "arguments": '{"a":' * depth + "1" + "}" * depth}
         messages = [{"role": "assistant", "tool_calls": [{"id": "c", "function": function}]}]
         assert web.chat(messages=messages).status_code in (200, 400)
-
-
-def test_bad_bodies_get_a_clear_error(gateway, serve):
-    web = gateway(chain(serve()))
-    for content, expected in [
-        (b"", (400, "invalid_json")),
-        (b"[]", (400, "invalid_json")),
-        (b'{"model": "\xff"}', (400, "invalid_json")),
-        (b'{"model": "\\ud800"}', (400, "invalid_json")),
-        (b'{"a":' + b"[" * 100_000, (400, "too_deep")),
-        (b'{"a":[' + b"0," * body.MAX_VALUES + b"0]}", (413, "request_too_large")),
-    ]:
-        assert refusal(web.post(CHAT, content=content, headers=JSON)) == expected
-    assert web.post(CHAT, content=json.dumps(question()).encode("utf-8-sig"), headers=JSON).is_success
 
 
 def test_a_large_body_is_refused_before_its_end(gateway, serve):

@@ -1,0 +1,387 @@
+"""What holds on each of the three protocols alike."""
+
+import json
+import random
+from threading import Event
+
+import anthropic
+import openai
+import pytest
+
+from registry.testing import faults
+from tests.fleet import chain
+from tests.gateway.support import ANSWER, CHAT, PAID, bearer, keys
+from tests.gateway.upstreams import SIGNATURE, SSE, THINKING, behind, chunk, claude, fragment, sse, whole
+
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
+HELLO = [{"role": "user", "content": "Hello"}]
+SCHEMA = {"type": "object", "properties": {"dose": {"type": "integer"}}, "required": ["dose"]}
+PDF, PNG = "JVBERi0xLjQK", "iVBORw0KGgo="
+TOOLS = {
+    CHAT: [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}],
+    RESPONSES: [{"type": "function", "name": "weather", "parameters": {"type": "object"}}],
+    MESSAGES: [{"name": "weather", "input_schema": {"type": "object"}}],
+}
+AS_JSON = {
+    CHAT: {"response_format": {"type": "json_schema", "json_schema": {"name": "n", "schema": SCHEMA}}},
+    RESPONSES: {"text": {"format": {"type": "json_schema", "name": "n", "schema": SCHEMA}}},
+    MESSAGES: {"output_config": {"format": {"type": "json_schema", "schema": SCHEMA}}},
+}
+CACHED = {"cache_control": {"type": "ephemeral", "ttl": "1h"}}
+WITH_FILES = {
+    CHAT: [
+        {"type": "file", "file": {"file_data": f"data:application/pdf;base64,{PDF}", "filename": "a.pdf"}},
+        {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{PNG}", "detail": "low"}},
+        {"type": "text", "text": "Read.", **CACHED},
+    ],
+    RESPONSES: [
+        {"type": "input_file", "file_data": f"data:application/pdf;base64,{PDF}", "filename": "a.pdf"},
+        {"type": "input_image", "image_url": f"data:image/png;base64,{PNG}", "detail": "low"},
+        {"type": "input_text", "text": "Read.", **CACHED},
+    ],
+    MESSAGES: [
+        {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": PDF}},
+        {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": PNG}},
+        {"type": "text", "text": "Read.", **CACHED},
+    ],
+}
+
+each_protocol = pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])
+either_way = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+
+
+def body_for(path, messages=HELLO, **fields):
+    return {"model": "layer1", "input" if path == RESPONSES else "messages": messages, **fields}
+
+
+def tool_turn(path, call_id):
+    """A call of `weather` and its result, in the standard fields alone."""
+    function = {"name": "weather", "arguments": "{}"}
+    if path == CHAT:
+        call = {
+            "role": "assistant",
+            "tool_calls": [{"id": call_id, "type": "function", "function": function}],
+        }
+        return [call, {"role": "tool", "tool_call_id": call_id, "content": "4"}]
+    if path == RESPONSES:
+        result = {"type": "function_call_output", "call_id": call_id, "output": "4"}
+        return [{"type": "function_call", "call_id": call_id, **function}, result]
+    call = {"type": "tool_use", "id": call_id, "name": "weather", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": call_id, "content": "4"}
+    return [{"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+
+
+def by_sdk(web, path, stream, key="none", **fields):
+    """The final answer, as the vendor's own SDK reads it when it checks every field."""
+    settings = {"base_url": web.url, "api_key": key, "max_retries": 0, "_strict_response_validation": True}
+    body = body_for(path, **fields)
+    if path == MESSAGES:
+        with anthropic.Anthropic(**settings) as client:
+            if not stream:
+                return client.messages.create(max_tokens=2000, **body)
+            with client.messages.stream(max_tokens=2000, **body) as events:
+                return events.get_final_message()
+    with openai.OpenAI(**settings) as client:
+        if path == RESPONSES:
+            answer = client.responses.create(stream=stream, **body)
+            return list(answer)[-1].response if stream else answer
+        if not stream:
+            return client.chat.completions.create(**body)
+        with client.chat.completions.stream(stream_options={"include_usage": True}, **body) as events:
+            return events.until_done().current_completion_snapshot
+
+
+def ending_of(answer):
+    if hasattr(answer, "choices"):
+        return answer.choices[0].finish_reason
+    if hasattr(answer, "stop_reason"):
+        return answer.stop_reason
+    return answer.incomplete_details.reason if answer.status == "incomplete" else answer.status
+
+
+def calls_of(answer):
+    if hasattr(answer, "choices"):
+        return [(c.id, json.loads(c.function.arguments)) for c in answer.choices[0].message.tool_calls]
+    if hasattr(answer, "content"):
+        return [(each.id, each.input) for each in answer.content if each.type == "tool_use"]
+    return [(c.call_id, json.loads(c.arguments)) for c in answer.output if c.type == "function_call"]
+
+
+@each_protocol
+def test_any_base_url_and_either_header_for_the_key_work(gateway, serve, path):
+    web = gateway(chain(serve(), gateway=keys(app={})))
+    for url in (path, path.removeprefix("/v1"), f"/v1{path}"):
+        for headers in (bearer("app-secret"), {"x-api-key": "app-secret"}):
+            assert ANSWER in web.post(url, json=body_for(path), headers=headers).text
+    refused = web.post(path, json=body_for(path), headers={"x-api-key": "wrong"})
+    assert (refused.status_code, refused.json()["error"]["type"]) == (401, "authentication_error")
+    assert (refused.json().get("type") == "error") == (path == MESSAGES)
+
+
+@each_protocol
+@either_way
+def test_a_cut_answer_and_a_refusal_end_in_the_protocols_own_words(gateway, serve, path, stream):
+    refusal = {"role": "assistant", "refusal": "I cannot help."}
+    refuses = (
+        faults.raw(*sse(chunk(refusal, "stop")), headers=SSE)
+        if stream
+        else whole({"choices": [{"message": refusal, "finish_reason": "stop"}]})
+    )
+    upstream = serve().script(faults.answer(finish_reason="length"), faults.content_filter(), refuses)
+    web = gateway(chain(upstream, backup := serve()))
+    limit = {} if path == MESSAGES else {"max_output_tokens" if path == RESPONSES else "max_tokens": 9}
+    cut, filtered, refused = (by_sdk(web, path, stream, **limit) for _ in range(3))
+
+    assert (
+        list(map(ending_of, (cut, filtered, refused)))
+        == {
+            CHAT: ["length", "content_filter", "stop"],
+            RESPONSES: ["max_output_tokens", "content_filter", "completed"],
+            MESSAGES: ["max_tokens", "refusal", "refusal"],
+        }[path]
+    )
+    said = {
+        CHAT: lambda: refused.choices[0].message.refusal,
+        RESPONSES: lambda: refused.output[0].content[0].refusal,
+        MESSAGES: lambda: refused.stop_details.explanation,
+    }
+    assert (said[path](), backup.requests) == ("I cannot help.", [])
+
+
+@each_protocol
+@pytest.mark.parametrize(
+    "packets",
+    [
+        sse(chunk({"content": "Half"})),
+        sse(fragment(0, '{"city": ', "weather"), fragment(0, '"Oslo"}')),
+        sse(fragment(0, '{"city": ', "weather"), fragment(0, "Oslo}"), chunk({}, "tool_calls")),
+        sse(fragment(0, '{"city": ', "weather"), chunk({}, "length")),
+        sse(fragment(0, '{"city": ', "weather"), chunk({}, "content_filter")),
+    ],
+    ids=["cut text", "cut after a call", "invalid call", "call past the limit", "filtered call"],
+)
+def test_a_stream_that_is_cut_or_invalid_raises(gateway, serve, path, packets):
+    web = gateway(chain(serve().always(faults.raw(*packets, headers=SSE))))
+    with pytest.raises((openai.APIError, anthropic.APIStatusError), match=r"broke off|not valid|filtered"):
+        by_sdk(web, path, True, tools=TOOLS[path])
+    sent = web.post(path, json=body_for(path, stream=True, tools=TOOLS[path]))
+    assert (sent.status_code, 'Oslo\\"}' in sent.text) == (200, False)
+
+
+@each_protocol
+@pytest.mark.parametrize("kind", ["arguments", "json"])
+def test_arguments_and_json_are_passed_on_as_they_come(gateway, serve, path, kind):
+    release, is_call = Event(), kind == "arguments"
+
+    def packets():
+        yield from sse(
+            fragment(0, '{"dose": 12', "weather") if is_call else chunk({"content": '{"dose": 12'})
+        )
+        release.wait(60)
+        yield from sse(fragment(0, "5}") if is_call else chunk({"content": "5} Enjoy!"}), chunk({}, "stop"))
+
+    web = gateway(chain(serve().always(faults.Act(packets=packets(), headers=SSE))))
+    fields = {"tools": TOOLS[path]} if is_call else AS_JSON[path]
+    with web.stream("POST", path, json=body_for(path, stream=True, **fields)) as response:
+        lines = response.iter_lines()
+        next(line for line in lines if '\\"dose\\": 12' in line)
+        release.set()
+        rest = "".join(lines)
+    assert ('"5}"' in rest, "Enjoy" in rest, '"error":{' in rest) == (True, False, False)
+
+
+@each_protocol
+def test_calls_arrive_whole_however_the_model_splits_and_mixes_them(gateway, serve, path):
+    dice, upstream = random.Random(5), serve()
+    web = gateway(chain(upstream))
+    for _ in range(12):
+        texts = ["".join(dice.choices('{}[]"\\ 한', k=6)) for _ in range(dice.randint(1, 3))]
+        wanted = [dice.choice([{}, {"a": text, "b": [{text: 1}]}]) for text in texts]
+        waiting = {index: json.dumps(each, ensure_ascii=False) for index, each in enumerate(wanted)}
+        events = [fragment(index, "", "weather") for index in waiting]
+        while waiting:
+            index, size = dice.choice(list(waiting)), dice.randint(1, 9)
+            events.append(fragment(index, waiting[index][:size]))
+            waiting[index] = waiting[index][size:]
+            waiting = {index: rest for index, rest in waiting.items() if rest}
+        upstream.script(faults.raw(*sse(*events, chunk({}, "tool_calls")), headers=SSE))
+        calls = calls_of(by_sdk(web, path, True, tools=TOOLS[path]))
+        assert calls == [(f"call_{index}", each) for index, each in enumerate(wanted)]
+
+
+@each_protocol
+def test_signed_reasoning_opens_in_any_gateway_but_only_with_its_own_key(gateway, serve, path):
+    upstream = serve().always(claude)
+    settings = behind(upstream, upstream, "anthropic", layer1={"model": "b"}, gateway=keys(ann={}, bob={}))
+    [(call_id, _)] = calls_of(by_sdk(gateway(settings), path, False, "ann-secret", tools=TOOLS[path]))
+    another = gateway(settings)
+
+    def sent_on(call_id, key):
+        body = body_for(path, [*HELLO, *tool_turn(path, call_id)], tools=TOOLS[path])
+        response = another.post(path, json=body, headers=bearer(key))
+        return upstream.requests[-1].body["messages"][1]["content"], response.headers.get(
+            "x-modelreg-ignored"
+        )
+
+    call = {"type": "tool_use", "id": "toolu_1", "name": "weather", "input": {}}
+    thinking = {"type": "thinking", "thinking": THINKING, "signature": SIGNATURE}
+    assert sent_on(call_id, "ann-secret") == ([thinking, call], None)
+    for given, key in ((call_id, "bob-secret"), (call_id[:40], "ann-secret"), (f"{call_id}é", "ann-secret")):
+        assert sent_on(given, key) == ([call], "signed reasoning")
+
+
+@each_protocol
+@either_way
+def test_files_and_cache_markers_pass_and_usage_has_the_cache_and_the_cost(gateway, serve, path, stream):
+    upstream = serve().always(claude)
+    settings = behind(upstream, upstream, "anthropic", layer1={"model": "b"})
+    settings["models"]["b"] |= PAID
+    messages = [{"role": "user", "content": WITH_FILES[path]}]
+    usage = by_sdk(gateway(settings), path, stream, messages=messages, tools=TOOLS[path]).usage
+
+    document, image, text = upstream.requests[0].body["messages"][0]["content"]
+    assert (document["source"]["data"], image["source"]["data"]) == (PDF, PNG)
+    assert text == {"type": "text", "text": "Read.", **CACHED}
+    if path == MESSAGES:
+        assert (usage.input_tokens, usage.cache_read_input_tokens, usage.cache_creation_input_tokens) == (
+            10,
+            20,
+            30,
+        )
+    else:
+        details = usage.prompt_tokens_details if path == CHAT else usage.input_tokens_details
+        assert (usage.total_tokens, details.cached_tokens, details.cache_write_tokens) == (65, 20, 30)
+    assert (stream and path == MESSAGES) or usage.cost == 0.005
+
+
+@pytest.mark.parametrize("path", [CHAT, RESPONSES])
+@either_way
+def test_logprobs_and_citations_come_back(gateway, serve, path, stream):
+    cited = {"url": "https://example.org/", "title": "Example", "start_index": 0, "end_index": 2}
+    said = {"content": "Hi", "annotations": [{"type": "url_citation", "url_citation": cited}]}
+    logprobs = {
+        "content": [{"token": "Hi", "logprob": -0.5, "top_logprobs": [{"token": "Yo", "logprob": -2}]}]
+    }
+    body = {
+        "choices": [{"delta" if stream else "message": said, "logprobs": logprobs, "finish_reason": "stop"}]
+    }
+    upstream = serve().always(faults.raw(*sse(body), headers=SSE) if stream else whole(body))
+    asked = {"top_logprobs": 1, **({"logprobs": True} if path == CHAT else {})}
+    answer = by_sdk(gateway(chain(upstream)), path, stream, **asked)
+
+    assert (upstream.requests[0].body["logprobs"], upstream.requests[0].body["top_logprobs"]) == (True, 1)
+    if path == CHAT:
+        [token], citation = (
+            answer.choices[0].logprobs.content,
+            answer.choices[0].message.annotations[0].url_citation,
+        )
+    else:
+        [token], [citation] = answer.output[0].content[0].logprobs, answer.output[0].content[0].annotations
+    assert (token.logprob, token.top_logprobs[0].token, citation.url) == (-0.5, "Yo", cited["url"])
+
+
+@each_protocol
+def test_a_field_is_passed_named_as_ignored_or_refused(gateway, serve, path):
+    upstream = serve()
+    web = gateway(chain(upstream))
+    passed = {"min_p": 0.1, "chat_template_kwargs": {"enable_thinking": False}, "parallel_tool_calls": False}
+    ignored = {"drop_params": True, "n_predict": 9999, "extra_body": {"model": "other"}}
+    response = web.post(path, json=body_for(path, tools=TOOLS[path], **passed, **ignored))
+    sent = upstream.requests[0].body
+    assert ({name: sent.get(name) for name in passed}, sent.keys() & ignored.keys()) == (passed, set())
+    assert response.headers["x-modelreg-ignored"] == ", ".join(ignored)
+
+    for fields, words in [
+        ({"api_base": upstream.url}, "configuration alone decides"),
+        ({"best_of": 8}, "Leave it out"),
+        ({"previous_response_id": "resp_1"}, "stores nothing"),
+        ({"tools": [{"type": "web_search", "name": "search"}]}, "that the client runs"),
+        ({"temprature": 1}, "Did you mean 'temperature'"),
+    ]:
+        response = web.post(path, json=body_for(path, **fields))
+        assert (response.status_code, words in response.json()["error"]["message"]) == (400, True)
+    assert len(upstream.requests) == 1
+
+
+@each_protocol
+def test_a_request_of_any_shape_is_never_our_failure(gateway, serve, path):
+    web, dice = gateway(chain(serve('{"dose": 1}'))), random.Random(3)
+    choice = {
+        CHAT: TOOLS[CHAT][0],
+        RESPONSES: TOOLS[RESPONSES][0],
+        MESSAGES: {"type": "tool", "name": "weather"},
+    }
+    messages = [{"role": "user", "content": WITH_FILES[path][1:]}, *tool_turn(path, "c")]
+    more = {"stream_options": {"include_usage": True}, "thinking": {"type": "enabled", "budget_tokens": 1024}}
+    more |= {
+        "system": "s",
+        "instructions": "i",
+        "reasoning": {"effort": "low"},
+        "user": "u",
+        "include": ["x"],
+    }
+    written = body_for(path, messages, tools=TOOLS[path], tool_choice=choice[path], **AS_JSON[path], **more)
+    good = json.loads(json.dumps(written | {"metadata": {"user_id": "u"}, "stream": False}))
+
+    def places(value):
+        for key in range(len(value)) if isinstance(value, list) else value if isinstance(value, dict) else ():
+            yield value, key
+            yield from places(value[key])
+
+    assert web.post(path, json=good).status_code == 200
+    for holder, key in list(places(good)):
+        before = holder[key]
+        for holder[key] in dice.sample([None, True, -1, 1e308, 2**64, "", "[", [], [[]], {}, {"": {}}], 3):
+            response = web.post(path, json=good)
+            assert response.status_code != 500, (key, holder[key])
+            assert response.is_success or "Python" not in response.text
+        holder[key] = before
+
+
+@each_protocol
+def test_bad_bodies_get_a_clear_error(gateway, serve, path):
+    web, as_json = gateway(chain(serve())), {"content-type": "application/json"}
+    for content, expected in [
+        (b"", (400, "invalid_json")),
+        (b"[]", (400, "invalid_json")),
+        (b"{}", (400, "invalid_request")),
+        (b'{"model": "\xff"}', (400, "invalid_json")),
+        (b'{"model": "\\ud800"}', (400, "invalid_json")),
+        (b'{"a":' + b"[" * 100_000, (400, "too_deep")),
+        (b'{"a":[' + b"0," * 500_000 + b"0]}", (413, "request_too_large")),
+    ]:
+        response = web.post(path, content=content, headers=as_json)
+        assert (response.status_code, response.json()["error"]["code"]) == expected
+    for text in ("Hello", "[{," * 400_000):
+        marked = json.dumps(body_for(path, [{"role": "user", "content": text}])).encode("utf-8-sig")
+        assert web.post(path, content=marked, headers=as_json).is_success
+
+
+def test_responses_says_that_nothing_is_stored(gateway, serve):
+    web = gateway(chain(serve()))
+    answer = web.post(RESPONSES, json={"model": "layer1", "input": "Hello", "store": True})
+    assert (answer.json()["store"], answer.headers["x-modelreg-ignored"]) == (False, "store")
+    reference = {"type": "item_reference", "id": answer.json()["output"][0]["id"]}
+    later = web.post(RESPONSES, json=body_for(RESPONSES, [*HELLO, reference, *HELLO]))
+    assert (later.status_code, "store: false" in later.text) == (400, True)
+    assert "stores nothing" in web.get(f"{RESPONSES}/{answer.json()['id']}").text
+
+
+@either_way
+def test_anthropics_clients_see_thinking_only_when_they_ask(gateway, serve, stream):
+    upstream = serve().always(claude)
+    web = gateway(behind(upstream, upstream, "anthropic", layer1={"model": "b"}))
+    thinking = {"type": "enabled", "budget_tokens": 1500}
+    plain, asked = by_sdk(web, MESSAGES, stream), by_sdk(web, MESSAGES, stream, thinking=thinking)
+    assert (plain.content[0].type, asked.content[0].thinking) == ("text", THINKING)
+    assert upstream.requests[1].body["thinking"] == thinking
+
+
+def test_anthropics_sdk_counts_tokens_and_lists_models_without_a_call(gateway, serve):
+    upstream = serve()
+    with anthropic.Anthropic(base_url=gateway(chain(upstream)).url, api_key="none") as client:
+        counted = client.messages.count_tokens(model="layer1", system="word " * 800, messages=HELLO)
+        assert [each.display_name for each in client.models.list()] == ["layer1", "auto", "a"]
+        with pytest.raises(anthropic.NotFoundError):
+            client.messages.count_tokens(model="other", messages=HELLO)
+    assert (800 <= counted.input_tokens <= 1200, upstream.requests) == (True, [])
