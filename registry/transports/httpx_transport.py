@@ -104,7 +104,12 @@ class _Exchange:
             self._wait.socket = details["return_value"].get_extra_info("socket")
             keep_alive(details["return_value"])
         elif is_sending(event, details):
-            self._request.sent = self._written = True
+            # Marked before the check, since another thread may end the deadline and then read the mark.
+            self._request.sent = True
+            if self._wait.deadline.remaining() <= 0:
+                self._request.sent = self._written
+                raise http.timed_out()
+            self._written = True
             if event.startswith("http2."):
                 self._wait.socket = None
 
