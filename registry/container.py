@@ -40,7 +40,6 @@ from registry.selection.explain import Explainer
 from registry.selection.guards import Guards, HealthGuard, LimitGuard
 from registry.selection.planner import Planner
 from registry.selection.selector import Selector
-from registry.selection.status import StatusBoard as OldStatusBoard
 from registry.selection.strategy import DynamicModelSelectionStrategy, ModelSelectionStrategy
 from registry.settings.source import ConfigSource
 from registry.status.board import StatusBoard
@@ -200,7 +199,6 @@ class RegistryContainer(containers.DeclarativeContainer):
     async_client = Singleton(AsyncClient, async_dispatcher, directory, release.provider)
     previewer = providers.Factory(partial, providers.Object(preview), advisor_chain, blocking_driver)
     explainer = Singleton(Explainer, selector, guards, routes, usage_writer, blocking_driver, previewer)
-    status = Singleton(OldStatusBoard, routes, health, monitor, usage_writer, clock)
     lifecycle = providers.Resource(_lifecycle, __self__)
     usage = Singleton(
         UsageLedger,
