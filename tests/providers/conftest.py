@@ -5,6 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.llamacpp_server import real_llamacpp  # noqa: F401
+
 
 @pytest.fixture
 def endpoint():

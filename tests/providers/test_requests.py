@@ -1,6 +1,7 @@
 import copy
 import json
 import re
+from dataclasses import replace
 
 import jsonschema
 import pytest
@@ -27,6 +28,11 @@ EVERY_OPTION = {
     "seed": 1,
     "presence_penalty": 0.1,
     "frequency_penalty": 0.2,
+    "min_p": 0.05,
+    "top_logprobs": 2,
+    "parallel_tool_calls": False,
+    "prompt_cache_key": "ward",
+    "chat_template_kwargs": {"enable_thinking": False},
 }
 
 
@@ -80,10 +86,15 @@ def test_requests_fit_the_vendors_own_types_and_leave_the_callers_alone(provider
         ask(tools=[strict], output=output_of(Report)),
         *[ask(history, TOOLS, choice) for choice in ("auto", "none", "required", "weather")],
         *[ask(reasoning_effort=effort) for effort in ("none", "minimal", "low", "medium", "high")],
+        ask(reasoning_budget=2000),
         *[ask(output=output) for output in (*map(output_of, (Report, Tree, Tally)), OutputSpec("any", None))],
     ]
-    newest = {"openai": "gpt-5.2", "anthropic": "claude-opus-5", "bedrock": "global.anthropic.claude-opus-5"}
-    for model in {None, newest.get(provider)}:
+    newest = {
+        "openai": ["gpt-5.2", "gpt-6-sol"],
+        "anthropic": ["claude-opus-5", "claude-sonnet-5-5"],
+        "bedrock": ["global.anthropic.claude-opus-5", "us.amazon.nova-pro-v1:0"],
+    }
+    for model in [None, *newest.get(provider, ())]:
         for request in requests:
             before = copy.deepcopy(request)
             vendor_schemas.check(provider, encode(provider, request, target_for(provider, model), stream)[0])
@@ -133,6 +144,38 @@ def test_an_option_that_nobody_set_is_not_sent(provider, keys):
         ),
         ("vllm", "gpt-5-clone", {"top_k": 5, "max_tokens": 9}, {"top_k": 5, "max_tokens": 9}, []),
         ("mistral", "mistral-small", {"seed": 1}, {"random_seed": 1}, ["renamed seed to random_seed"]),
+        ("openai", "gpt-4o", {"top_logprobs": 2}, {"logprobs": True, "top_logprobs": 2}, []),
+        ("openai", "gpt-5", {"top_logprobs": 2}, {}, ["dropped logprobs", "dropped top_logprobs"]),
+        ("openai", "gpt-4o", {"parallel_tool_calls": False}, {}, ["dropped parallel_tool_calls"]),
+        (
+            "groq",
+            "any",
+            {"logprobs": True, "prompt_cache_key": "k"},
+            {},
+            ["dropped prompt_cache_key", "dropped logprobs"],
+        ),
+        (
+            "vllm",
+            "any",
+            {"min_p": 0.1, "chat_template_kwargs": {"a": 1}},
+            {"min_p": 0.1, "chat_template_kwargs": {"a": 1}},
+            [],
+        ),
+        (
+            "openrouter",
+            "any",
+            {"reasoning_budget": 99},
+            {"reasoning": {"max_tokens": 99}},
+            ["renamed reasoning_budget to reasoning.max_tokens"],
+        ),
+        ("deepseek", "deepseek-flash", {"reasoning_effort": "none"}, {"thinking": {"type": "disabled"}}, []),
+        (
+            "bedrock",
+            "us.openai.gpt-6-sol",
+            {"reasoning_effort": "high", "temperature": 0},
+            {"additionalModelRequestFields": {"reasoning": {"effort": "high"}}},
+            ["dropped temperature"],
+        ),
         ("xai", "grok-4", {"stop": ("a",)}, {}, ["dropped stop"]),
         (
             "anthropic",
@@ -178,6 +221,68 @@ def test_claudes_thinking_comes_out_of_the_cap(cap, budget):
     assert body["max_tokens"] == min(cap, 64_000)
     assert body.get("thinking", {}).get("budget_tokens") == budget
     assert ("temperature" in body) == (budget is None)
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "thinking", "effort"),
+    [
+        ("claude-haiku-4-5", {"reasoning_effort": "none"}, None, None),
+        ("claude-sonnet-5", {"reasoning_effort": "none"}, "disabled", None),
+        ("claude-sonnet-5-5", {"reasoning_effort": "none"}, "between_tools", None),
+        ("claude-opus-5-6", {"reasoning_effort": "none"}, "adaptive", "low"),
+        ("claude-fable-5", {"reasoning_budget": 0}, "adaptive", "low"),
+        ("claude-sonnet-4-6", {"reasoning_effort": "xhigh"}, "adaptive", "max"),
+        ("claude-sonnet-4-6", {"reasoning_budget": 5000}, "enabled", None),
+        ("claude-opus-5", {"reasoning_budget": 5000}, "adaptive", "medium"),
+    ],
+)
+def test_each_claude_gets_the_thinking_switch_that_it_has(model, options, thinking, effort):
+    body, _ = encode("anthropic", ask(**options), target_for("anthropic", model))
+    assert body.get("thinking", {}).get("type") == thinking
+    assert body.get("output_config", {}).get("effort") == effort
+
+
+@pytest.mark.parametrize(
+    ("model", "size", "limit", "own"),
+    [
+        ("claude-haiku-4-5", 1, 64_000, False),
+        ("claude-opus-4-1", 1, 32_000, False),
+        ("claude-opus-4-1", 500_000, 4096, True),
+        ("another-makers-model", 1, 4096, True),
+    ],
+)
+def test_a_limit_below_the_models_own_is_declared_as_ours(model, size, limit, own):
+    body, wire = encode("anthropic", ask([Message("user", "x" * size)]), target_for("anthropic", model))
+    assert (body["max_tokens"], wire.own_limit) == (limit, own)
+
+
+@pytest.mark.parametrize(
+    ("provider", "model", "options", "offered", "choice"),
+    [
+        ("llamacpp", "any", {}, 1, "required"),
+        ("deepseek", "deepseek-v4-pro", {}, 1, None),
+        (
+            "deepseek",
+            "deepseek-v4-pro",
+            {"reasoning_effort": "none"},
+            2,
+            {"type": "function", "function": {"name": "now"}},
+        ),
+    ],
+)
+def test_a_named_tool_is_offered_alone_where_it_cannot_be_named(provider, model, options, offered, choice):
+    body, wire = encode(provider, ask(tools=TOOLS, tool_choice="now", **options), target_for(provider, model))
+    assert (len(body["tools"]), body.get("tool_choice"), bool(wire.adjustments)) == (
+        offered,
+        choice,
+        offered == 1,
+    )
+
+
+def test_a_models_extra_body_wins_over_its_runtimes():
+    target = replace(target_for("openai"), extra_body={"service_tier": "flex", "model": "x"})
+    body, _ = encode("openai", ask(), target, extra_body={"service_tier": "priority", "user": "u"})
+    assert (body["service_tier"], body["user"], body["model"]) == ("flex", "u", MODELS["openai"])
 
 
 def test_claude_does_not_think_where_that_would_be_refused():

@@ -48,7 +48,12 @@ def matches(value, shape):
 
 def _openai(body):
     from openai.types.chat import completion_create_params as params
+    from openai.types.responses import response_create_params as responses
 
+    if "input" in body:
+        streaming, whole = responses.ResponseCreateParamsStreaming, responses.ResponseCreateParamsNonStreaming
+        assert matches(body, streaming if body.get("stream") else whole), body
+        return
     streaming, not_streaming = (
         params.CompletionCreateParamsStreaming,
         params.CompletionCreateParamsNonStreaming,
@@ -96,11 +101,20 @@ def _bedrock(body):
     assert not report.has_errors(), report.generate_report()
 
 
+def check_mistral(body):
+    from mistral_common.protocol.instruct.request import ChatCompletionRequest
+    from mistral_common.protocol.instruct.validator import MistralRequestValidatorV5, ValidationMode
+
+    request = ChatCompletionRequest.from_openai(body["messages"], body.get("tools"), model="any")
+    MistralRequestValidatorV5(ValidationMode.serving).validate_request(request)
+
+
 def _ollama(body):
     from ollama._types import ChatRequest, Message, Options
 
-    # The server reads `truncate`, `shift` and the IDs of calls, which its SDK cannot send.
+    # The server reads `min_p`, `truncate`, `shift` and the IDs of calls, which its SDK cannot send.
     body = json.loads(json.dumps(body))
+    body.get("options", {}).pop("min_p", None)
     assert body.pop("truncate") is body.pop("shift") is False
     for message in body["messages"]:
         message.pop("tool_call_id", None)
