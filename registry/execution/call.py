@@ -154,9 +154,7 @@ class Call:
             if moved_on:
                 return False
             if doubt and doubt.refused:
-                self._last_error = error = InvalidOutputError(doubt.reason)
-                self.recorder.attempted(_ended(settled, error.error_kind, doubt))
-                self._stage.schedule.failed(candidate, error, attempt.lease.position, 1, False)
+                self._refuse(attempt, settled, doubt)
                 return False
         job.answered(attempt.work)
         self.recorder.answered(candidate, settled)
@@ -181,6 +179,14 @@ class Call:
         self.recorder.escalated(_ended(settled, "escalated", doubt), stage.plan, stage.schedule.setbacks)
         self._take(attempt)
         return True
+
+    def _refuse(self, attempt: RunningAttempt, settled: Attempt, doubt: Doubt) -> None:
+        candidate, schedule = attempt.reservation.candidate, self._stage.schedule
+        self._last_error = error = InvalidOutputError(doubt.reason)
+        self.recorder.attempted(_ended(settled, error.error_kind, doubt))
+        # Where the answer was a stored one, the model itself has not been asked yet.
+        asks_again = attempt.work.stand_in is not None and candidate not in schedule.setbacks
+        schedule.failed(candidate, error, attempt.lease.position, 1, asks_again)
 
     def _survive(self, attempt: RunningAttempt, error: ProviderError) -> bool:
         """Settles a failed attempt, and says whether the call goes on."""

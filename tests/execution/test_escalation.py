@@ -149,3 +149,22 @@ def test_the_deadline_covers_the_escalation(connect, serve, clock):
     with pytest.raises(registry.RequestTimeoutError):
         client.chat("hi", ExecutionContext(timeout_ms=5000), accept=lambda reply: clock.advance(6) and False)
     assert not strong.requests
+
+
+def test_a_cached_answer_is_judged_like_any_other(connect, serve):
+    cache = {"cache": {"ttl-ms": 60_000}}
+    client = connect(layers(serve().always(UNSURE), serve("Four."), **cache))
+    assert [client.chat("hi").text for _ in range(3)] == ["Four."] * 3
+    client = connect(chain(serve("Five.").script(UNSURE), **cache))
+    assert client.chat("hi").text == client.chat("hi").text == "Maybe five."
+    assert client.chat("hi", accept=is_sure).text == "Five."
+
+
+def test_in_a_tool_loop_accept_judges_only_the_final_answer(connect, serve):
+    def count() -> int:
+        return 5
+
+    weak = serve("Five.").script(faults.answer("", tool_calls=[("count", {})]))
+    client = connect(layers(weak, serve(), rule={}))
+    reply = client.run_tools("hi", tools=[count], accept=lambda reply: reply.text == "Five.")
+    assert kinds(reply) == [("a", None)] * 2
