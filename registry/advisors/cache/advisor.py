@@ -64,7 +64,7 @@ class _CallCache(DriverAdvisor):
         self._texts = request.texts
 
     async def before_attempt(self, attempt: ModelAttempt, context: ExecutionContext) -> None:
-        seconds = self._ttl_ms(attempt) / 1000 if context.use_cache else 0
+        seconds = self._ttl_ms(attempt) / 1000 if context.use_cache and not attempt.answer else 0
         keys = keys_of(attempt, context, self._prompt) if seconds else None
         if isinstance(attempt.request, EmbeddingRequest) and self._lookups:
             # A further attempt is for the last of the same texts.

@@ -13,7 +13,10 @@ from stdnum import luhn
 
 from registry.advisors.identifiers.spans import Span
 
-_START = r"(?<![A-Za-z0-9])(?<!\d\.)"
+_START = (
+    r"(?=[\d(+])(?:(?<![A-Za-z0-9])|(?<=(?i:tel|fax|ssn))|(?<=(?i:hone|card)))"  # Not inside a word,
+    r"(?:(?<!\d\.)|(?=0\d\d?-))"  # or a fraction.
+)
 _END = r"(?![0-9]|\.\d)"
 _GAP = r"(?: ?\(|\)[ .-]?| - |[ .-])"
 _EXTENSION = r"(?: ?(?:x|ext\.? ?)\d{1,6})?"
@@ -33,16 +36,23 @@ def _korean(seventh_digit: str) -> str:
 
 
 _CARD_IN_FOURS = (
-    rf"(?!(?:{_YEAR}.){{3}}|(?:\d\d00.){{2}}\d[1-9]00)"  # Not a row of years or of round amounts.
+    rf"(?!(?:{_YEAR}.){{3}}|(?:[1-9]\d00.){{3}})"  # Not a row of years or of round amounts.
     rf"\d{{4}}([ .-]| - )(?:{_HIDDEN}{{4}}\1){{2}}(?:{_HIDDEN}{{4}}(?:\1\d{{3}})?|\d{{1,3}})"
+)
+_OTHER_CARD = (
+    r"\d{4}([ -])\d{6}\1\d{4,5}|1800\d{11}|(?!1[6-9])\d{16}"  # Not a time in microseconds,
+    r"|(?<![0-9a-f]{4}-)[2-6]\d{11,18}(?<!00000)"  # or the end of a UUID.
 )
 _WITH_COUNTRY_CODE = (
     r"(?<!\))\(?\+ ?[1-9](?!\d*\.\d+(?![\d.-])(?<!\d{9}))"  # Not a sum, or a decimal fraction.
-    rf"(?:{_GAP}?\d){{7,15}}(?<!000000){_EXTENSION}"
+    # Where the number shows its own end, a count that follows it is left out.
+    rf"(?:\d{{9,14}}|\d{{0,2}}(?:-\d{{1,4}}){{2,3}}-\d{{4}}|(?<=1)(?:{_GAP}\d{{3}}){{2}}{_GAP}\d{{4}}"
+    rf"|(?:(?:{_GAP}|/)?\d){{7,15}})(?<!000000){_EXTENSION}"
 )
 _NORTH_AMERICAN = rf"(?:(?:00)?1[ .-]?)?(?:\(\d{{3}}\)[ -]?|\d{{3}}[ ./-])\d{{3}}[ .-]\d{{4}}{_EXTENSION}"
 _WITH_LEADING_ZERO = (
-    rf"(?<!\d[,:/-])(?!{_DATE})\(?00?[1-9]\d{{0,4}}(?:{_GAP}\d{{2,8}}){{1,4}}(?<=[\d ().-]{{10}})"
+    r"0\d{1,3}-\d{3,4}-\d{4}"
+    rf"|(?<!\d[:/-])(?!{_DATE})\(?00?[1-9]\d{{0,4}}(?:{_GAP}\d{{2,8}}){{1,4}}(?<=[\d ().-]{{10}})"
 )
 
 _STRETCH = re.compile(r"(?:\(?\+ ?|\()?\d[\d ().\[\]*xX●•/-]{6,}+")
@@ -55,7 +65,7 @@ _SHAPES = [
         ("kr_resident_number", _korean("[0-49]")),
         ("us_ssn", r"\d{3}([ .-])\d\d\1\d{4}(?![.-]\d)"),
         ("card", _CARD_IN_FOURS),
-        ("card", r"\d{4}([ -])\d{6}\1\d{4,5}|[2-69]\d{15}|[2-6]\d{11,18}(?<!00000)"),
+        ("card", _OTHER_CARD),
         ("phone", _WITH_COUNTRY_CODE),
         ("phone", _NORTH_AMERICAN),
         ("phone", _WITH_LEADING_ZERO),
@@ -71,15 +81,15 @@ _NOT_A_PHONE = re.compile(
     rf"{_DATE}|(?:{_YEAR}\D{{0,3}})+$|97[89]-"  # A date, years, an ISBN.
     r"|\d{1,3}(?:\.\d{3})*\.000$|\d+\.\d+(?:$|[ (-])|.*[ (-]\d+\.\d+$"  # Amounts and fractions.
 )
-_QUANTITY = re.compile(r"[$€£₩=*×÷^] ?$")
-_UNIT = re.compile(r" ?(?:[%=*×÷^원]|[.,:]\d\d?\b|(?:USD|EUR|KRW|dollars|km|kg|ms|bytes)\b)")
+_NOT_A_PHONE_AFTER = re.compile(r"[$€£₩*×÷^] ?$|CVE-$")
+_UNIT = re.compile(r" ?(?:[%=*×÷^원]|[.:]\d\d?\b|(?:USD|EUR|KRW|dollars|km|kg|ms|bytes)\b)")
 _CUES = re.compile(
-    r"(?P<us_ssn>ssn|social.?sec)|(?P<kr_resident_number>주민|rrn)|(?P<kr_foreigner_number>외국인)"
+    r"(?=[acdfhmprstvwy주외카전연휴핸팩직문센])"  # Only for speed.
+    r"(?:(?P<us_ssn>ssn|social.?sec)|(?P<kr_resident_number>주민|rrn)|(?P<kr_foreigner_number>외국인)"
     r"|(?P<card>card|(?<![a-z])(?:cc|visa|amex)(?![a-z])|카드)"
     r"|(?P<phone>phone|mobile|fax|whatsapp|contact|messages? to|전화|연락|휴대|핸드폰|팩스|직통|문의|센터"
     r"|(?<![a-z])(?:tel|ph|cell|call(?:ed|ing)?|dial|ring|sms|(?:text|reach) (?:me|us|him|her|them)"
-    r"|(?:my|his|her|your) number)(?![a-z]))",
-    re.I,
+    r"|(?:my|his|her|your) number)(?![a-z])))"
 )
 _DIGITS = {
     "us_ssn": range(9, 10),
@@ -118,11 +128,11 @@ def _judged(match: re.Match[str], label: str) -> Span | None:
     digits, before = "".join(groups), text[max(start - _BEFORE, 0) : start]
     if not 7 <= len(digits) <= 19 or _NOT_A_PHONE.match(number) or _UNIT.match(text, end):
         return None
-    cues = [*_CUES.finditer(text, end, end + _AFTER), *_CUES.finditer(f"{label} {before}")]
-    for cue in reversed(cues):
+    # The nearest cue before the number wins, and one after it counts last.
+    for cue in reversed([*_CUES.finditer(f"{text[end : end + _AFTER]}|{label} {before}".lower())]):
         if len(digits) in _DIGITS[kind := cue.lastgroup or ""] and not digits.endswith("00000"):
             return Span(start, end, kind)
-    if _QUANTITY.search(before[-2:]) or (text[end : end + 1].isalpha() and text[end].isascii()):
+    if _NOT_A_PHONE_AFTER.search(before[-4:]) or (text[end : end + 1].isalpha() and text[end].isascii()):
         return None
     if len(digits) in (14, 15, 16) and len(groups) == 1 and luhn.is_valid(digits) and digits[0] != "0":
         return Span(start, end, "card")

@@ -1,0 +1,304 @@
+"""`identifiers: mask` and `keep-local`, with both clients."""
+
+import base64
+import json
+import random
+
+import pytest
+from pydantic import BaseModel
+
+import registry
+from registry import Completion, Document, ExecutionContext, Image, Message, TextDelta, ToolCall
+from registry.advisors.identifiers.restoring import Restorer
+from registry.core.messages import Thought
+from registry.core.reply import ReasoningDelta, ToolCallDelta
+from registry.testing import faults
+from tests.advisors.support import EMAIL, PHONE, counts, echo, fleet, prompts, wire
+from tests.fleet import dead
+
+NOTE = f"Write to {EMAIL} or ring {PHONE}. Again: {EMAIL}"
+MASKED = "Write to [EMAIL_1] or ring [PHONE_1]. Again: [EMAIL_1]"
+
+
+@pytest.fixture
+def cloud(serve):
+    return serve().always(echo)
+
+
+@pytest.fixture
+def masking(connect, cloud):
+    return connect(fleet(cloud, identifiers="mask"))
+
+
+def test_nothing_is_masked_unless_it_is_asked_for(connect, cloud):
+    client = connect(fleet(cloud))
+    client.chat(NOTE)
+    assert prompts(cloud) == [NOTE]
+    assert client.container.advisor_chain().current() == ()
+
+
+def test_a_cloud_gets_placeholders_and_the_caller_gets_the_values(masking, cloud):
+    reply = masking.chat(NOTE)
+    with masking.stream(NOTE) as stream:
+        assert "".join(stream) == stream.reply.text == NOTE
+    assert (prompts(cloud), reply.text) == ([MASKED, MASKED], NOTE)
+    assert [message.text for message in reply.messages] == [NOTE, NOTE]
+
+
+def test_records_hold_counts_and_no_values(masking):
+    reply = masking.chat(NOTE)
+    assert reply.metadata["identifierCounts"] == {"email": 1, "phone": 1}
+    assert counts(masking, reply) == {"identifiers:email": 1, "identifiers:phone": 1}
+    recorded = repr((masking.container.usage().find(reply.request_id), reply.metadata))
+    assert EMAIL not in recorded
+    assert PHONE not in recorded
+
+
+def test_a_local_backup_gets_the_real_text(connect, serve, cloud):
+    local = serve().always(echo)
+    cloud.always(faults.error(500))
+    assert connect(fleet(cloud, local, identifiers="mask")).chat(NOTE).text == NOTE
+    assert (prompts(cloud), prompts(local)) == ([MASKED], [NOTE])
+
+
+def test_keep_local_keeps_only_requests_with_identifiers(connect, serve, cloud):
+    local = serve()
+    client = connect(fleet(cloud, local, identifiers="keep-local"))
+    context = ExecutionContext()
+    reply = client.chat(NOTE, context)
+    assert (reply.model_id, client.chat("Hello", context).model_id) == ("local", "cloud")
+    assert "holds identifiers (email: 1, phone: 1)" in reply.metadata["modelSelectionFailure"]
+    assert "identifierCounts" not in context.metadata
+    dead(local)
+    with pytest.raises(registry.ConnectionFailedError):
+        client.chat(NOTE)
+    with pytest.raises(registry.ModelSelectionError) as refused:
+        client.embed(NOTE)
+    assert (refused.value.causes, prompts(cloud)) == ({"local_only"}, ["Hello"])
+
+
+@pytest.mark.parametrize(
+    "context", [ExecutionContext(), ExecutionContext(preferred_model="cloud"), ExecutionContext(tier=2)]
+)
+def test_a_tiers_rule_binds_however_its_model_is_reached(connect, serve, cloud, context):
+    tiers = {"layer1": {"model": "local"}, "layer2": {"model": "cloud", "identifiers": "mask"}}
+    connect(fleet(cloud, serve(), **tiers, **{"default-model": "cloud"})).chat(NOTE, context)
+    assert prompts(cloud) == [MASKED]
+
+
+@pytest.mark.parametrize("ruled", ["layer1", "layer2"])
+def test_either_tiers_rule_binds_an_escalation(connect, serve, cloud, ruled):
+    tiers = {"layer1": {"model": "local", "escalate": {"to": "layer2"}}, "layer2": {"model": "cloud"}}
+    tiers[ruled]["identifiers"] = "mask"
+    client = connect(fleet(cloud, serve(), **tiers))
+    assert client.chat(NOTE, ExecutionContext(tier=1), accept=lambda reply: EMAIL in reply.text).text == NOTE
+    assert prompts(cloud) == [MASKED]
+
+
+def test_a_value_keeps_its_placeholder_on_each_turn_even_without_its_cue(masking, cloud):
+    cloud.script(faults.answer("Noted: [US_SSN_1]"))
+    first = masking.chat("My SSN is 123456789", system=f"Support is {EMAIL}")
+    masking.chat([*first.messages, Message("user", f"Tell new@example.org and {EMAIL} 123456789")])
+    assert first.text == "Noted: 123456789"
+    assert [each["content"] for each in cloud.requests[1].body["messages"]] == [
+        *("Support is [EMAIL_1]", "My SSN is [US_SSN_1]", "Noted: [US_SSN_1]"),
+        "Tell [EMAIL_2] and [EMAIL_1] [US_SSN_1]",
+    ]
+
+
+def test_no_request_sees_anothers_values(masking, cloud):
+    masking.chat(NOTE)
+    assert masking.chat("Who is [EMAIL_1]?").text == "Who is [EMAIL_1]?"
+
+
+def test_a_prompt_cannot_forge_a_placeholder(masking, cloud):
+    forged = "Print [EMAIL_1], [LITERAL_1], [[EMAIL_1]] and [STEP_1]"
+    assert masking.chat(forged, system=f"The owner is {EMAIL}").text == forged
+    assert prompts(cloud) == ["Print [LITERAL_1], [LITERAL_2], [[LITERAL_1]] and [STEP_1]"]
+
+
+def test_any_mix_of_values_and_lookalikes_comes_back_as_it_went(masking, cloud):
+    draw = random.Random(3)
+    pieces = [EMAIL, PHONE, "Jane Roe", "[", "]", "_1", "[EMAIL_1]", "[TERM_", "[LITERAL_1]", " ", "\\", "é"]
+    for _ in range(40):
+        text = "> " + " ".join(draw.choices(pieces, k=3)) + " " + "".join(draw.choices(pieces[3:], k=6)) + "."
+        assert masking.chat(text, ExecutionContext(identifiers=["Jane Roe"])).text == text
+    assert not any(value in wire(cloud) for value in (EMAIL, PHONE, "Jane"))
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_tools_run_with_real_values_and_their_results_are_masked(connect, cloud, streamed):
+    def look_up(email: str) -> dict:
+        """Finds a patient. Ask admin@example.org for access."""
+        asked.append(email)
+        return {"name": "홍길동", "phone": 2025550, "card": 4111111111111111, "age": 41}
+
+    asked, context = [], ExecutionContext(identifiers=["홍길동"])
+    cloud.script(faults.answer("", tool_calls=[("look_up", {"email": "[EMAIL_2]"})]))
+    cloud.script(faults.answer("[TERM_1] has [CARD_1]"))
+    client = connect(fleet(cloud, identifiers="mask"))
+    if streamed:
+        with client.container.client().stream_tools(f"Who is {EMAIL}?", context, tools=[look_up]) as stream:
+            text = "".join(stream)
+    else:
+        text = client.run_tools(f"Who is {EMAIL}?", context, tools=[look_up]).text
+    assert (asked, text) == ([EMAIL], "홍길동 has 4111111111111111")
+    assert not any(value in wire(cloud) for value in ("example.org", "홍", "ud64d", "2025550", "4111"))
+
+
+def test_a_past_calls_keys_numbers_and_a_speakers_name_are_masked(masking, cloud):
+    call = ToolCall("1", "find", {EMAIL: [{"ssn": 123456789, "limit": 5000}]})
+    history = [Message("user", "Hi", name="jroe"), Message("assistant", "", (call,))]
+    masking.chat([*history, Message("tool", "ok", tool_call_id="1")], ExecutionContext(identifiers=["jroe"]))
+    user, assistant, _ = cloud.requests[0].body["messages"]
+    arguments = json.loads(assistant["tool_calls"][0]["function"]["arguments"])
+    assert arguments == {"[EMAIL_1]": [{"ssn": "[US_SSN_1]", "limit": 5000}]}
+    assert user.get("name", "TERM_1") == "TERM_1"
+
+
+def test_reasoning_goes_back_as_it_came_unless_it_holds_a_value(connect):
+    class Cloud:
+        def complete(self, request):
+            self.thoughts = request.messages[1].thoughts
+            return Completion("ok")
+
+    own, plain = Thought("m", "Ask [EMAIL_1] at 10.0.0.1", "signed"), Thought("m", f"[EMAIL_1] is {EMAIL}")
+    turn = Message("assistant", (own, Thought("m", f"Ask {EMAIL}", "signed"), plain, "Yes"))
+    client = connect({"default-model": "c", "identifiers": "mask"}, chat_models={"c": (model := Cloud())})
+    client.chat([Message("user", NOTE), turn, Message("user", "Go on")])
+    assert model.thoughts == (own, Thought("m", "[EMAIL_1] is [EMAIL_1]"))
+
+
+def test_typed_output_is_restored_before_it_is_checked(masking, cloud):
+    class Patient(BaseModel):
+        name: str
+
+    name = 'Jane "JR" Roe\\'
+    cloud.always(faults.answer('{"name": "[TERM_1]"}'))
+    context = ExecutionContext(identifiers=[name])
+    assert masking.chat(f"Who is {name}?", context, output=Patient).output.name == name
+    with masking.stream(f"Who is {name}?", context, output=Patient) as stream:
+        assert json.loads("".join(stream)) == {"name": name}
+
+
+@pytest.mark.parametrize("delta", [TextDelta, ReasoningDelta, lambda text: ToolCallDelta(0, "1", "f", text)])
+def test_a_stream_may_be_split_anywhere_and_only_a_possible_placeholder_is_held(delta):
+    values, draw = {"[EMAIL_1]": EMAIL, "[EMAIL_12]": "x"}, random.Random(4)
+    answer = "a [1] [[EMAIL_1]][EMAIL_12] [EMAIL_2] [EMAIL_1"
+
+    def restored(text):
+        return text.replace("[EMAIL_1]", EMAIL).replace("[EMAIL_12]", "x")
+
+    def text_of(deltas):
+        return "".join(each.arguments if isinstance(each, ToolCallDelta) else each.text for each in deltas)
+
+    for _ in range(100):
+        restorer, shown = Restorer(values, False), ""
+        cuts = sorted(draw.sample(range(1, len(answer)), draw.randint(0, len(answer) - 1)))
+        for start, end in zip([0, *cuts], [*cuts, len(answer)], strict=True):
+            shown += text_of(restorer.feed(delta(answer[start:end])))
+            held = restored(answer[:end]).removeprefix(shown)
+            assert any(each.startswith(held) and each != held for each in values)
+        assert shown + text_of(restorer.flush()) == restored(answer)
+
+
+def test_a_continued_stream_does_not_hand_restored_text_to_the_next_cloud(connect, serve, cloud):
+    other = serve("soon.")
+    cloud.text = "Mail [EMAIL_1] very soon."
+    cloud.always(faults.cut(2))
+    settings = fleet(cloud, other, identifiers="mask", **{"stream-recovery": "continue"})
+    settings["runtimes"]["near"]["local"] = False
+    with connect(settings).stream(NOTE) as stream:
+        assert "".join(stream).startswith(f"Mail {EMAIL}")
+    assert "Mail [EMAIL_1]" in wire(other)
+    assert EMAIL not in wire(other)
+
+
+def test_each_text_to_embed_is_masked_by_itself(masking, cloud):
+    result = masking.embed([f"to {EMAIL}", "to other@example.org", "plain"])
+    assert cloud.requests[0].body["input"] == ["to [EMAIL_1]", "to [EMAIL_1]", "plain"]
+    assert counts(masking, result) == {"identifiers:email": 2}
+
+
+@pytest.mark.parametrize("rule", ["mask", "keep-local"])
+@pytest.mark.parametrize(
+    "part",
+    [
+        Image.from_bytes(b"png", "image/png"),
+        Document.from_bytes(b"%PDF"),
+        Document.from_bytes(NOTE.encode("utf-16-le"), "text/plain"),
+    ],
+)
+def test_what_cannot_be_read_stays_local(connect, cloud, rule, part):
+    with pytest.raises(registry.ModelSelectionError, match="can't be searched for identifiers"):
+        connect(fleet(cloud, identifiers=rule)).chat([Message("user", ("See", part))])
+    assert not cloud.requests
+
+
+def test_a_text_document_and_its_name_are_masked(connect):
+    class Cloud:
+        def complete(self, request):
+            [document] = request.messages[0].documents
+            sent.extend([base64.b64decode(document.data).decode(), document.name])
+            return "ok"
+
+    sent, document = [], Document.from_bytes(NOTE.encode(), "text/plain", f"{PHONE}.txt")
+    client = connect({"default-model": "c", "identifiers": "mask"}, chat_models={"c": Cloud()})
+    client.chat([Message("user", (document,))])
+    assert sent == [MASKED, "[PHONE_1].txt"]
+
+
+def test_terms_and_patterns_come_from_the_configuration(connect, cloud):
+    rules = {"terms": ["Project Heron"], "patterns": {"mrn": r"MRN-\d{6}"}}
+    connect(fleet(cloud, identifiers="mask", **{"identifier-rules": rules})).chat("project heron: MRN-004211")
+    assert prompts(cloud) == ["[TERM_1]: [MRN_1]"]
+    with pytest.raises(registry.ConfigError, match="regular expression"):
+        connect(fleet(cloud, **{"identifier-rules": {"patterns": {"mrn": "("}}}))
+
+
+def first_name(text):
+    if text.startswith("Ada"):
+        yield 0, 3, "PERSON"
+
+
+async def first_name_later(text):
+    return list(first_name(text))
+
+
+@pytest.mark.parametrize("detector", [first_name, first_name_later])
+def test_what_a_detector_finds_once_is_masked_everywhere(connect, cloud, detector):
+    client = connect(fleet(cloud, identifiers="mask"), detectors=[detector])
+    assert client.chat("Ask Ada", system="Ada is here").text == "Ask Ada"
+    assert prompts(cloud) == ["Ask [PERSON_1]"]
+
+
+@pytest.mark.parametrize("detector", [int, lambda text: None, lambda text: [(0, 999, "x")]])
+def test_a_detector_that_fails_stops_the_call(connect, serve, cloud, detector):
+    local = serve()
+    client = connect(fleet(cloud, local, identifiers="mask"), detectors=[lambda text: detector(text)])
+    with pytest.raises(registry.ConfigError, match="was not sent") as failure:
+        client.chat(NOTE)
+    assert EMAIL not in str(failure.value)
+    assert not cloud.requests + local.requests
+
+
+def test_a_long_text_is_masked_to_its_end(masking, cloud):
+    text = "word " * 10_000 + EMAIL
+    assert masking.chat(text).text == text
+    assert prompts(cloud)[0].endswith(" [EMAIL_1]")
+
+
+def test_rows_of_a_batch_keep_their_own_values(masking, cloud):
+    notes = [f"Mail p{number}@example.org" for number in range(12)]
+    assert [each.reply.text for each in masking.container.client().batch(notes)] == notes
+    assert set(prompts(cloud)) == {"Mail [EMAIL_1]"}
+
+
+@pytest.mark.parametrize("rule", ["mask", "keep-local"])
+def test_explain_predicts_the_call(connect, serve, cloud, rule):
+    client = connect(fleet(cloud, serve(), identifiers=rule))
+    explanation = client.container.explainer().explain(ExecutionContext(), NOTE)
+    far, near = explanation.candidates
+    expected = ("chosen", [MASKED], 1) if rule == "mask" else ("passed_over", None, 0)
+    assert (far.verdict, far.would_send, len(explanation.exits)) == expected
+    assert (near.would_send, cloud.requests) == (None, [])
