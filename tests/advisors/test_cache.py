@@ -4,8 +4,8 @@ import asyncio
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from decimal import Decimal
 from dataclasses import replace as replace_act
+from decimal import Decimal
 from types import SimpleNamespace as Advisor
 
 import pytest
@@ -60,7 +60,9 @@ def test_all_of_an_answer_is_kept_and_no_caller_can_change_it(connect):
     call = ToolCall("1", "f", {"x": [1]})
     parts, logprobs = (Thought("m", "hm", "sig"), "a", call), (TokenLogprob("a", -0.5, (("b", -1.0),)),)
     answer = Completion("a", "hm", (call,), "tool_calls", None, parts, ({"url": "u"},), logprobs)
-    client = connect({"default-model": "m", "cache": HOUR}, chat_models={"m": Advisor(complete=lambda _: answer)})
+    client = connect(
+        {"default-model": "m", "cache": HOUR}, chat_models={"m": Advisor(complete=lambda _: answer)}
+    )
     first = client.chat("Hi")
     client.chat("Hi").tool_calls[0].arguments["x"].append(2)
     again = client.chat("Hi")
@@ -90,7 +92,10 @@ def test_whatever_can_change_an_answer_or_its_audience_is_in_the_key(connect, se
     calls += [("Hi", each, {}) for each in contexts] + [("Hi", {}, each) for each in options]
     for expected in (False, True):
         for prompt, context, more in calls:
-            assert is_hit(client.chat(prompt, ExecutionContext(**context), **more)) == expected, (context, more)
+            assert is_hit(client.chat(prompt, ExecutionContext(**context), **more)) == expected, (
+                context,
+                more,
+            )
 
 
 def test_what_an_advisor_adds_for_one_model_is_in_the_key(connect, cloud):
@@ -135,7 +140,8 @@ def test_an_escalated_answer_is_kept_and_judged_again(connect, serve, cloud):
 
 def test_answers_expire_and_a_shorter_limit_binds_at_once(connect, cloud, clock, tmp_path):
     hour, minute = (
-        connect(fleet(cloud, cache=limit, state=str(tmp_path / "s.db"))) for limit in (HOUR, {"ttl-ms": 60_000})
+        connect(fleet(cloud, cache=limit, state=str(tmp_path / "s.db")))
+        for limit in (HOUR, {"ttl-ms": 60_000})
     )
     hour.chat("a"), hour.chat("b"), hour.container.flush()
     clock.advance(3599)
@@ -240,7 +246,9 @@ def test_one_calls_error_is_not_shared(caching, cloud):
 
 def test_a_waiter_takes_over_from_a_cancelled_call_and_keeps_its_own_deadline(cloud):
     async def run():
-        async with create_container(settings=fleet(cloud, cache=HOUR, state="memory")).async_client() as client:
+        async with create_container(
+            settings=fleet(cloud, cache=HOUR, state="memory")
+        ).async_client() as client:
             first = asyncio.create_task(client.chat("Hi"))
             await asyncio.to_thread(cloud.wait_for_requests, 1)
             waiters = [asyncio.create_task(client.chat("Hi")) for _ in range(3)]

@@ -3,7 +3,6 @@
 import random
 
 from registry.stores.cache import ENTRY_BYTES
-from tests.stores.conftest import opened, store  # noqa: F401
 
 NOW = 1_800_000_000.0
 ROOMY = 10**6

@@ -150,7 +150,9 @@ def test_terms_cover_just_what_a_plain_search_does():
 def test_replacing_leaves_all_else_as_it_was_written():
     draw = random.Random(2)
     for _ in range(300):
-        before, after = ("".join(draw.choices(["\\u00e9", "\u200b", "\\\\", "\\n", "５", " "], k=5)) for _ in "ab")
+        before, after = (
+            "".join(draw.choices(["\\u00e9", "\u200b", "\\\\", "\\n", "５", " "], k=5)) for _ in "ab"
+        )
         searched = SearchText(f"{before} jos\\u00e9@example.es {after}")
         spans = merged(Rules((), {}, ()).find(searched, ""))
         assert searched.replaced((span, "X") for span in spans) == f"{before} X {after}"

@@ -68,7 +68,7 @@ def test_keep_local_keeps_only_requests_with_identifiers(connect, serve, cloud):
     reply = client.chat(NOTE, context)
     assert (reply.model_id, client.chat("Hello", context).model_id) == ("local", "cloud")
     assert "holds identifiers (email: 1, phone: 1)" in reply.metadata["modelSelectionFailure"]
-    assert "identifierCounts" not in context.metadata
+    assert (context.metadata["identifierCounts"], context.local_only) == ({}, False)
     dead(local)
     with pytest.raises(registry.ConnectionFailedError):
         client.chat(NOTE)
@@ -104,6 +104,12 @@ def test_a_value_keeps_its_placeholder_on_each_turn_even_without_its_cue(masking
         *("Support is [EMAIL_1]", "My SSN is [US_SSN_1]", "Noted: [US_SSN_1]"),
         "Tell [EMAIL_2] and [EMAIL_1] [US_SSN_1]",
     ]
+
+
+def test_a_value_that_was_restored_inside_a_word_is_masked_again(masking, cloud):
+    cloud.script(faults.answer("Saved as ref[CARD_1]x"))
+    masking.chat([*masking.chat("Save 4111111111111111").messages, Message("user", "Thanks")])
+    assert cloud.requests[1].body["messages"][1]["content"] == "Saved as ref[CARD_1]x"
 
 
 def test_no_request_sees_anothers_values(masking, cloud):

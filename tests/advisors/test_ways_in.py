@@ -8,8 +8,6 @@ from pathlib import Path
 import pytest
 
 from tests.advisors.support import EMAIL, echo, fleet, prompts
-from tests.cli.conftest import modelreg  # noqa: F401
-from tests.gateway.conftest import gateway, host  # noqa: F401
 from tests.gateway.support import events, keys
 
 BOTH = {"identifiers": "mask", "cache": {"ttl-ms": 60_000}}
@@ -31,7 +29,9 @@ def test_the_gateway_masks_and_keeps_each_keys_answers_apart(gateway, cloud):
     assert {each.json()["choices"][0]["message"]["content"] for each in answers} == {NOTE}
     assert [each.headers.get("x-modelreg-cache") for each in answers] == [None, None, "hit", None]
     chunks = [each for each in events(ask("b", stream=True).text) if isinstance(each, dict)]
-    assert "".join(choice["delta"].get("content") or "" for each in chunks for choice in each["choices"]) == NOTE
+    assert (
+        "".join(choice["delta"].get("content") or "" for each in chunks for choice in each["choices"]) == NOTE
+    )
     ask("a", identifiers=["now"])
     assert prompts(cloud) == ["Mail [EMAIL_1] now"] * 3 + ["Mail [EMAIL_1] [TERM_1]"]
 

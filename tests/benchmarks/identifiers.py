@@ -22,6 +22,8 @@ KINDS = {
     "korean": ("EMAIL", "PHONE", "CARD", "IP", "RRN", "FRN"),
 }
 HARD_TEXTS = {
+    "a web server's log": '203.0.113.7 - - [04/Mar/2026:10:15:30 +0000] "GET /a/48213 HTTP/1.1" 200 5120\n',
+    "a table of contacts": "1041,Jane,jane@example.org,415-555-0134,2026-03-04,129.90\n",
     "digits": "1",
     "spaced digits": "12 ",
     "hyphens and digits": "0-1",

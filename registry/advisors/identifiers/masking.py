@@ -14,6 +14,9 @@ from registry.advisors.identifiers.texts import SIGNED_THOUGHT, THOUGHT
 
 PLACEHOLDER = re.compile(r"\[[A-Z0-9_]{3,60}\]")
 _LITERAL = "literal"
+_LONGEST_REPEAT = 4000
+_MOST_REPEATS_BY_SHAPE = 10_000
+"""These two bound the memory of the search for repeats."""
 
 
 class Mask:
@@ -29,16 +32,17 @@ class Mask:
         self._issued: Counter[str] = Counter()
         self.values: dict[str, str] = {}
         """By placeholder."""
-        unshaped: dict[str, str] = {}
+        # A value may stand elsewhere without its cue, or inside a word where a model put its placeholder.
+        repeats: dict[str, str] = {}
+        most_by_shape = _MOST_REPEATS_BY_SHAPE if len(findings) > 1 else 0
         for (_, label), each in findings.items():
             for span in each.spans if label != SIGNED_THOUGHT else ():
                 self._placeholder(value := each.text.value(span), span.kind)
-                if not span.by_shape:
-                    unshaped.setdefault(value, span.kind)
+                if len(value) <= _LONGEST_REPEAT and (not span.by_shape or len(repeats) < most_by_shape):
+                    repeats.setdefault(value, span.kind)
         self.counts = dict(self._issued)
         """How many different values there are of each kind."""
-        # What was known by the words beside it, or by a detector, may stand elsewhere without them.
-        self._repeats = Terms(unshaped.items())
+        self._repeats = Terms(repeats.items())
 
     def apply(self, text: str, label: str) -> str:
         if not self.values:

@@ -55,7 +55,7 @@ _WITH_LEADING_ZERO = (
     rf"|(?<!\d[:/-])(?!{_DATE})\(?00?[1-9]\d{{0,4}}(?:{_GAP}\d{{2,8}}){{1,4}}(?<=[\d ().-]{{10}})"
 )
 
-_STRETCH = re.compile(r"(?:\(?\+ ?|\()?\d[\d ().\[\]*xX●•/-]{6,}+")
+_STRETCH = re.compile(r"(?:\(?\+ ?|\()?\d[\d ().\[\]*xX●•/-]{6,}+(?:ext\.? ?\d{1,6})?")
 """Where the shapes are tried. Most of a text is outside any."""
 _SHAPES = [
     (kind, re.compile(f"{_START}(?:{shape}){_END}"))
@@ -105,20 +105,20 @@ _BEFORE, _AFTER = 48, 12
 def find_numbers(text: str, label: str) -> Iterator[Span]:
     """`label` counts as words before the text, as a key does before its value."""
     for stretch in _STRETCH.finditer(text):
-        # An extension, and what a shape looks ahead to, lie just past the stretch.
-        start, end = stretch.start(), stretch.end() + 14
-        shaped = {
-            match.span(): kind
-            for kind, shape in reversed(_SHAPES)
-            for match in shape.finditer(text, start, end)
-            if match.start() < stretch.end()
-        }
+        start, end = stretch.span()
+        shaped: dict[tuple[int, int], str] = {}
+        for kind, shape in _SHAPES:
+            for match in shape.finditer(text, start, end):
+                shaped.setdefault(match.span(), kind)
+            if (start, start + len(stretch[0].rstrip(" .)"))) in shaped:
+                break
+        else:
+            edges = {at for place in shaped for at in place}
+            for match in _GROUPED.finditer(text, start, end):
+                is_new = 7 <= len(match[0]) <= 40 and edges.isdisjoint(match.span())
+                if is_new and (found := _judged(match, label)):
+                    yield found
         yield from (Span(*place, kind, True) for place, kind in shaped.items())
-        covered = {at for place in shaped for at in place}
-        for match in _GROUPED.finditer(text, start, end):
-            is_new = match.start() < stretch.end() and covered.isdisjoint(match.span())
-            if is_new and 7 <= len(match[0]) <= 40 and (found := _judged(match, label)):
-                yield found
 
 
 def _judged(match: re.Match[str], label: str) -> Span | None:
@@ -135,8 +135,8 @@ def _judged(match: re.Match[str], label: str) -> Span | None:
     if _NOT_A_PHONE_AFTER.search(before[-4:]) or (text[end : end + 1].isalpha() and text[end].isascii()):
         return None
     if len(digits) in (14, 15, 16) and len(groups) == 1 and luhn.is_valid(digits) and digits[0] != "0":
-        return Span(start, end, "card")
-    return Span(start, end, "phone") if _is_grouped_as_a_phone(groups) else None
+        return Span(start, end, "card", True)
+    return Span(start, end, "phone", True) if _is_grouped_as_a_phone(groups) else None
 
 
 def _is_grouped_as_a_phone(groups: list[str]) -> bool:

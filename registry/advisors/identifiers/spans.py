@@ -27,7 +27,7 @@ class Span(NamedTuple):
     end: int
     kind: str
     by_shape: bool = False
-    """Its shape alone shows it, so it is found wherever else it stands."""
+    """Its shape alone shows it, with no help from a cue, a rule or a detector."""
 
 
 def merged(spans: Iterable[Span]) -> list[Span]:
@@ -37,7 +37,7 @@ def merged(spans: Iterable[Span]) -> list[Span]:
         if not kept or span.start >= kept[-1].end:
             kept.append(span)
         elif span.end > kept[-1].end:
-            kept[-1] = Span(kept[-1].start, span.end, kept[-1].kind)
+            kept[-1] = kept[-1]._replace(end=span.end, by_shape=kept[-1].by_shape and span.by_shape)
     return kept
 
 
