@@ -217,6 +217,14 @@ def test_a_store_that_fails_or_a_damaged_entry_is_a_miss(connect, cloud, tmp_pat
     assert "go on without the response cache" in caplog.text
 
 
+def test_another_processs_lock_stops_no_hit_and_no_call(connect, cloud, tmp_path):
+    client = connect(fleet(cloud, cache=HOUR, state=str(tmp_path / "s.db")))
+    client.chat("Hi"), client.container.flush()
+    with closing(sqlite3.connect(tmp_path / "s.db", isolation_level=None)) as db:
+        db.execute("BEGIN IMMEDIATE")
+        assert [is_hit(client.chat(prompt)) for prompt in ("Other", "Hi", "Other")] == [False, True, False]
+
+
 def together(client, *calls):
     """The outcomes of calls that run at once. Each is a method's name and its prompt."""
     if client.mode == "sync":

@@ -15,28 +15,31 @@ from registry import create_container
 from tests.benchmarks import replies
 from tests.benchmarks.processes import Bench
 
-CALLS, ROUNDS = 300, 5
+CALLS, AT_ONCE, ROUNDS = 320, 32, 5
 PROMPTS = {"20 bytes": "What is a good dose?", "20 kB": "What is a good dose?" * 1000}
 _numbers = count()
 
 
 def microseconds(container, mode, prompt, repeats):
-    prompts = [prompt if repeats else f"{next(_numbers)} {prompt}" for _ in range(CALLS + 1)]
+    # As many different prompts as run at once, so that hits come from the store and not from each other.
+    prompts = [f"{row % AT_ONCE if repeats else next(_numbers)} {prompt}" for row in range(CALLS)]
 
-    async def timed(chat):
-        await chat(prompts[0])
-        started = time.process_time()
-        for each in prompts[1:]:
-            await chat(each)
+    async def ask(client, prompts):
+        if mode == "sync":
+            for each in prompts:
+                container.client().chat(each)
+        else:
+            step = 1 if mode == "async" else AT_ONCE
+            for start in range(0, len(prompts), step):
+                await asyncio.gather(*map(client.chat, prompts[start : start + step]))
         container.flush()
-        return (time.process_time() - started) / CALLS * 10**6
-
-    async def blocking_chat(each):
-        container.client().chat(each)
 
     async def run():
         async with container.async_client() as client:
-            return await timed(blocking_chat if mode == "sync" else client.chat)
+            await ask(client, prompts[:AT_ONCE] if repeats else ["Warm up"] * AT_ONCE)
+            started = time.process_time()
+            await ask(client, prompts)
+            return (time.process_time() - started) / CALLS * 10**6
 
     return asyncio.run(run())
 
@@ -49,7 +52,7 @@ def main():
         plain = create_container(file, settings=settings)
         cached = create_container(file, settings=settings | {"cache": {"ttl-ms": 600_000}})
         cases = ((plain, True), (cached, True), (cached, False))
-        for mode in ("sync", "async"):
+        for mode in ("sync", "async", f"async, {AT_ONCE} at once"):
             for size, prompt in PROMPTS.items():
                 rounds = [
                     [microseconds(c, mode, prompt, repeats) for c, repeats in cases] for _ in range(ROUNDS)

@@ -14,13 +14,14 @@ from registry.core.errors import StoreError
 from registry.core.ports import Clock
 from registry.core.reply import Completion, Usage
 from registry.stores.cache import CacheStore
+from registry.stores.contract import waiting_at_most
 
 T = TypeVar("T")
 log = logging.getLogger("modelreg")
 
-_SLOW_FAILURE_SECONDS = 0.5
-_PAUSE_SECONDS = 30
-"""How long a store that failed slowly is left alone, so that it does not delay every call."""
+_LOCK_WAIT_SECONDS = 0.2
+_PAUSE_FACTOR = 20
+"""An operation that failed is left out for this many times as long as it took, so that few calls wait."""
 
 
 class Entry(Struct, frozen=True):
@@ -37,18 +38,17 @@ _decode = msgpack.Decoder(Entry).decode
 class Entries:
     """The cache's entries by key. They pass between calls as bytes, so that no two share an object."""
 
-    _paused_until = 0.0
-
     def __init__(self, store: CacheStore, clock: Clock, max_bytes: int) -> None:
         self._store = store
         self._clock = clock
         self._max_bytes = max_bytes
+        self._paused_until: dict[str, float] = {}
 
     def read(self, keys: Sequence[bytes]) -> list[bytes | None]:
-        return self._tried(lambda: self._store.read(keys, self._clock.now())) or [None] * len(keys)
+        return self._tried("read", lambda: self._store.read(keys, self._clock.now())) or [None] * len(keys)
 
     def write(self, contents: Mapping[bytes, bytes], seconds: float) -> None:
-        self._tried(lambda: self._store.write(contents, self._clock.now(), seconds, self._max_bytes))
+        self._tried("write", lambda: self._store.write(contents, self._clock.now(), seconds, self._max_bytes))
 
     def encoded(self, value: Completion | list[float], usage: Usage) -> bytes | None:
         try:
@@ -64,15 +64,14 @@ class Entries:
             return None
         return entry if entry and self._clock.now() - entry.made_at < seconds else None
 
-    def _tried(self, operation: Callable[[], T]) -> T | None:
-        if self._paused_until and self._clock.monotonic() < self._paused_until:
+    def _tried(self, name: str, operation: Callable[[], T]) -> T | None:
+        if (started := time.monotonic()) < self._paused_until.get(name, 0):
             return None
-        started = time.monotonic()
         try:
-            return operation()
+            with waiting_at_most(_LOCK_WAIT_SECONDS):
+                return operation()
         except StoreError as error:
-            if time.monotonic() - started > _SLOW_FAILURE_SECONDS:
-                self._paused_until = self._clock.monotonic() + _PAUSE_SECONDS
+            self._paused_until[name] = started + (time.monotonic() - started) * _PAUSE_FACTOR
             _log_failure(str(error), started // 60)
             return None
 
