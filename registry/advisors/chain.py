@@ -155,9 +155,10 @@ class AdvisedCall:
                 break
             request = result or request
         # An advisor may choose another tier or tighten a rule, but not lift one of the caller's.
-        bound = self.context.within(self._callers_context)
-        for field in fields(bound):
-            setattr(self.context, field.name, getattr(bound, field.name))
+        if self.context != self._callers_context:
+            bound = self.context.within(self._callers_context)
+            for field in fields(bound):
+                setattr(self.context, field.name, getattr(bound, field.name))
         return request, given
 
     async def _leave(self, hook: str, value: T, *more: object) -> T:

@@ -15,6 +15,9 @@ class CacheStore(Protocol):
     def read(self, keys: Sequence[bytes], now: float) -> list[bytes | None]:
         """One item for each key: `None` where there is no entry, or it has expired."""
 
+    def read_at_once(self, key: bytes, now: float) -> list[bytes | None] | None:
+        """As `read`, for an event loop: `None` where that would have to wait for a lock or the network."""
+
     def write(self, entries: Mapping[bytes, bytes], now: float, seconds: float, max_bytes: int) -> None:
         """Makes room by deleting the entries that would expire first. One above `max_bytes` is left out."""
 

@@ -141,7 +141,7 @@ class _CallCache(DriverAdvisor):
         shared = await self._lead_or_follow(lookup, timeout) or [None] * len(lookup.keys)
         lookup.found = [self._entries.decoded(content, lookup.seconds) for content in shared]
         if not all(lookup.found):
-            stored = await self._call.driver.query(self._entries.read, lookup.keys)
+            stored = await self._entries.read(lookup.keys, self._call.driver)
             pairs = zip(lookup.found, stored, strict=True)
             lookup.found = [
                 entry or self._entries.decoded(content, lookup.seconds) for entry, content in pairs
@@ -171,7 +171,7 @@ class _CallCache(DriverAdvisor):
     def _store(self) -> None:
         for lookup in self._lookups.values():
             if lookup.new:
-                self._call.driver.defer(self._entries.write, lookup.new, lookup.seconds)
+                self._entries.write(lookup.new, lookup.seconds, self._call.driver)
 
     def _give_vectors(self, attempt: ModelAttempt, found: list[Entry | None]) -> None:
         attempt.vectors = {at: e.value for at, e in enumerate(found) if e and isinstance(e.value, list)}

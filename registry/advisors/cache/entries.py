@@ -11,7 +11,7 @@ from typing import TypeVar
 from msgspec import DecodeError, Struct, msgpack
 
 from registry.core.errors import StoreError
-from registry.core.ports import Clock
+from registry.core.ports import Clock, Driver
 from registry.core.reply import Completion, Usage
 from registry.stores.cache import CacheStore
 from registry.stores.contract import waiting_at_most
@@ -42,13 +42,24 @@ class Entries:
         self._store = store
         self._clock = clock
         self._max_bytes = max_bytes
+        self._unwritten: set[bytes] = set()
         self._paused_until: dict[str, float] = {}
 
-    def read(self, keys: Sequence[bytes]) -> list[bytes | None]:
-        return self._tried("read", lambda: self._store.read(keys, self._clock.now())) or [None] * len(keys)
+    async def read(self, keys: Sequence[bytes], driver: Driver) -> list[bytes | None]:
+        # Crossing to the store's thread would double the cost of a hit, but it waits for earlier writes.
+        in_place = len(keys) == 1 and keys[0] not in self._unwritten
+        found = self._store.read_at_once(keys[0], self._clock.now()) if in_place else None
+        found = found or await driver.query(self._tried, "read", self._store.read, keys, self._clock.now())
+        return found or [None] * len(keys)
 
-    def write(self, contents: Mapping[bytes, bytes], seconds: float) -> None:
-        self._tried("write", lambda: self._store.write(contents, self._clock.now(), seconds, self._max_bytes))
+    def write(self, contents: Mapping[bytes, bytes], seconds: float, driver: Driver) -> None:
+        def write() -> None:
+            self._tried("write", self._store.write, contents, now, seconds, self._max_bytes)
+            self._unwritten.difference_update(contents)
+
+        now = self._clock.now()
+        self._unwritten.update(contents)
+        driver.defer(write)
 
     def encoded(self, value: Completion | list[float], usage: Usage) -> bytes | None:
         try:
@@ -64,12 +75,12 @@ class Entries:
             return None
         return entry if entry and self._clock.now() - entry.made_at < seconds else None
 
-    def _tried(self, name: str, operation: Callable[[], T]) -> T | None:
+    def _tried(self, name: str, operation: Callable[..., T], *args: object) -> T | None:
         if (started := time.monotonic()) < self._paused_until.get(name, 0):
             return None
         try:
             with waiting_at_most(_LOCK_WAIT_SECONDS):
-                return operation()
+                return operation(*args)
         except StoreError as error:
             self._paused_until[name] = started + (time.monotonic() - started) * _PAUSE_FACTOR
             _log_failure(str(error), started // 60)

@@ -25,6 +25,9 @@ class RedisCache:
             found += self._redis.run("cache", "read", {"names": names, "now": now})
         return found
 
+    def read_at_once(self, key: bytes, now: float) -> None:
+        """Every read crosses the network."""
+
     def write(self, entries: Mapping[bytes, bytes], now: float, seconds: float, max_bytes: int) -> None:
         kept = that_fit(entries, max_bytes)
         terms = {"now": now, "ms": str(ceil(seconds * 1000)), "limit": max_bytes, "overhead": ENTRY_BYTES}

@@ -21,6 +21,9 @@ class SqliteCache:
     def read(self, keys: Sequence[bytes], now: float) -> list[bytes | None]:
         return self._database.read(_read, keys, now)
 
+    def read_at_once(self, key: bytes, now: float) -> list[bytes | None] | None:
+        return self._database.read_at_once(_read, [key], now)
+
     def write(self, entries: Mapping[bytes, bytes], now: float, seconds: float, max_bytes: int) -> None:
         self._database.write(_write, that_fit(entries, max_bytes), now, seconds, max_bytes)
 
