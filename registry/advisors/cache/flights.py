@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 
 from registry.core.forking import reset_after_fork
 from registry.core.ports import Driver
@@ -26,7 +27,7 @@ class Flight:
         """`None` where its caller went away, so that one of those who wait should take over."""
 
     def finish(self, contents: Contents | None) -> None:
-        if not self.result.done():
+        with suppress(InvalidStateError):  # The first word stands.
             self.result.set_result(contents)
 
     async def wait(self, driver: Driver, seconds: float) -> bool:
