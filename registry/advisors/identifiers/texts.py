@@ -8,8 +8,10 @@ from typing import Any
 
 from msgspec import structs, to_builtins
 
+from registry.core.errors import BadRequestError
 from registry.core.messages import CacheMarker, Document, Message, Part, Thought, ToolCall
 from registry.core.request import ChatRequest
+from registry.providers.common.content import is_text, text_of
 
 Rewrite = Callable[[str, str], str]
 """Takes a text and its label: the name of the field that holds it, if it has one."""
@@ -60,8 +62,8 @@ def unreadable_part(request: ChatRequest) -> str | None:
     """The kind of the first part that can't be searched, such as `image`."""
     for message in request.messages:
         for part in () if isinstance(message.content, str) else message.content:
-            is_text = isinstance(part, Document) and _text_of(part) is not None
-            if not (is_text or isinstance(part, str | Thought | ToolCall | CacheMarker)):
+            is_readable = isinstance(part, Document) and _text_of(part) is not None
+            if not (is_readable or isinstance(part, str | Thought | ToolCall | CacheMarker)):
                 return type(part).__name__.lower()
     return None
 
@@ -104,10 +106,8 @@ def _schema(schema: Any, rewrite: Rewrite, holds_names: bool = False) -> Any:
 
 
 def _text_of(document: Document) -> str | None:
-    if not document.media_type.lower().startswith("text/"):
-        return None
     try:
-        text = base64.b64decode(document.data).decode()
-    except ValueError:
+        text = text_of(document) if is_text(document) else None
+    except BadRequestError:
         return None
-    return None if "\0" in text else text  # UTF-16 can pass for UTF-8.
+    return None if text is None or "\0" in text else text  # UTF-16 can pass for UTF-8.
