@@ -138,6 +138,17 @@ def test_an_escalated_answer_is_kept_and_judged_again(connect, serve, cloud):
     assert client.chat("Hi", ExecutionContext(tier=1)).text == "weak"
 
 
+def test_a_hedged_call_is_masked_and_keeps_the_winners_answer(connect, serve, cloud):
+    slow = serve().always(faults.hang())
+    layer1 = {"model": "local", "backups": ["cloud"], "hedge-after-ms": 20}
+    client = connect(
+        fleet(cloud.always(echo), slow, cache=HOUR, identifiers="mask", layer1=layer1), clock=None
+    )
+    replies = [client.chat(EMAIL) for _ in range(2)]
+    assert [(each.text, is_hit(each)) for each in replies] == [(EMAIL, False), (EMAIL, True)]
+    assert [each.body["messages"][0]["content"] for each in cloud.requests] == ["[EMAIL_1]"]
+
+
 def test_answers_expire_and_a_shorter_limit_binds_at_once(connect, cloud, clock, tmp_path):
     hour, minute = (
         connect(fleet(cloud, cache=limit, state=str(tmp_path / "s.db")))

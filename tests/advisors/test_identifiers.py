@@ -236,8 +236,10 @@ def test_each_text_to_embed_is_masked_by_itself(masking, cloud):
     ],
 )
 def test_what_cannot_be_read_stays_local(connect, cloud, rule, part):
+    settings = fleet(cloud, identifiers=rule)
+    settings["runtimes"]["far"] |= {"provider": "anthropic", "api-key": "dummy"}
     with pytest.raises(registry.ModelSelectionError, match="can't be searched for identifiers"):
-        connect(fleet(cloud, identifiers=rule)).chat([Message("user", ("See", part))])
+        connect(settings).chat([Message("user", ("See", part))])
     assert not cloud.requests
 
 

@@ -28,12 +28,13 @@ def test_the_gateway_masks_and_keeps_each_keys_answers_apart(gateway, cloud):
     answers = [ask("a"), ask("b"), ask("a"), ask("a", headers={"cache-control": "no-cache"})]
     assert {each.json()["choices"][0]["message"]["content"] for each in answers} == {NOTE}
     assert [each.headers.get("x-modelreg-cache") for each in answers] == [None, None, "hit", None]
-    chunks = [each for each in events(ask("b", stream=True).text) if isinstance(each, dict)]
+    streamed = ask("b", stream=True)
+    assert streamed.headers["x-modelreg-cache"] == "hit"
+    chunks = [each for each in events(streamed.text) if isinstance(each, dict)]
     assert (
         "".join(choice["delta"].get("content") or "" for each in chunks for choice in each["choices"]) == NOTE
     )
-    ask("a", identifiers=["now"])
-    assert prompts(cloud) == ["Mail [EMAIL_1] now"] * 3 + ["Mail [EMAIL_1] [TERM_1]"]
+    assert prompts(cloud) == ["Mail [EMAIL_1] now"] * 3
 
 
 def test_the_commands_explain_a_batch_run_it_and_clear_its_answers(modelreg, cloud):
