@@ -78,7 +78,7 @@ if __name__ == "__main__":
         Browser(profile) as browser,
     ):
         host.app = app
-        browser.open(f"{host.url}/status", height=1062, scale=1.5)
+        browser.open(f"{host.url}/status", height=1104, scale=1.5)
         browser.wait_for("Gateway key")
         browser.submit("ops-secret")
         browser.wait_for("Recent calls")
