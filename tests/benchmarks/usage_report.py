@@ -14,9 +14,10 @@ from types import SimpleNamespace
 from registry.core.limits import RateLimit
 from registry.core.reply import Usage
 from registry.stores.factory import open_store
-from registry.usage.ledger import UsageLedger, UsageTerms
+from registry.usage.ledger import UsageLedger
+from registry.usage.terms import UsageTerms
 from tests.redis_server import RedisServer
-from tests.stores.samples import DAY, MONTH, NOW, attempt, call, claim, moment
+from tests.stores.samples import DAY, MONTH, NOW, admit, attempt, call, moment, reservation, settle
 
 START = moment(f"{MONTH}-01T00:00Z")
 PAIRS = 10_000
@@ -70,7 +71,7 @@ def measure(state, server, options):
         meter.run(store.append_calls, [sample_call(rng, number, options) for number in numbers])
     meter.show("write, a call", 1e6 / options.calls, "µs")
 
-    terms = UsageTerms(UTC, {"total": 10**12}, lambda usage: 1000 * usage.input_tokens)
+    terms = UsageTerms(UTC, {("total", "monthly"): 10**12}, lambda usage: 1000 * usage.input_tokens)
     ledger = UsageLedger(store, SimpleNamespace(now=lambda: NOW), lambda: None, lambda: terms)
     meter = Meter(server)
     assert meter.run(ledger.report).total.calls == options.calls
@@ -80,11 +81,11 @@ def measure(state, server, options):
     meter.show("find a request ID", 1e3, "ms")
 
     for label, limits in ("a budget", ()), ("a budget and limits", (RateLimit("gpu", 10**6, 10**9, 64),)):
-        meter, caps = Meter(server), {"total": 10**15, "model:a": None}
+        meter, caps = Meter(server), {"total": 10**15}
         for number in range(PAIRS):
-            each = claim(1000, None, *limits, at=NOW + number / 50, tokens=100, caps=caps)
-            assert meter.run(store.admit, each)[0] is None
-            meter.run(store.settle, each, 500, 50)
+            each = reservation(1000, None, *limits, at=NOW + number / 50, tokens=100, caps=caps)
+            assert meter.run(admit, store, each)[0] is None
+            meter.run(settle, store, each, 500, 50)
         meter.show(f"admit, settle: {label}", 1e6 / PAIRS, "µs")
     store.close()
     size = server.command("MEMORY STATS")["total.allocated"] if server else Path(state).stat().st_size

@@ -205,9 +205,10 @@ def test_a_clock_that_is_set_back_holds_a_rate_limit_for_a_minute_at_most(connec
 def test_a_clock_that_jumps_ahead_frees_no_slot_of_a_running_call(connect, serve, state):
     clock, limit = CorrectedClock(), {"rate-limit": {"concurrent-calls": 1}}
     client = connect(
-        chain(serve().always(faults.stall()), serve(), models={"a": limit}, state=state), clock=clock
+        chain(serve().script(faults.stall()), serve(), models={"a": limit}, state=state), clock=clock
     )
     with client.stream("hi") as stream:
-        next(iter(stream))
+        next(words := iter(stream))
         clock.error = 3600
         assert client.chat("hi").model_id == "b"
+        words.close()

@@ -1,7 +1,9 @@
 """What the released code itself has stored opens whole."""
 
+import contextlib
 import json
-from concurrent.futures import ThreadPoolExecutor
+import subprocess
+import sys
 from pathlib import Path
 
 import msgspec
@@ -11,6 +13,7 @@ from click.testing import CliRunner
 
 from registry import ExecutionContext, create_container
 from registry.cli import main
+from registry.pipeline import Receipt
 from registry.testing import faults
 from tests.fleet import chain
 
@@ -28,14 +31,65 @@ with container.client() as client:
     print(msgspec.json.encode([usage.report(), usage.recent()]).decode())
 """
 
+REPORTER = """
+import os, sqlite3, sys, msgspec, registry
+from registry.stores.redis.scripts import RedisScripts
+
+steps_left, connect, run = int(sys.argv[1]), sqlite3.connect, RedisScripts.run
+
+def step():
+    global steps_left
+    if (steps_left := steps_left - 1) == 0:
+        os._exit(9)
+
+def traced(*arguments, **options):
+    connection = connect(*arguments, **options)
+    connection.set_trace_callback(lambda sql: sql.split()[0] in ("CREATE", "DROP", "UPDATE") and step())
+    return connection
+
+sqlite3.connect = traced
+RedisScripts.run = lambda *arguments: (run(*arguments), step())[0]
+usage = registry.create_container().usage()
+print("ready", flush=True)
+sys.stdin.read()
+print(msgspec.json.encode(usage.report()).decode())
+"""
+"""Reports once its input ends, but dies at the given step: a statement that migrates, or a script on Redis."""
+
+PIPELINE = """
+import json, sys, registry
+from registry.pipeline import Pipeline, RunStoppedError
+
+credit = Pipeline("credit")
+
+@credit.step(then="decide")
+def collect(run):
+    return run.client.chat(f"collect {run.input}", registry.ExecutionContext(tier=1)).text
+
+@credit.step()
+def decide(run):
+    if run.input in sys.argv[1:]:
+        raise RuntimeError("stopped")
+    return run.client.chat(f"decide {run.input}", registry.ExecutionContext(tier=2)).text
+
+container, receipts = registry.create_container(), []
+for name in "finished", "stopped":
+    try:
+        receipts.append(credit.run(container, name, run_id=name).receipt.to_json())
+    except RunStoppedError as error:
+        receipts.append(error.receipt.to_json())
+print(json.dumps(receipts))
+"""
+
 
 @pytest.fixture(params=["sqlite", "redis"])
 def configured(request, serve):
     state = request.getfixturevalue("redis_server").url if request.param == "redis" else "state.db"
-    first, priced = serve(), {"price": {"input": 3, "output": 7}}
+    first, second, priced = serve(), serve(), {"price": {"input": 3, "output": 7}}
     first.script(faults.error(500))
-    settings = chain(first, serve(), models={"a": priced, "b": priced}, state=state, layer2="b")
+    settings = chain(first, second, models={"a": priced, "b": priced}, state=state, layer2="b")
     Path("application.yml").write_text(yaml.safe_dump(settings | {"monthly-usd": 10}))
+    return first, second
 
 
 def within(new, old):
@@ -45,20 +99,47 @@ def within(new, old):
     return [within(*pair) for pair in zip(new, old, strict=True)] if isinstance(old, list) else new
 
 
-def test_the_ledger_and_spend_carry_over_and_gain_tiers_and_callers(configured, run_released):
+def reporters(*steps):
+    """Lets them all open the store at the same moment, and gives each one's exit code and output."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    started = [subprocess.Popen([sys.executable, "-c", REPORTER, str(step)], **pipes) for step in steps]
+    assert {each.stdout.readline() for each in started} == {"ready\n"}
+    for each in started:
+        each.stdin.close()
+    with contextlib.ExitStack() as running:
+        outputs = [running.enter_context(each).stdout.read() for each in started]
+    return [(each.returncode, output) for each, output in zip(started, outputs, strict=True)]
+
+
+@pytest.mark.parametrize("killed_at", [(), (4, 12)], ids=["two at once", "killed half-way"])
+def test_the_ledger_and_spend_carry_over_and_gain_tiers_and_callers(configured, run_released, killed_at):
     old = json.loads(run_released("-c", WRITER))
-    containers = [create_container() for _ in range(4)]
-    with ThreadPoolExecutor(4) as threads:
-        reports = list(threads.map(lambda each: each.usage().report(), containers))
-    container = containers[0]
+    for step in killed_at:
+        assert reporters(step) == [(9, "")]
+    first, second = reporters(-1, -1)
+    assert first == second and within(json.loads(first[1]), old[0]) == old[0]
+    container = create_container()
+    reports = [container.usage().report()]
     assert within(json.loads(msgspec.json.encode([reports[0], container.usage().recent()])), old) == old
     container.client().chat("hi", ExecutionContext(tier=2))
     report = container.usage().report()
     assert {row.name: row.calls for row in report.by_tier} == {"layer1": 6, "layer2": 7}
     assert {row.name: row.calls for row in report.by_caller} == {"ward": 4, None: 9}
     assert report.budgets[0].spent == report.total.cost > reports[0].total.cost
-    for each in containers:
-        each.release()
+    container.release()
+
+
+def test_its_checkpoints_resume_and_its_receipts_open_whole(configured, run_released):
+    old = json.loads(run_released("-c", PIPELINE, "stopped"))
+    assert [within(json.loads(Receipt.from_json(each).to_json()), json.loads(each)) for each in old] == [
+        *map(json.loads, old)
+    ]
+    paid = sum(len(server.requests) for server in configured)
+    finished, resumed = map(json.loads, json.loads(subprocess.check_output([sys.executable, "-c", PIPELINE])))
+    assert sum(len(server.requests) for server in configured) == paid + 1
+    assert within(finished, json.loads(old[0])) == json.loads(old[0])
+    first_step = json.loads(old[1])["steps"][0]
+    assert (resumed["status"], within(resumed["steps"][0], first_step)) == ("completed", first_step)
 
 
 def test_a_batch_that_it_finished_is_not_paid_for_again(serve, run_released):
