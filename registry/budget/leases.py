@@ -1,4 +1,4 @@
-"""Keeps this process's slots among concurrent calls alive. Those of a dead process lapse."""
+"""Shows the store that this process is alive. A dead one's slots come free, and its reservations expire."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from registry.core.errors import StoreError
 from registry.core.forking import reset_after_fork
+from registry.core.ids import new_id
 from registry.core.ports import Clock
 from registry.stores.contract import Reservation, Store
 from registry.stores.rules import LEASE_SECONDS
@@ -15,52 +16,48 @@ from registry.stores.rules import LEASE_SECONDS
 _RENEW_SECONDS = LEASE_SECONDS / 5
 
 
-class SlotLeases:
-    """Renews the slots that are held in one store, on a thread that lives while there are any."""
+class Lease:
+    """This process's lease in one store. A thread renews it while any reservation is held."""
 
     def __init__(self, store: Store, clock: Clock) -> None:
         self._store = store
         self._clock = clock
-        self._renewed_at = 0.0
         self.after_fork()
         reset_after_fork(self)
 
     def after_fork(self) -> None:
+        self.holder = new_id()
+        self._renewed_at = 0.0
         self._held: dict[str, tuple[Reservation, float]] = {}
         self._lock = threading.Lock()
         self._running = False
 
     def hold(self, reservation: Reservation) -> None:
-        if not any(limit.concurrent_calls for limit in reservation.limits):
-            return
         with self._lock:
-            if not self._held:
-                self._renewed_at = reservation.at
             lasts = reservation.expires_at - reservation.at
             self._held[reservation.id] = reservation, self._clock.monotonic() + lasts
             if not self._running:
                 with suppress(RuntimeError):  # The interpreter is ending, and starts no more threads.
-                    threading.Thread(target=self._run, name="modelreg-slots", daemon=True).start()
+                    threading.Thread(target=self._run, name="modelreg-lease", daemon=True).start()
                     self._running = True
 
     def release(self, reservation: Reservation) -> None:
         self._held.pop(reservation.id, None)
 
     def renew_if_late(self) -> None:
-        """After a jump of the clock, this process must not take its own slots for a dead one's."""
-        if self._held and abs(self._clock.now() - self._renewed_at) > LEASE_SECONDS / 2:
+        """Before each use of the store: after a pause or a jump of the clock, the lease may have lapsed."""
+        if abs(self._clock.now() - self._renewed_at) > LEASE_SECONDS / 2:
             self._renew()
 
     def _renew(self) -> None:
         now, monotonic = self._clock.now(), self._clock.monotonic()
-        live = []
+        slots = []
         for reservation, ends_at in self._held.copy().values():
-            if monotonic < ends_at:
-                live.append(reservation)
-            else:
+            if monotonic >= ends_at:
                 self.release(reservation)
-        if live:
-            self._store.renew(live, now)
+            elif reservation.limits:
+                slots.append(reservation)
+        self._store.renew(self.holder, slots, now)
         self._renewed_at = now
 
     def _run(self) -> None:

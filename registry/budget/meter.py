@@ -10,7 +10,7 @@ from functools import cached_property, lru_cache
 from threading import Lock
 from typing import TypeVar
 
-from registry.budget.leases import SlotLeases
+from registry.budget.leases import Lease
 from registry.budget.queues import WaitQueues, queues_of
 from registry.core.errors import StoreError
 from registry.core.forking import reset_after_fork
@@ -63,7 +63,7 @@ class Meter:
         self._local_store = local_store
         self._clock = clock
         self._observers = observers
-        self._leases = SlotLeases(store, clock)
+        self.lease = Lease(store, clock)
         self.queues = WaitQueues(clock)
         self._failure: str | None = None
         self._retry_at = 0.0
@@ -94,18 +94,18 @@ class Meter:
 
     def admit_locally(self, reservation: Reservation) -> Denial | None:
         """Without the store, each process keeps the rate limits by itself."""
-        self._local_leases.renew_if_late()
+        self._local_lease.renew_if_late()
         [(denial, _)] = self._local_store().apply([reservation])
         if denial is None:
             self._admitted_locally.add(reservation.id)
-            self._local_leases.hold(reservation)
+            self._local_lease.hold(reservation)
         return denial
 
     def settle(self, settlement: Settlement, driver: Driver) -> None:
         reservation = settlement.reservation
         if reservation.id in self._admitted_locally:
             self._admitted_locally.discard(reservation.id)
-            self._local_leases.release(reservation)
+            self._local_lease.release(reservation)
             self._local_store().apply([settlement])
             self.queues.wake(queues_of(reservation))
         else:
@@ -133,8 +133,8 @@ class Meter:
                 self._announce(alerts)
 
     @cached_property
-    def _local_leases(self) -> SlotLeases:
-        return SlotLeases(self._local_store(), self._clock)
+    def _local_lease(self) -> Lease:
+        return Lease(self._local_store(), self._clock)
 
     def _finish(self, pending: _Pending) -> None:
         if not pending.done:
@@ -179,17 +179,17 @@ class Meter:
         return [each for each in batch if not each.done]
 
     def _apply(self, batch: list[_Pending]) -> None:
-        self._leases.renew_if_late()
+        self.lease.renew_if_late()
         results = self._store.apply([each.step for each in batch])
         self._failure = None
         for pending, (denial, alerts) in zip(batch, results, strict=True):
             step = pending.step
             if isinstance(step, Settlement):
-                self._leases.release(step.reservation)
+                self.lease.release(step.reservation)
                 if self.queues:
                     self.queues.wake(queues_of(step.reservation))
-            elif step.limits and not denial:
-                self._leases.hold(step)
+            elif not denial:
+                self.lease.hold(step)
             pending.verdict, pending.alerts, pending.done = denial, alerts, True
 
     def _fail(self, batch: list[_Pending], error: StoreError) -> None:
@@ -197,7 +197,7 @@ class Meter:
             if pending.done:
                 continue
             if isinstance(pending.step, Settlement):
-                self._leases.release(pending.step.reservation)
+                self.lease.release(pending.step.reservation)
                 self._owed.append(pending.step)
             pending.verdict, pending.done = error, True
 

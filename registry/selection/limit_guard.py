@@ -127,6 +127,7 @@ class LimitGuard(Guard):
             tokens=expected_tokens,
             limits=limits,
             least_nanos=least,
+            holder=self._meter.lease.holder,
         )
 
 

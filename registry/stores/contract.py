@@ -57,6 +57,8 @@ class Reservation(Struct, frozen=True):
     limits: tuple[RateLimit, ...]
     least_nanos: int | None = None
     """The least that the attempt could make do with, where it can ask for a shorter answer."""
+    holder: str = ""
+    """Its process. When that one's lease lapses, the reservation expires early."""
 
 
 class Settlement(Struct, frozen=True):
@@ -132,8 +134,8 @@ class Store(Ledger, Protocol):
         nothing for a reservation that was never admitted or is settled already.
         """
 
-    def renew(self, held: Sequence[Reservation], now: float) -> None:
-        """Extends the leases on their slots among concurrent calls, unless they are settled."""
+    def renew(self, holder: str, slots: Sequence[Reservation], now: float) -> None:
+        """Extends a process's lease, and those on the slots of these reservations unless they are settled."""
 
     def require_durable(self) -> None:
         """Raises `ForgetfulStoreError`, with the fix, unless budgets are safe here."""
@@ -141,7 +143,7 @@ class Store(Ledger, Protocol):
     def add_spend(self, month: str, nanos_by_scope: Mapping[str, int]) -> None:
         """Counts what was spent under no cap, so that a cap set later in the month starts right."""
 
-    def spend(self, month: str, now: float, scopes: Sequence[str] = ()) -> Mapping[str, Spend]:
+    def spend(self, month: str, now: float, scopes: Sequence[str]) -> Mapping[str, Spend]:
         """Those of these scopes that have spent or reserved anything."""
 
     def note_budgets(self, month: str, notes: Mapping[str, BudgetNote]) -> None:

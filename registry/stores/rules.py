@@ -6,7 +6,7 @@ from registry.stores.contract import Spend
 
 WINDOW_SECONDS = 60
 LEASE_SECONDS = 10
-"""A slot among concurrent calls comes free after this long, unless its process renews it."""
+"""A process that has not renewed its lease for this long is taken for dead."""
 CLOCK_SLACK_SECONDS = 60
 """What was stored further ahead than this comes from a clock that has since been set back."""
 LATE_SETTLEMENT_SECONDS = 7 * 86_400

@@ -21,7 +21,7 @@ ward = Allowance("ward", daily_usd=float(sys.argv[3]))
 
 def request():
     user, caller = f"u{rng.randrange(3)}", rng.choice([None, ward])
-    context = ExecutionContext(user_id=user, allowance=caller, timeout_ms=rng.choice([20] + [3000] * 9))
+    context = ExecutionContext(user_id=user, allowance=caller, timeout_ms=rng.choice([20] + [1000] * 9))
     prompt = f"{user} {caller and caller.name} {'x' * rng.randrange(400)}"
     return (prompt, context), {"max_tokens": rng.choice([None] + [300, 1000] * 6)}
 

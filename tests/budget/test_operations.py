@@ -30,21 +30,26 @@ registry.create_container(settings=json.loads(sys.argv[1])).client().chat("hi")
 """
 
 
-def test_a_slot_is_kept_while_its_process_lives_and_freed_when_it_dies(serve, state):
+def test_a_process_keeps_its_slot_and_reservation_only_while_it_lives(serve, state):
     server, clock = serve().script(faults.hang()), ManualClock()
-    settings = chain(server, serve(), models={"a": {"rate-limit": {"concurrent-calls": 1}}}, state=state)
+    model = PAID | {"rate-limit": {"concurrent-calls": 1}, "monthly-usd": 1}
+    settings = chain(server, serve(), models={"a": model}, state=state)
     holder = start(ONE_CALL, settings)
-    with create_container(settings=settings, clock=clock).client() as client:
+    container = create_container(settings=settings, clock=clock)
+    with container.client() as client:
         try:
             assert server.wait_for_requests(1, 60)
             time.sleep(4)
             clock.advance(6.5)  # Past the first lease, so only a renewal can hold it.
             assert client.chat("hi").model_id == "b"
+            assert container.usage().budgets()[0].reserved == Decimal("0.10")
         finally:
             holder.kill()
             holder.wait()
         clock.advance(5)
         assert client.chat("hi").model_id == "a"
+        [budget] = container.usage().budgets()
+        assert (budget.spent, budget.reserved) == (Decimal("0.15"), 0)
 
 
 @pytest.mark.parametrize("mode", ["threads", "tasks"])

@@ -54,7 +54,7 @@ print("ready", flush=True)
 sys.stdin.read()
 print(msgspec.json.encode(usage.report()).decode())
 """
-"""Reports once its input ends, but dies at the given step: a statement that migrates, or a script on Redis."""
+"""Reports once its input ends, but dies at the given step: a migrating statement, or a script on Redis."""
 
 PIPELINE = """
 import json, sys, registry

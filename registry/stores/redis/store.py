@@ -70,14 +70,16 @@ class RedisStore(ChunkedLedger):
         by_month = groupby(steps, key=lambda step: _reservation_of(step).month)
         return [result for month, some in by_month for result in self._apply(month, list(some))]
 
-    def renew(self, held: Sequence[Reservation], now: float) -> None:
-        slots = [
+    def renew(self, holder: str, slots: Sequence[Reservation], now: float) -> None:
+        places = [
             (each.month, each.id, limit.scope)
-            for each in held
+            for each in slots
             for limit in each.limits
             if limit.concurrent_calls
         ]
-        self._redis.run("reservations", "renew", {"slots": slots, "till": now + rules.LEASE_SECONDS})
+        self._redis.run(
+            "reservations", "renew", {"holder": holder, "slots": places, "till": now + rules.LEASE_SECONDS}
+        )
 
     def require_durable(self) -> None:
         # Only until it has passed once: a failover leaves no replica for a while, and must stop nothing.
@@ -99,7 +101,7 @@ class RedisStore(ChunkedLedger):
         with self._once(msgpack.encode((month, amounts))) as once:
             self._books.run(month, "add_spend", {"amounts": amounts, **once})
 
-    def spend(self, month: str, now: float, scopes: Sequence[str] = ()) -> Mapping[str, Spend]:
+    def spend(self, month: str, now: float, scopes: Sequence[str]) -> Mapping[str, Spend]:
         found: dict[str, Spend] = {}
         for start in range(0, len(scopes) or 1, _TOTALS_A_PAGE):
             page = {"now": now, "scopes": list(scopes[start : start + _TOTALS_A_PAGE])}
@@ -219,6 +221,7 @@ def _arguments(step: Step) -> dict[str, Any]:
         "used": isinstance(step, Settlement) and (_nanos(step.nanos), min(step.tokens, rules.MAX_AMOUNT)),
         "least": least is not None and str(least),
         "id": reservation.id,
+        "holder": reservation.holder,
         "at": reservation.at,
         "expires_at": reservation.expires_at,
         "nanos": str(reservation.nanos),

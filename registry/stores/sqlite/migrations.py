@@ -45,6 +45,7 @@ MIGRATIONS = {
         INSERT INTO unsummed SELECT coalesce(max(id), 0) FROM chunks;
         DROP TABLE in_flight;
         CREATE TABLE slots (scope TEXT, id TEXT, until REAL NOT NULL, PRIMARY KEY (scope, id)) WITHOUT ROWID;
+        CREATE TABLE holders (name TEXT PRIMARY KEY, until REAL NOT NULL) WITHOUT ROWID;
         CREATE INDEX spend_by_day ON spend (scope) WHERE scope GLOB 'day:*';
         CREATE TABLE budgets (
             month TEXT, name TEXT, cap TEXT NOT NULL, refused_at REAL, PRIMARY KEY (month, name)

@@ -20,6 +20,7 @@ from registry.stores.contract import (
 )
 from registry.stores.rules import (
     LATE_SETTLEMENT_SECONDS,
+    LEASE_SECONDS,
     MAX_AMOUNT,
     SWEEP_SIZE,
     alert_threshold,
@@ -38,10 +39,13 @@ class _Hold(Struct):
     month: str
     nanos: int
     scopes: list[str]
+    holder: str = ""
 
     @classmethod
     def of(cls, reservation: Reservation) -> _Hold:
-        return cls(reservation.month, min(reservation.nanos, MAX_AMOUNT), list(reservation.caps))
+        return cls(
+            reservation.month, min(reservation.nanos, MAX_AMOUNT), list(reservation.caps), reservation.holder
+        )
 
 
 _decode_hold = json.Decoder(_Hold).decode
@@ -88,8 +92,9 @@ def apply(db: Connection, steps: Sequence[Step]) -> list[StepResult]:
     return results
 
 
-def renew(db: Connection, held: Sequence[Reservation], now: float) -> None:
-    for each in held:
+def renew(db: Connection, holder: str, slots: Sequence[Reservation], now: float) -> None:
+    db.execute("REPLACE INTO holders VALUES (?, ?)", (holder, now + LEASE_SECONDS))
+    for each in slots:
         claim = each.expires_at, each.expires_at + LATE_SETTLEMENT_SECONDS, each.id
         if db.execute("SELECT 1 FROM claims WHERE due IN (?, ?) AND id = ?", claim).fetchone():
             rate_limits.lease_slots(db, each, now)
@@ -175,6 +180,10 @@ def _sweep(books: _Books, now: float) -> None:
     """A reservation falls due twice: to become spent, and then to be forgotten."""
     db = books.db
     overdue = db.execute("SELECT * FROM claims WHERE due <= ? LIMIT ?", (now, SWEEP_SIZE)).fetchall()
+    if dead := {name for (name,) in db.execute("SELECT name FROM holders WHERE until <= ?", (now,))}:
+        db.execute("DELETE FROM holders WHERE until <= ?", (now,))
+        open_claims = db.execute("SELECT * FROM claims WHERE due > ? AND NOT expired", (now,))
+        overdue += [claim for claim in open_claims if _decode_hold(claim[-1]).holder in dead]
     for due, claim_id, expired, encoded in overdue:
         db.execute(_REMOVE_CLAIM, (due, claim_id))
         if not expired:

@@ -53,8 +53,8 @@ class SqliteStore(ChunkedLedger):
     def apply(self, steps: Sequence[Step]) -> Sequence[StepResult]:
         return self._database.write(reservations.apply, steps)
 
-    def renew(self, held: Sequence[Reservation], now: float) -> None:
-        self._database.write(reservations.renew, held, now)
+    def renew(self, holder: str, slots: Sequence[Reservation], now: float) -> None:
+        self._database.write(reservations.renew, holder, slots, now)
 
     def require_durable(self) -> None:
         """A file outlives a crash, and `memory` is the application's own choice."""
@@ -62,7 +62,7 @@ class SqliteStore(ChunkedLedger):
     def add_spend(self, month: str, nanos_by_scope: Mapping[str, int]) -> None:
         self._database.write(reservations.add_spend, month, nanos_by_scope)
 
-    def spend(self, month: str, now: float, scopes: Sequence[str] = ()) -> Mapping[str, Spend]:
+    def spend(self, month: str, now: float, scopes: Sequence[str]) -> Mapping[str, Spend]:
         return self._read_report(reservations.spend, month, now, scopes)
 
     def note_budgets(self, month: str, notes: Mapping[str, BudgetNote]) -> None:

@@ -110,8 +110,19 @@ local function overdue_holds(now, limit)
   return holds
 end
 
+local function expire_holds_of_the_dead(now)
+  local dead = {}
+  for _, holder in ipairs(call('ZRANGEBYSCORE', key('holders'), '-inf', now)) do dead[holder] = true end
+  if not next(dead) then return end
+  call('ZREMRANGEBYSCORE', key('holders'), '-inf', now)
+  for _, due in ipairs(overdue_holds('+inf', -1)) do
+    if due.hold and not due.hold.expired and dead[due.hold.holder] then call('ZADD', key('due'), now, due.member) end
+  end
+end
+
 -- A reservation falls due twice: to become spent, and then to be forgotten.
 local function sweep(args)
+  expire_holds_of_the_dead(args.at)
   for _, due in ipairs(overdue_holds(args.at, args.sweep_size)) do
     local hold = due.hold
     if hold and not hold.expired then
@@ -221,7 +232,8 @@ local function admit(book, args)
     if wait > 0 or is_full(limit, args) then deny('rate_limit', limit.scope, wait) end
   end
   if args.only_check then return {denial, alerts} end
-  if not denial and call('HSETNX', book, 'claim:' .. args.id, pack({nanos = args.held, scopes = args.scopes})) == 1 then
+  local hold = {nanos = args.held, scopes = args.scopes, holder = args.holder}
+  if not denial and call('HSETNX', book, 'claim:' .. args.id, pack(hold)) == 1 then
     count_write(book)
     call('ZADD', key('due'), args.expires_at, args.month .. ' ' .. args.id)
     for _, scope in ipairs(args.scopes) do
@@ -286,6 +298,7 @@ operations.apply = guarded(function(book, args)
 end)
 
 function operations.renew(args)
+  call('ZADD', key('holders'), args.till, args.holder)
   for _, slot in ipairs(args.slots) do
     local month, id, scope = unpack(slot)
     if call('HEXISTS', key('spend:' .. month), 'claim:' .. id) == 1 then
