@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from registry.client.dispatcher import ChatCall
@@ -111,6 +111,15 @@ class AsyncStream(_Stream[OutputT]):
 
     def partials(self) -> AsyncIterator[Any]:
         return self._read(Reading(partials=True))
+
+    async def batches(self, reading: Reading) -> AsyncGenerator[Sequence[StreamEvent], None]:
+        """For a server that relays the stream: the events that arrived together, to be written at once."""
+        self._begin(reading)
+        try:
+            while (events := await self._next()) is not None:
+                yield events
+        finally:
+            self.close()
 
     async def _read(self, reading: Reading) -> AsyncIterator[Any]:
         items = self._begin(reading)

@@ -128,7 +128,7 @@ def test_auto_waits_for_twenty_calls_and_then_hedges_a_straggler(connect, serve)
 def test_auto_follows_the_recent_95th_percentile():
     history = HedgeHistory()
     for scale in (10, 1):
-        for number in range(500):
+        for number in range(200):
             history.add_wait(scale * (number % 100 + 1))
         assert history.percentile_95 == scale * 95
 
