@@ -43,6 +43,8 @@ class ModelQuirks(Struct, frozen=True, kw_only=True):
     """Its chat template writes the opening tag, so that a reply holds only the end tag."""
     returns_reasoning: bool = False
     """It wants its reasoning back on every turn of a conversation with tools."""
+    requires_reasoning: bool = False
+    """It wants that field even on a turn that another model made."""
     signs_calls: bool = False
     binds_thinking: bool = False
     """It refuses a thinking block once anything before that block has changed."""
@@ -99,8 +101,6 @@ _REASONING_GROK = r"(^|/)grok-(?!2|3(?!-mini)|beta|.*non-reasoning)"
 _O_SERIES = r"^(ft:)?o\d(-|$)"
 _MISTRAL = r"(mi[sx]|minis|magis|codes|devs|pix|vox|maths)tral"
 _VERSION = re.compile(r"claude-(?:[a-z]+-)?v?(\d)(?:[-.](\d\d?)(?!\d))?|(?:gpt|gemini)-(\d)(?:\.(\d+))?")
-_NEWEST = (99, 0)
-"""Of a name with no version, such as `gemini-flash-latest`."""
 _LOW_TO_HIGH = ("low", "medium", "high")
 _LOW_TO_MAX = (*_LOW_TO_HIGH, "xhigh", "max")
 _REASONER: dict[str, Any] = {
@@ -178,6 +178,8 @@ _ROWS = (
     _row(r"mistral\.mistral-large", bedrock_forced_tools=True),
     _row(r"meta\.llama|writer\.palmyra", bedrock_lone_results=True),
     _row(r"deepseek|kimi|glm|minimax|mimo", returns_reasoning=True, inline_references=True),
+    _row(r"^(deepseek-(v[4-9]|flash|pro|reasoner)|kimi-k(2[.-][5-9t]|[3-9]))", requires_reasoning=True),
+    _row(r"^kimi-k2\.[5-9]", thinking_off="disabled", forced_tools_while_reasoning=False),
     _row(r"minimax", one_system_message=True),
     _row(r"deepseek-(v[4-9]|flash|pro)", reasons_by_default=True, thinking_off="disabled"),
     _row(r"deepseek-reasoner", reasons_by_default=True, strict_turns=True),
@@ -199,7 +201,10 @@ USUAL = ModelQuirks()
 def quirks_of(model: str) -> ModelQuirks:
     name = model.lower()
     found = _VERSION.search(name)
-    version = (int(found[1] or found[3]), int(found[2] or found[4] or 0)) if found else _NEWEST
+    # A name with no version, such as `gemini-flash-latest`, is taken for a recent one.
+    version = (5, 0) if _CLAUDE in name else (9, 0)
+    if found:
+        version = int(found[1] or found[3]), int(found[2] or found[4] or 0)
     fields: dict[str, Any] = {}
     for pattern, since, quirks in _ROWS:
         if version >= since and re.search(pattern, name):

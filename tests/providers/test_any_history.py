@@ -73,7 +73,8 @@ def check_chat(body, model):
     if re.search("qwen", model, re.IGNORECASE):
         assert re.fullmatch("s?u[uat]*", roles)
     if re.search("stral|any-of", model):
-        assert re.fullmatch("s?u(at+|au)*", roles)
+        # Ollama continues a last turn by the assistant.
+        assert re.fullmatch("s?u(at+|au)*" + "a?" * (":" in model), roles)
 
 
 def check_responses(body):

@@ -1,10 +1,11 @@
 """Documents, cache markers and signed reasoning on their way out; citations and counts on their way back."""
 
 import json
+import re
 
 import pytest
 
-from registry import CacheMarker, Document, Message, Usage
+from registry import CacheMarker, Document, Image, Message, Usage
 from registry.core.errors import BadRequestError
 from registry.core.reply import TokenLogprob, ToolCallDelta
 from registry.core.request import ToolSpec
@@ -113,6 +114,38 @@ def test_gemini_under_openais_protocol_gets_its_extra_content_back(connect, serv
     assert delta.thoughts == stream.reply.messages[-1].thoughts != ()
     client.chat([*stream.reply.messages, Message("tool", "R", tool_call_id="a")], tools=TOOLS)
     assert server.requests[-1].body["messages"][1]["tool_calls"][0]["extra_content"] == extra
+
+
+@pytest.mark.parametrize("provider", ["anthropic", "bedrock"])
+def test_an_argument_that_claude_refuses_is_renamed_there_and_back(provider, connect, serve):
+    schema = {"type": "object", "properties": {"$top": {}, "@top": {}, "q": {}}, "required": ["$top"]}
+    server = serve().always(faults.raw(whole(provider, "Hi")))
+    client, tools = connect(settings_for(provider, server.url)), [{"name": "look", "parameters": schema}]
+    client.chat("Hello", tools=tools)
+    first, second, required = re.findall(r'"(_top\w+)"', json.dumps(server.requests[0].body))
+    assert first == required != second
+    server.script(faults.raw(whole(provider, calls=[("a", "look", {first: 1, second: 2, "q": 3})])))
+    reply = client.chat("Hello", tools=tools)
+    assert reply.tool_calls[0].arguments == {"$top": 1, "@top": 2, "q": 3}
+    client.chat([*reply.messages, Message("tool", "R", tool_call_id="a")], tools=tools)
+    assert "$top" not in json.dumps(server.requests[-1].body)
+
+
+def test_an_image_is_labelled_as_what_it_is():
+    image = Image.from_bytes(b"\x89PNG\r\n", "image/jpeg")
+    body, wire = encode("bedrock", ask([Message("user", (image,))]))
+    assert body["messages"][0]["content"][0]["image"]["format"] == "png"
+    assert "changed an image's media type to image/png" in wire.adjustments
+
+
+def test_a_host_that_never_gave_reasoning_content_gets_none(connect, serve):
+    server = serve().always(faults.raw(sse(chunk(reasoning="Hm."), chunk("stop", content="Yes."))))
+    client = connect(settings_for("openai", server.url, "zai-glm-5"))
+    with client.stream("Hello", tools=TOOLS) as stream:
+        list(stream)
+    with client.stream([*stream.reply.messages, *HELLO], tools=TOOLS) as stream:
+        list(stream)
+    assert server.requests[-1].body["messages"][1] == {"role": "assistant", "content": "Yes."}
 
 
 def test_a_call_may_have_a_new_id_on_each_nameless_fragment():

@@ -52,6 +52,33 @@ def test_a_text_that_is_too_long_is_refused_and_not_cut(connect, real_ollama):
         connect(settings_for("ollama", real_ollama, "all-minilm", "embedding")).embed("word " * 2000)
 
 
+def test_a_long_answer_never_pushes_the_prompt_out_of_the_window(connect, real_ollama):
+    settings = settings_for("ollama", real_ollama, MODEL)
+    settings["models"]["m"]["capabilities"] = {"context-window": 256}
+    reply = connect(settings).chat(
+        "Go on counting: " + "1 2 3 4 5 6 7 8 9 " * 12, temperature=0, max_tokens=99
+    )
+    assert reply.finish_reason == "length"
+    assert reply.usage.input_tokens + reply.usage.output_tokens <= 257
+
+
+def test_log_probabilities_spell_the_answer(connect, real_ollama):
+    reply = connect(settings_for("ollama", real_ollama, MODEL)).chat(
+        QUESTION, temperature=0, max_tokens=4, top_logprobs=2
+    )
+    assert "".join(each.token for each in reply.logprobs) == reply.text
+    assert {len(each.top) for each in reply.logprobs} == {2}
+
+
+def test_the_responses_api_works_whole_and_streamed(connect, real_ollama):
+    client = connect(settings_for("openai", real_ollama, MODEL, api="responses"))
+    reply = client.chat(QUESTION, output=Answer, temperature=0, max_tokens=30)
+    with client.stream(QUESTION, temperature=0, max_tokens=16) as stream:
+        assert "Paris" in "".join(stream)
+    assert isinstance(reply.output, Answer)
+    assert not (reply.usage.estimated or stream.reply.usage.estimated)
+
+
 def test_an_option_that_the_model_lacks_is_dropped(connect, real_ollama):
     reply = connect(settings_for("ollama", real_ollama, MODEL)).chat(
         "Hi", reasoning_effort="low", max_tokens=1

@@ -77,9 +77,9 @@ class AnthropicCodec(JsonCodec):
         return self.chat_request("/v1/messages", body, capped, notes, target, own_limit)
 
     def reader(self, target: Target, request: ChatRequest, stream: bool) -> Reader:
-        reader = super().reader(target, request, stream)
-        if claude_quirks(target.name).binds_thinking:
-            reader.find_maker = lambda: self._prompt(target, request, []).maker
+        reader = self.new_reader(AnthropicReader, self.runtime.id, target, request, stream)
+        reader.fit = lambda: self._prompt(target, request, [])
+        reader.binds_thinking = claude_quirks(target.name).binds_thinking
         return reader
 
     def _prompt(self, target: Target, request: ChatRequest, notes: list[str]) -> FittedPrompt:
@@ -111,7 +111,9 @@ def _rules(maker: str, name: str, pdfs: bool) -> HistoryRules:
         media_in_results=True,
         cache_ttls=("5m", "1h"),
     )
-    rules = HistoryRules(content=content, one_system_message=True, strict_turns=True, prefill=model.prefill)
+    rules = HistoryRules(
+        content=content, one_system_message=True, strict_turns=True, prefill=model.prefill or not is_claude
+    )
     return rules.for_model(model)
 
 
@@ -145,7 +147,7 @@ def _part(part: str | Image | Document | Thought | ToolCall) -> Block:
         source = (
             {"type": "text", "media_type": "text/plain", "data": text_of(part)} if is_text(part) else inline
         )
-        return {"type": "document", "source": source} | ({"title": part.name} if part.name else {})
+        return {"type": "document", "source": source} | ({"title": part.name[:500]} if part.name else {})
     return {"type": "image", "source": inline if part.data else {"type": "url", "url": part.url}}
 
 

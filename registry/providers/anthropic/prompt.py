@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 
 from msgspec import Struct, structs
 
-from registry.core.messages import CacheMarker, Message
+from registry.core.messages import CacheMarker, Message, ToolCall
 from registry.core.request import ChatRequest
+from registry.providers.anthropic.argument_names import (
+    Renames,
+    rename_arguments,
+    renamed_call,
+    reverse,
+    with_renamed_calls,
+)
 from registry.providers.anthropic.claude import BoundThinking
 from registry.providers.common.cache_markers import with_allowed_markers
 from registry.providers.common.history import HistoryRules
 from registry.providers.common.portable_schema import Schema
+from registry.providers.common.reader import Reader
 from registry.providers.common.schemas import (
-    CLAUDE_RULES,
-    StrictSchemas,
     ask_for_json,
     declared,
     note_tool_markers,
 )
+from registry.providers.common.strict_schemas import CLAUDE_RULES, StrictSchemas
 from registry.providers.model_quirks import ModelQuirks
 
 
@@ -31,6 +39,31 @@ class FittedPrompt(Struct, frozen=True):
     """Of the answer, where the provider can enforce it."""
     maker: str
     """Of the reasoning in the answer."""
+    renames: Renames
+
+
+class PromptReader(Reader):
+    """Reads the answer to a fitted prompt, which is worked out again only for a reply that needs it."""
+
+    fit: Callable[[], FittedPrompt]
+    binds_thinking = False
+
+    @cached_property
+    def _prompt(self) -> FittedPrompt:
+        return self.fit()
+
+    @cached_property
+    def _original_names(self) -> Renames:
+        return reverse(self._prompt.renames)
+
+    def _signer(self) -> str:
+        return self._prompt.maker if self.binds_thinking else super()._signer()
+
+    def _for_caller(self, call: ToolCall) -> ToolCall:
+        return renamed_call(call, self._original_names)
+
+    def _streams_arguments(self, name: str) -> bool:
+        return name not in self._original_names
 
 
 def fit_prompt(
@@ -50,10 +83,13 @@ def fit_prompt(
     declarations = [
         declared(tool, "input_schema", schemas, model.inline_references, notes) for tool in marked
     ]
+    renames = rename_arguments(declarations, notes) if model.family == "claude" else {}
+    if renames:
+        messages = [with_renamed_calls(message, renames) for message in messages]
     maker = rules.content.maker
     if model.binds_thinking:
         binding = BoundThinking(maker, declarations)
         messages = binding.kept(messages, notes)
         maker = binding.maker()
     markers = [tool.cache for tool in marked]
-    return FittedPrompt(messages, list(zip(declarations, markers, strict=True)), schema, maker)
+    return FittedPrompt(messages, list(zip(declarations, markers, strict=True)), schema, maker, renames)

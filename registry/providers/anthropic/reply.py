@@ -9,9 +9,9 @@ from msgspec import Struct
 
 from registry.core.descriptors import Mergeable
 from registry.core.errors import ContentFilterError, InvalidOutputError, ServerError
+from registry.providers.anthropic.prompt import PromptReader
 from registry.providers.common.assembly import Ending
 from registry.providers.common.failures import error_in_success
-from registry.providers.common.reader import Reader
 from registry.providers.common.wire import decoder
 
 
@@ -85,7 +85,7 @@ _EVENT = decoder(_Event)
 _MESSAGE = decoder(_Message)
 
 
-class AnthropicReader(Reader):
+class AnthropicReader(PromptReader):
     """Reads one reply of Anthropic's messages API."""
 
     endings: ClassVar[Mapping[str, Ending]] = {

@@ -97,8 +97,8 @@ class BedrockCodec(JsonCodec):
 
     def reader(self, target: Target, request: ChatRequest, stream: bool) -> Reader:
         reader = self.new_reader(BedrockReader, _maker(self.runtime.id, target.name), target, request, stream)
-        if quirks_of(target.name).binds_thinking:
-            reader.find_maker = lambda: self._prompt(target, request, []).maker
+        reader.fit = lambda: self._prompt(target, request, [])
+        reader.binds_thinking = quirks_of(target.name).binds_thinking
         return reader
 
     def _prompt(self, target: Target, request: ChatRequest, notes: list[str]) -> FittedPrompt:

@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 from msgspec import Struct
 
 from registry.core.errors import ContentFilterError, InvalidOutputError
+from registry.providers.anthropic.prompt import PromptReader
 from registry.providers.bedrock.eventstream import EventStream
 from registry.providers.common.assembly import Ending
 from registry.providers.common.failures import error_in_success
-from registry.providers.common.reader import Reader
 from registry.providers.common.wire import decoder
 
 
@@ -96,7 +96,7 @@ _EVENT = decoder(_Event)
 _REPLY = decoder(_Reply)
 
 
-class BedrockReader(Reader):
+class BedrockReader(PromptReader):
     """Reads one reply of Bedrock's Converse API."""
 
     framing = EventStream

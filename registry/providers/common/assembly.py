@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from msgspec import structs
@@ -31,8 +31,6 @@ class Assembly:
     """The model wants the reasoning that led to a tool call back in the next turn."""
     keeps_all_reasoning = False
     """It wants that of an answer without calls too."""
-    find_maker: Callable[[], str] | None = None
-    """For a maker that takes work to name, which most replies never need."""
 
     shows_tool_deltas = False
     progress = 0
@@ -188,11 +186,24 @@ class Assembly:
         """What a model wants back with its tool calls, and gave outside any block."""
         return (Thought(self._maker, reasoning),) if self.keeps_reasoning and reasoning else ()
 
+    def _signer(self) -> str:
+        """The maker of signed blocks."""
+        return self._maker
+
+    def _for_caller(self, call: ToolCall) -> ToolCall:
+        """Undoes what the request changed in a tool."""
+        return call
+
+    def _streams_arguments(self, name: str) -> bool:
+        """False where `_for_caller` changes them, so that they can only be shown whole."""
+        return True
+
     def _signed_blocks(self) -> list[tuple[_Position, Thought]]:
-        if self._blocks and self.find_maker:
-            self._maker, self.find_maker = self.find_maker(), None
         return [
-            (position, Thought(self._maker, **{field: mend("".join(each)) for field, each in block.items()}))
+            (
+                position,
+                Thought(self._signer(), **{field: mend("".join(each)) for field, each in block.items()}),
+            )
             for position, block in (self._blocks or {}).values()
             if block.keys() != {"text"}
         ]
@@ -204,7 +215,8 @@ class Assembly:
             parts += self._leading_thoughts(reasoning)
         if calls := self._calls:
             for draft in calls.made():
-                call, position = calls.finish(draft, self._turn), draft.position or self._position()
+                call = self._for_caller(calls.finish(draft, self._turn))
+                position = draft.position or self._position()
                 if draft.signature:
                     placed.append((position, Thought(self._maker, "", draft.signature, "", call.id)))
                 placed.append((position, call))
@@ -221,7 +233,7 @@ class Assembly:
         if not (draft.name or draft.fragments):
             return
         opens, draft.position = draft.position is None, draft.position or self._position()
-        if self.shows_tool_deltas and (opens or arguments):
+        if self.shows_tool_deltas and (opens or arguments) and self._streams_arguments(draft.name):
             call_id = calls.id_of(draft, self._turn)
             thoughts = self._thoughts_before(draft, call_id) if opens else ()
             self._out.append(

@@ -13,6 +13,9 @@ from registry.core.messages import CacheMarker, Document, Image, Message, Part, 
 
 Block = dict[str, Any]
 
+_IMAGE_TYPES = {"iVBO": "image/png", "/9j/": "image/jpeg", "R0lG": "image/gif", "UklG": "image/webp"}
+"""By the first characters of the data in base64."""
+
 
 class ContentRules(Struct, frozen=True, kw_only=True):
     """The parts that one model takes, over one protocol."""
@@ -26,6 +29,7 @@ class ContentRules(Struct, frozen=True, kw_only=True):
     """Where it takes none, their text goes into the message."""
     media_in_results: bool = False
     names: bool = False
+    image_detail: bool = False
     cache_ttls: tuple[str, ...] = ()
     """As in `ModelQuirks`."""
     assistant_markers: bool = True
@@ -61,6 +65,8 @@ def _fitted_parts(
     for part in message.parts:
         if isinstance(part, Document):
             part = _document(part, rules, message.role, notes)
+        elif isinstance(part, Image):
+            part = _image(part, rules, notes)
         if isinstance(part, Image | Document) and message.role not in ("user", "tool"):
             raise BadRequestError(f"This provider takes no image or PDF in a {message.role} message.")
         if isinstance(part, Thought) and rules.maker not in (
@@ -91,6 +97,16 @@ def fit_marker(marker: CacheMarker, ttls: Sequence[str], notes: list[str]) -> Ca
     if marker.ttl and marker.ttl not in ttls:
         notes.append(f"changed a cache marker's ttl to {ttls[0]}")
     return marker if marker.ttl in ttls[1:] else CacheMarker()
+
+
+def _image(image: Image, rules: ContentRules, notes: list[str]) -> Image:
+    if image.detail not in (None, "auto") and not rules.image_detail:
+        notes.append("dropped an image's detail")
+    # Claude and Bedrock refuse an image that is not what its label says.
+    if (actual := _IMAGE_TYPES.get(image.data[:4], image.media_type)) != image.media_type:
+        notes.append(f"changed an image's media type to {actual}")
+        return structs.replace(image, media_type=actual)
+    return image
 
 
 def _document(document: Document, rules: ContentRules, role: str, notes: list[str]) -> Document | str:

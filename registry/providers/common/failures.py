@@ -85,7 +85,8 @@ _UNSUITABLE = (
     r"|not a multimodal model|image: unknown format|required for image input"
     r"|failed to (load|decode|process) image"
     r"|requires --jinja|jinja exception|roles must alternate|system message must be|no user query found"
-    r"|invalid json schema|schema conversion failed|failed to parse grammar|unsupported content\[\]"
+    r"|invalid json schema|schema conversion failed|system role not supported"
+    r"|failed to parse grammar|unsupported content\[\]"
 )
 """A refusal of what this request holds, which servers send under almost any status."""
 _BAD_OUTPUT = (InvalidOutputError, r"error parsing tool call|failed to parse (tool call|input at pos)")

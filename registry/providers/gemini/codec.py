@@ -19,13 +19,12 @@ from registry.providers.common.content import Block, ContentRules, spoken_parts,
 from registry.providers.common.history import HistoryRules
 from registry.providers.common.options import OptionProfile
 from registry.providers.common.schemas import (
-    GEMINI_RULES,
-    StrictSchemas,
     ask_for_json,
     declared,
     may_call_tools,
     note_tool_markers,
 )
+from registry.providers.common.strict_schemas import GEMINI_RULES, StrictSchemas
 from registry.providers.common.wire import FOREIGN_SIGNATURE, encode_json, segment
 from registry.providers.gemini.reply import GeminiReader
 from registry.providers.model_quirks import ModelQuirks, quirks_of
@@ -93,7 +92,8 @@ def _profile(name: str) -> OptionProfile:
 @lru_cache(maxsize=256)
 def _rules(maker: str, pdfs: bool) -> HistoryRules:
     content = ContentRules(maker=maker, pdfs=pdfs)
-    return HistoryRules(content=content, one_system_message=True, strict_turns=True)
+    # Gemini takes a turn that mixes tool results with anything else for its own.
+    return HistoryRules(content=content, one_system_message=True, strict_turns=True, user_after_result=False)
 
 
 class GeminiCodec(JsonCodec):

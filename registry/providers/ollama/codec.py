@@ -28,13 +28,13 @@ from registry.providers.common.schemas import (
     ask_for_json,
     chosen_tools,
     declared,
-    for_ollama,
     forces_tool,
     may_call_tools,
     note_tool_markers,
 )
 from registry.providers.common.wire import decoder, encode_json
 from registry.providers.model_quirks import LOGPROBS, PENALTIES, SAMPLING, quirks_of
+from registry.providers.ollama.tool_schema import for_ollama
 
 _THINKING = OptionProfile(
     same_names(*SAMPLING, "min_p", "stop", "seed", "reasoning_effort", *PENALTIES, *LOGPROBS)
@@ -245,15 +245,12 @@ def _body(target: Target, options: dict[str, Any]) -> dict[str, Any]:
 @lru_cache(maxsize=256)
 def _rules(maker: str, name: str) -> HistoryRules:
     content = ContentRules(maker=maker, media_in_results=True)
-    return HistoryRules(content=content, tool_id=".+").for_model(quirks_of(name))
+    return HistoryRules(content=content, tool_id=".+", prefill=True).for_model(quirks_of(name))
 
 
 def _tools(request: ChatRequest, notes: list[str]) -> list[dict[str, Any]]:
     if forces_tool(request):
         notes.append("dropped tool_choice")
     note_tool_markers(request.tools, notes)
-    tools = [declared(tool, "parameters", None, True, notes) for tool in chosen_tools(request)]
-    return [
-        {"type": "function", "function": tool | {"parameters": for_ollama(tool["parameters"])}}
-        for tool in tools
-    ]
+    tools = [declared(tool, "parameters", None, True, notes, for_ollama) for tool in chosen_tools(request)]
+    return [{"type": "function", "function": tool} for tool in tools]

@@ -10,36 +10,27 @@ from typing import Any
 from msgspec import Struct, convert
 
 from registry.core.messages import Message
-from registry.core.request import ChatRequest, OutputSpec
+from registry.core.request import ChatRequest
 from registry.core.runtime import Runtime, Target
 from registry.providers.codec import ListedModel, ModelPage, WireRequest
 from registry.providers.common.base import JsonCodec, Vectors, decode_body
 from registry.providers.common.content import Block, ContentRules
 from registry.providers.common.history import HistoryRules
-from registry.providers.common.portable_schema import portable
 from registry.providers.common.reader import Reader
 from registry.providers.common.schemas import (
-    OPENAI_RULES,
-    StrictSchemas,
     ask_for_json,
-    chosen_tools,
-    declared,
-    forces_tool,
-    may_call_tools,
-    note_tool_markers,
-    schema_name,
 )
 from registry.providers.common.wire import encode_json
 from registry.providers.model_quirks import quirks_of
 from registry.providers.openai.chat_messages import MessageWriter
 from registry.providers.openai.embeddings import read_embeddings
-from registry.providers.openai.profiles import Profile, Quirks, model_at, profile_of
+from registry.providers.openai.profiles import Quirks, model_at, profile_of
 from registry.providers.openai.reasoning_details import ReasoningDetails
 from registry.providers.openai.reply import OpenAIReader
+from registry.providers.openai.tools_and_formats import chat_fields, response_format, tools_and_choice
 
 _NOT_FOR_CHAT = "embed|whisper|tts|dall-e|moderation|transcribe|rerank|gpt-image|sora"
 _WITH_USAGE = {"include_usage": True}
-_MODES = ("auto", "none", "required")
 
 
 class _Model(Struct):
@@ -59,7 +50,9 @@ class OpenAICodec(JsonCodec):
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime)
         self._quirks = quirks = self.quirks()
-        self._profile = lru_cache(maxsize=256)(partial(profile_of, quirks, self._self_hosted))
+        self._profile = lru_cache(maxsize=256)(
+            partial(profile_of, quirks, self._self_hosted, runtime.provider.self_hosted)
+        )
         self._history_rules = lru_cache(maxsize=256)(self._rules_of)
         self.lists_every_model = quirks.lists_every_model
         # No token is shorter than a byte.
@@ -85,11 +78,18 @@ class OpenAICodec(JsonCodec):
         rules = self._history_rules(target.name, self.takes_documents(target), responses)
         messages, form = rules.fit(request.messages, notes), None
         if output := request.output:
-            form = self._response_format(request, output, profile, notes)
+            form = response_format(request, output, profile, notes)
             # A self-hosted model never reads the grammar, and so would miss the fields' descriptions.
-            if not form or form["type"] == "json_object" or self.runtime.provider.self_hosted:
+            if not form or form["type"] == "json_object" or profile.grammars:
                 messages = ask_for_json(messages, output, notes)
-        tools, choice = self._tools(request, profile, notes) if request.tools else ([], None)
+        if profile.thinking_off and body.get("reasoning_effort") == "none":
+            del body["reasoning_effort"]
+            body["thinking"] = {"type": profile.thinking_off}
+        tools: list[Block] = []
+        choice = None
+        if request.tools:
+            thinking = {**body, **self.runtime.extra_body, **target.extra_body}.get("thinking")
+            tools, choice = tools_and_choice(request, profile, thinking != {"type": "disabled"}, notes)
         if responses:
             from registry.providers.openai.responses import responses_body
 
@@ -99,7 +99,9 @@ class OpenAICodec(JsonCodec):
             body = responses_body(body, messages, tools, choice, form, reasons)
         else:
             body["messages"] = self._chat_messages(target, request, messages)
-            self._add_chat_fields(body, profile, tools, choice, form, stream)
+            body |= chat_fields(tools, choice, form)
+            if stream and self._quirks.stream_usage:
+                body["stream_options"] = _WITH_USAGE
         if stream:
             body["stream"] = True
         path = self.path("/responses" if responses else "/chat/completions", target.name)
@@ -148,6 +150,13 @@ class OpenAICodec(JsonCodec):
         stated = self._quirks.returns_reasoning
         return quirks_of(name).returns_reasoning if stated is None else stated
 
+    def _sends_reasoning(self, name: str, request: ChatRequest, messages: Sequence[Message]) -> bool:
+        if not self._returns_reasoning(name):
+            return False
+        if self._quirks.returns_reasoning or quirks_of(name).requires_reasoning:
+            return bool(request.tools) or any(message.tool_calls for message in messages)
+        return any(message.thoughts for message in messages)
+
     def _takes_cache_control(self, name: str) -> bool:
         """A proxy that serves Claude passes Anthropic's markers on."""
         quirks = self._quirks
@@ -161,6 +170,7 @@ class OpenAICodec(JsonCodec):
             maker=self._maker(name, responses),
             pdfs=pdfs,
             media_in_results=responses,
+            image_detail=True,
             names=quirks.message_names and not responses,
             cache_ttls=("5m", "1h") if as_anthropic else ttls,
             assistant_markers=as_anthropic,
@@ -180,69 +190,11 @@ class OpenAICodec(JsonCodec):
         write = MessageWriter(
             self._quirks.pdf_part,
             self._takes_cache_control(target.name),
-            self._returns_reasoning(target.name)
-            and (bool(request.tools) or any(message.tool_calls for message in messages)),
+            self._sends_reasoning(target.name, request, messages),
             details,
             quirks_of(target.name).signs_calls and not details,
         ).write
         return [write(message) for message in messages]
-
-    def _add_chat_fields(
-        self,
-        body: Block,
-        profile: Profile,
-        tools: list[Block],
-        choice: str | None,
-        form: Block | None,
-        stream: bool,
-    ) -> None:
-        if form:
-            body["response_format"] = form
-        if tools:
-            body["tools"] = [{"type": "function", "function": tool} for tool in tools]
-        if choice:
-            body["tool_choice"] = (
-                choice if choice in _MODES else {"type": "function", "function": {"name": choice}}
-            )
-        if stream and self._quirks.stream_usage:
-            body["stream_options"] = _WITH_USAGE
-        if profile.model.thinking_off and body.get("reasoning_effort") == "none":
-            del body["reasoning_effort"]
-            body["thinking"] = {"type": profile.model.thinking_off}
-
-    def _tools(
-        self, request: ChatRequest, profile: Profile, notes: list[str]
-    ) -> tuple[list[Block], str | None]:
-        tools, choice = request.tools, request.tool_choice
-        if forces_tool(request) and not profile.forced_tools:
-            notes.append("dropped tool_choice")
-            tools, choice = tuple(chosen_tools(request)), None
-        elif choice and choice not in _MODES and not self._quirks.named_tool_choice:
-            notes.append(f"offered only the tool {choice}, and required a call")
-            tools, choice = tuple(chosen_tools(request)), "required"
-        note_tool_markers(tools, notes)
-        inline = profile.model.inline_references or self.runtime.provider.self_hosted
-        strict = StrictSchemas(OPENAI_RULES)
-        return [declared(tool, "parameters", strict, inline, notes) for tool in tools], choice
-
-    def _response_format(
-        self, request: ChatRequest, output: OutputSpec, profile: Profile, notes: list[str]
-    ) -> Block | None:
-        if may_call_tools(request) and not profile.formats_with_tools:
-            return None
-        schema = None if output.schema is None else portable(output.schema)
-        if schema is not None and (schema.get("type") != "object" or _is_choice(schema)):
-            return None
-        if schema is None or not profile.schemas:
-            return {"type": "json_object"} if profile.json_mode else None
-        # A self-hosted server compiles any schema to a grammar, with its optional fields left optional.
-        fitted = (
-            schema if self.runtime.provider.self_hosted else StrictSchemas(OPENAI_RULES).fit(output.schema)
-        )
-        if fitted is None:
-            notes.append("sent the output's schema without strict mode, which would change its meaning")
-        named = {"name": schema_name(output), "schema": fitted or schema, "strict": fitted is not None}
-        return {"type": "json_schema", "json_schema": named}
 
     def list_request(self) -> WireRequest:
         return WireRequest(self.path("/models", None), method="GET")
@@ -265,7 +217,3 @@ class OpenAICodec(JsonCodec):
 
     def decode_embedding(self, target: Target, body: bytes) -> Vectors:
         return read_embeddings(body)
-
-
-def _is_choice(schema: Block) -> bool:
-    return not schema.keys().isdisjoint(("anyOf", "oneOf", "allOf", "not", "enum"))

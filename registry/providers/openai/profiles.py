@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from registry.providers.common.options import OptionProfile, same_names
 from registry.providers.model_quirks import LOGPROBS, PENALTIES, USUAL, ModelQuirks, quirks_of
@@ -65,7 +65,10 @@ class Profile(Struct, frozen=True):
     schemas: bool
     json_mode: bool
     formats_with_tools: bool
-    forced_tools: bool
+    named_tool_choice: bool
+    grammars: bool
+    """The server compiles any schema to a grammar, and the model reads only what its chat template shows."""
+    thinking_off: str
 
 
 def model_at(quirks: Quirks, name: str) -> ModelQuirks:
@@ -76,6 +79,7 @@ def model_at(quirks: Quirks, name: str) -> ModelQuirks:
 def profile_of(
     quirks: Quirks,
     self_hosted: bool,
+    grammars: bool,
     name: str,
     reasoning: bool | None,
     effort: str | None,
@@ -111,12 +115,13 @@ def profile_of(
         notes_renames=not responses,
     )
     schemas = quirks.schema_models is not None and re.search(quirks.schema_models, name.lower()) is not None
-    can_force = model.forced_tools_while_reasoning or (self_hosted and not quirks.openai_models)
     return Profile(
-        structs.replace(model, thinking_off=model.thinking_off if quirks.thinking_switch else ""),
+        model,
         options.without(dropped),
         schemas and (model.schemas or not is_gpt),
         quirks.json_mode and model.json_mode,
         (is_gpt and model.formats_with_tools) or responses,
-        model.forced_tools and (can_force or (effort == "none" and bool(model.thinking_off))),
+        quirks.named_tool_choice,
+        grammars,
+        model.thinking_off if quirks.thinking_switch else "",
     )

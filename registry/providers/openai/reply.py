@@ -130,6 +130,7 @@ class OpenAIReader(Reader):
     request: ChatRequest
     details: ReasoningDetails | None = None
     _has_choices = False
+    _has_reasoning_content = False
     _service_tier: str | None = None
     _citations: Any = None
 
@@ -146,7 +147,10 @@ class OpenAIReader(Reader):
         return self._has_choices or self._rejection is not None
 
     def _leading_thoughts(self, reasoning: str) -> tuple[Thought, ...]:
-        return self.details.thoughts() if self.details else super()._leading_thoughts(reasoning)
+        if self.details:
+            return self.details.thoughts()
+        # A server that gives it under another name may refuse this one.
+        return super()._leading_thoughts(reasoning) if self._has_reasoning_content else ()
 
     def _read_chunk(self, data: bytes, whole: bool) -> None:
         chunk = self.decode(_CHUNK, data)
@@ -183,6 +187,7 @@ class OpenAIReader(Reader):
 
     def _read_message(self, message: _Message, whole: bool) -> None:
         if reasoning := message.reasoning_content or message.reasoning:
+            self._has_reasoning_content = bool(message.reasoning_content)
             self.add_reasoning(reasoning)
         if self.details and isinstance(fragments := message.reasoning_details, list):
             self.progress += sum(self.details.add(each) for each in fragments if isinstance(each, dict))

@@ -11,6 +11,7 @@ from registry.core.messages import CacheMarker, Document, Image, Message, Though
 from registry.providers.common.content import Block, data_url, said, spoken_parts
 from registry.providers.common.wire import encode_json
 from registry.providers.openai.chat_messages import cache_breakpoint, file_fields, kept_json
+from registry.providers.openai.tools_and_formats import MODES
 
 _SMALLEST_LIMIT = 16
 
@@ -38,8 +39,7 @@ def responses_body(
         # Left unsaid, `strict` is on here, which would make every optional argument required.
         body["tools"] = [{"type": "function", "strict": False, **tool} for tool in tools]
         if choice:
-            named = choice not in ("auto", "none", "required")
-            body["tool_choice"] = {"type": "function", "name": choice} if named else choice
+            body["tool_choice"] = choice if choice in MODES else {"type": "function", "name": choice}
     return body
 
 

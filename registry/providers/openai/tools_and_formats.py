@@ -1,0 +1,71 @@
+"""A request's tools and the format of its answer, for both of OpenAI's protocols."""
+
+from __future__ import annotations
+
+from registry.core.request import ChatRequest, OutputSpec
+from registry.providers.common.content import Block
+from registry.providers.common.portable_schema import portable
+from registry.providers.common.schemas import (
+    chosen_tools,
+    declared,
+    forces_tool,
+    may_call_tools,
+    note_tool_markers,
+    schema_name,
+)
+from registry.providers.common.strict_schemas import OPENAI_RULES, StrictSchemas
+from registry.providers.openai.profiles import Profile
+
+MODES = ("auto", "none", "required")
+"""Any other `tool_choice` is a tool's name."""
+
+
+def tools_and_choice(
+    request: ChatRequest, profile: Profile, may_think: bool, notes: list[str]
+) -> tuple[list[Block], str | None]:
+    model, tools, choice = profile.model, request.tools, request.tool_choice
+    can_force = model.forced_tools and (
+        model.forced_tools_while_reasoning or profile.grammars or not may_think
+    )
+    if forces_tool(request) and not can_force:
+        notes.append("dropped tool_choice")
+        tools, choice = tuple(chosen_tools(request)), None
+    elif choice and choice not in MODES and not profile.named_tool_choice:
+        notes.append(f"offered only the tool {choice}, and required a call")
+        tools, choice = tuple(chosen_tools(request)), "required"
+    note_tool_markers(tools, notes)
+    strict, inline = StrictSchemas(OPENAI_RULES), model.inline_references or profile.grammars
+    return [declared(tool, "parameters", strict, inline, notes) for tool in tools], choice
+
+
+def response_format(
+    request: ChatRequest, output: OutputSpec, profile: Profile, notes: list[str]
+) -> Block | None:
+    if may_call_tools(request) and not profile.formats_with_tools:
+        return None
+    schema = None if output.schema is None else portable(output.schema)
+    if schema is not None and (schema.get("type") != "object" or _is_choice(schema)):
+        return None
+    if schema is None or not profile.schemas:
+        return {"type": "json_object"} if profile.json_mode else None
+    # A self-hosted server compiles any schema to a grammar, with its optional fields left optional.
+    fitted = schema if profile.grammars else StrictSchemas(OPENAI_RULES).fit(output.schema)
+    if fitted is None:
+        notes.append("sent the output's schema without strict mode, which would change its meaning")
+    named = {"name": schema_name(output), "schema": fitted or schema, "strict": fitted is not None}
+    return {"type": "json_schema", "json_schema": named}
+
+
+def chat_fields(tools: list[Block], choice: str | None, form: Block | None) -> Block:
+    fields: Block = {"response_format": form} if form else {}
+    if tools:
+        fields["tools"] = [{"type": "function", "function": tool} for tool in tools]
+    if choice:
+        fields["tool_choice"] = (
+            choice if choice in MODES else {"type": "function", "function": {"name": choice}}
+        )
+    return fields
+
+
+def _is_choice(schema: Block) -> bool:
+    return not schema.keys().isdisjoint(("anyOf", "oneOf", "allOf", "not", "enum"))
