@@ -13,6 +13,8 @@ from registry.selection.plan import Candidate, Plan
 class ModelAttempt:
     """One try of a call on one model. Each try has its own, so nothing here reaches the next model."""
 
+    is_hedge = False
+    """It starts beside a slow attempt, so nothing should make it wait."""
     refusal: Refusal | None = None
     """Set by `before_attempt` to pass this model over. Later advisors then don't see the attempt."""
     answer: Completion | None = None

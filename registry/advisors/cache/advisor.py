@@ -73,7 +73,8 @@ class _CallCache(DriverAdvisor):
             return
         name = tuple(keys or ())
         for other, lookup in self._lookups.items():
-            if other != name:  # This call has moved on, and two that wait for each other would never end.
+            # This call has moved on, and two that wait for each other would never end.
+            if other != name and not attempt.is_hedge:
                 self._release(lookup, ())
         if not keys:
             return
@@ -81,7 +82,7 @@ class _CallCache(DriverAdvisor):
             attempt.state[_Lookup] = self._lookups[name]
             return
         attempt.state[_Lookup] = lookup = self._lookups[name] = _Lookup(keys, seconds, [], None, {})
-        await self._look_up(lookup, attempt.plan.policy.timeout)
+        await self._look_up(lookup, attempt)
         if isinstance(attempt.request, EmbeddingRequest):
             self._give_vectors(attempt, lookup.found)
         elif (entry := lookup.found[0]) and isinstance(entry.value, Completion):
@@ -137,9 +138,10 @@ class _CallCache(DriverAdvisor):
             self._first_ttl_ms = plan.policy.cache_ttl_ms
         return plan.policy.cache_ttl_ms if plan.tier and plan.tier.settings.cache else self._first_ttl_ms
 
-    async def _look_up(self, lookup: _Lookup, timeout: float) -> None:
-        shared = await self._lead_or_follow(lookup, timeout) or [None] * len(lookup.keys)
-        lookup.found = [self._entries.decoded(content, lookup.seconds) for content in shared]
+    async def _look_up(self, lookup: _Lookup, attempt: ModelAttempt) -> None:
+        shared = () if attempt.is_hedge else await self._lead_or_follow(lookup, attempt.plan.policy.timeout)
+        contents = shared or [None] * len(lookup.keys)
+        lookup.found = [self._entries.decoded(content, lookup.seconds) for content in contents]
         if not all(lookup.found):
             stored = await self._entries.read(lookup.keys, self._call.driver)
             pairs = zip(lookup.found, stored, strict=True)
