@@ -140,9 +140,8 @@ class HealthBoard:
     ) -> None:
         with self._lock:
             if isinstance(outcome, frozenset):
-                server.listed, server.check_error, server.unreachable_until = outcome, None, -inf
+                server.listed, server.unreachable_until = outcome, -inf
                 return
-            server.check_error = str(outcome)
             # Some servers have no list of models, so only a failure to connect tells against one.
             unreached = isinstance(outcome, ConnectionFailedError) and not outcome.sent
             if unreached and server.answered_at < server.checked_at:

@@ -25,8 +25,6 @@ class ServerState:
     unreachable_until: float = -inf
     kept_alive: bool = False
     """Its last call succeeded, so the next may go over a connection that the server has since closed."""
-    checked: bool = False
-    check_error: str | None = None
     listed: frozenset[str] | None = None
 
 
