@@ -25,6 +25,8 @@ def error_fields(error: RegistryError) -> dict[str, Any]:
 
 
 def who_answered(reply: Reply[Any]) -> str:
+    if reply.metadata.get("cacheHit"):
+        return f"{reply.model_id} ({reply.metadata['modelSelectionSource']}), from the cache"
     usage, last = reply.usage, reply.attempts[-1]
     about = "about " if usage.estimated else ""
     return (
