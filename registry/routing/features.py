@@ -13,6 +13,8 @@ from zlib import crc32
 _READ_AT_EACH_END = 2000
 _ZEROS = bytes.maketrans(digits.encode(), b"0" * len(digits))
 _SPACES = bytes.maketrans(punctuation.encode(), b" " * len(punctuation))
+_KEYS = dict(zip("‘’“”–—", "''\"\"--", strict=True))
+_TYPESET = re.compile(f"[{''.join(_KEYS)}]")
 _TWO_SYLLABLES = re.compile("[\u0e00-\u0eff\u3040-\ud7a3]{1,2}")
 """Korean joins endings to its words, and Chinese, Japanese and Thai put no spaces between them."""
 _PROMPT, _ANSWER, _ENDING = range(3)
@@ -33,6 +35,11 @@ def both_ends(text: str) -> str:
     if len(text) <= 2 * _READ_AT_EACH_END:
         return text
     return f"{text[:_READ_AT_EACH_END]}\n{text[-_READ_AT_EACH_END:]}"
+
+
+def as_typed(text: str) -> str:
+    """Without what an editor or an input method changes unasked, such as curly quotes and wide digits."""
+    return text if text.isascii() else _TYPESET.sub(lambda mark: _KEYS[mark[0]], normalize("NFKC", text))
 
 
 def of_prompt(prompt: str) -> Features:
@@ -57,8 +64,8 @@ def of_answer(prompt: str, answer: str, confidence: float | None) -> Features:
 
 def _read(text: str) -> tuple[bytes, list[str]]:
     """As bytes, which Python splits and hashes fastest, with every digit made 0."""
-    text = both_ends(text)
-    if not text.isascii() and (syllables := _TWO_SYLLABLES.findall(text := normalize("NFC", text))):
+    text = as_typed(both_ends(text))
+    if not text.isascii() and (syllables := _TWO_SYLLABLES.findall(text)):
         return text.encode("ascii", "ignore").lower().translate(_ZEROS), syllables
     return text.lower().encode(errors="replace").translate(_ZEROS), []
 

@@ -10,7 +10,7 @@ from msgspec import Struct, structs
 
 from registry.core.errors import InvalidRequestError
 from registry.routing import binomial
-from registry.routing.features import of_answer, of_prompt
+from registry.routing.features import as_typed, of_answer, of_prompt
 from registry.routing.policy import Kind, Policy
 from registry.routing.training import TrainingSet
 
@@ -117,6 +117,6 @@ def _distinct(outcomes: Iterable[Outcome]) -> list[Outcome]:
     """Shuffled by the hash of the prompt. A repeat is no new evidence, and would be learned by heart."""
     first: dict[bytes, Outcome] = {}
     for outcome in outcomes:
-        words = " ".join(outcome.prompt.casefold().split())
+        words = " ".join(as_typed(outcome.prompt).casefold().split())
         first.setdefault(sha256(words.encode(errors="replace")).digest(), outcome)
     return [first[digest] for digest in sorted(first)]

@@ -21,11 +21,12 @@ def path(tmp_path):
         ("이 정리를 증명해 주세요", True),
         (unicodedata.normalize("NFD", "증명하라"), True),
         ("text " * 100_000 + "Now prove it.", True),
+        ("“Ｐrove”\u00a0it", True),
         ("Approve it", False),
         ("", False),
         ("\ud800 half a pair", False),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_router_reads_words_however_they_are_written(path, prompt, hard):
     policy = load_policy(path)
