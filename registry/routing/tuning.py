@@ -74,9 +74,9 @@ def tune(outcomes: Iterable[Outcome], kind: Kind, max_harm: float) -> Tuning:
 
 
 def train(rows: Sequence[Outcome], kind: Kind) -> Policy:
-    """A policy with no threshold yet. It reads confidence if nearly every row has it."""
+    """A policy with no threshold yet. It reads confidence if most rows have it."""
     confident = [row for row in rows if row.weak_confidence is not None]
-    if uses_confidence := kind == "cascade" and len(confident) >= 0.9 * len(rows):
+    if uses_confidence := kind == "cascade" and len(confident) > len(rows) / 2:
         rows = confident
     features = [
         of_prompt(row.prompt)

@@ -45,6 +45,7 @@ def test_both_are_graded_and_shown_side_by_side(compare, site):
     assert "They differ on 1 row" in result.stdout
     assert "\x1b" not in result.stdout
     assert "Paris" not in json.dumps([request.body for request in site.small.requests])
+    assert site.small.requests[0].body["logprobs"] is True
     report = json.loads(compare("--json").stdout)
     assert (report["differing_lines"], report["strong"]["cost"]) == ([2], "0.000000003")
     assert Path("out.jsonl").stat().st_mode & 0o077 == 0
@@ -98,6 +99,9 @@ def test_a_judge_grades_only_the_rows_with_no_expected_answer(compare, site):
     assert grades() == [(True, False), (False, True)]
     assert [row["graded_by"] for row in outcomes()] == ["expected", "judge"]
     assert len(site.spare.requests) == 2
+    Path("out.strong.jsonl").unlink()
+    site.cloud.always(faults.answer("Something else."))
+    assert "about other answers" in compare("--judge", "spare").stderr
 
 
 def test_a_local_only_row_reaches_neither_a_cloud_model_nor_a_cloud_judge(compare, site):

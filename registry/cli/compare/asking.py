@@ -39,6 +39,7 @@ class Answer(msgspec.Struct, frozen=True):
     """One line of a model's results file."""
 
     row: int
+    id: Any
     text: str | None
     finish_reason: str | None
     cost: Decimal | None

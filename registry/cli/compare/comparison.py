@@ -126,6 +126,10 @@ class Comparison:
         }
         rows = Rows(ready, 2 * len(numbers), digest_of([digest, system, numbers]))
         answers = self._asker.ask("judge", self._judge, rows, _JUDGE_INSTRUCTIONS, output=_VERDICT)
+        if any(place in ready and answer.id != ready[place].id for place, answer in answers.items()):
+            raise InvalidRequestError(
+                "The judge's file is about other answers. Delete it, and run this again."
+            )
         said = {
             place: extract_json(answer.text or "", _VERDICT).value["correct"]
             for place, answer in answers.items()
@@ -179,6 +183,7 @@ class Comparison:
 
 
 def _question(row: Row, system: str | None, answer: Answer) -> Row:
+    """Its ID is its digest, which ties the verdict to this very answer."""
     conversation = [{"role": message.role, "content": message.text} for message in row.messages(system)]
     text = json.dumps({"conversation": conversation, "answer": answer.text or ""}, ensure_ascii=False)
-    return Row(row.line, row.id, prompt=text, local_only=row.local_only)
+    return Row(row.line, digest_of([text])[:16], prompt=text, local_only=row.local_only)
