@@ -27,7 +27,7 @@ from registry.gateway.protocols import (
 )
 from registry.gateway.protocols.base import Answer, Json, Question, Writer
 from registry.gateway.protocols.chat_reply import ChatWriter
-from registry.gateway.protocols.fields import NOTHING_IS_STORED, flag
+from registry.gateway.protocols.fields import NOTHING_IS_STORED, flag, identifiers_in
 from registry.gateway.protocols.response_format import QUICK_SCHEMA_BYTES, prepare_output
 from registry.gateway.protocols.responses_reply import ResponsesWriter
 from registry.gateway.relay import Relay
@@ -163,7 +163,9 @@ class Api:
     async def _context(
         self, request: Request, body: Json, user: object, embedding: bool = False
     ) -> ExecutionContext:
-        return models.context_for(request, body.get("model"), user, await self.snapshot(), embedding)
+        context = models.context_for(request, body.get("model"), user, await self.snapshot(), embedding)
+        context.identifiers = (*context.identifiers, *identifiers_in(body))
+        return context
 
 
 def require_method(request: Request, method: str) -> None:

@@ -127,7 +127,8 @@ class Gateway:
                 response = await self._api.respond(request)
                 await connection.write(_shared_with(origin, response))
                 return response.status
-            return _CLIENT_LEFT
+            # A client may close as soon as it has the last event, before the response has ended.
+            return _CLIENT_LEFT if request.answer is None else 200
         finally:
             callers_wait.reset(waits)
             self.calls_in_flight -= 1

@@ -2,6 +2,7 @@
 
 import asyncio
 
+import anthropic
 import openai
 import pytest
 from pydantic import BaseModel
@@ -173,6 +174,19 @@ def test_the_sdk_with_a_real_ollama(before_ollama):
     assert isinstance(parsed.choices[0].message.parsed, Verdict)
     assert [sum(x * x for x in each.embedding) for each in vectors.data] == pytest.approx([1, 1], abs=0.01)
     assert "all-minilm" in names
+
+
+def test_responses_and_messages_with_a_real_ollama(before_ollama):
+    with sdk(before_ollama) as client:
+        parsed = client.responses.parse(
+            model="layer1", input=HELLO, max_output_tokens=60, text_format=Verdict
+        )
+    claude = anthropic.Anthropic(base_url=before_ollama.url, api_key="none")
+    with claude, claude.messages.stream(model="layer1", messages=HELLO, max_tokens=4) as stream:
+        message = stream.get_final_message()
+    assert (type(parsed.output_parsed), message.model) == (Verdict, "smollm2:135m")
+    assert message.content[0].text
+    assert 0 < message.usage.output_tokens <= 4 < message.usage.input_tokens
 
 
 def test_pydantic_ai_with_a_real_ollama(before_ollama):

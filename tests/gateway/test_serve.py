@@ -115,10 +115,12 @@ def sockets_of(process):
 
 
 def test_odd_connections_are_served_or_refused_and_delay_no_stop(launch, serve):
-    upstream = serve().script(faults.hang())
+    upstream = serve().script(faults.hang(), faults.stall(1), faults.answer(delay=0.1))
     web = launch(chain(upstream))
     with web.begin():
         assert upstream.wait_for_requests(1, 60)
+    with web.begin(stream=True) as connection:
+        assert connection.recv(12) == b"HTTP/1.1 200"
     assert upstream.wait_until_idle(60)
 
     as_java = {
@@ -135,7 +137,9 @@ def test_odd_connections_are_served_or_refused_and_delay_no_stop(launch, serve):
         web.chat()
         web.process.terminate()
         assert web.process.wait(25) == 0
-    assert [json.loads(line)["status"] for line in web.log.read_text().splitlines()[1:]] == [499, *[200] * 4]
+    assert [json.loads(line)["status"] for line in web.log.read_text().splitlines()[1:]] == [499] * 2 + [
+        200
+    ] * 4
 
 
 def test_an_idle_connection_is_closed_and_a_killed_supervisor_leaves_no_worker(serve, tmp_path):

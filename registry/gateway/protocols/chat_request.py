@@ -9,9 +9,9 @@ from registry.gateway.protocols import fields
 from registry.gateway.protocols.base import Json, Question
 from registry.gateway.protocols.response_format import read_format
 
-_FIELDS = fields.OPTIONS.union(
-    ("model", "messages", "stream", "stream_options", "user", "safety_identifier", "response_format"),
-    ("max_completion_tokens", "tools", "tool_choice", "thinking", "reasoning"),
+_FIELDS = fields.COMMON.union(
+    ("messages", "stream_options", "user", "safety_identifier", "response_format", "max_completion_tokens"),
+    ("thinking", "reasoning"),
 )
 _MESSAGE_FIELDS = frozenset(("role", "content", "name", "tool_calls", "tool_call_id", "cache_control"))
 _PART_FIELDS = frozenset(("type", "text", "refusal", "image_url", "file", "cache_control"))

@@ -11,7 +11,7 @@ from registry.gateway.protocols.fields import ignored_fields
 
 MAX_INPUTS = 2048
 
-_FIELDS = frozenset(("model", "input", "encoding_format", "dimensions", "user"))
+_FIELDS = frozenset(("model", "input", "encoding_format", "dimensions", "user", "identifiers"))
 
 
 def read(body: Json) -> tuple[list[str], list[str]]:

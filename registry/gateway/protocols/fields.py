@@ -11,7 +11,9 @@ from registry.gateway.errors import ApiError, invalid
 from registry.gateway.protocols.base import Json, Question
 from registry.tools.definitions import tool_spec
 
-OPTIONS = frozenset(ModelOptions.__struct_fields__)
+_OPTIONS = frozenset(ModelOptions.__struct_fields__)
+COMMON = _OPTIONS.union(("model", "stream", "tools", "tool_choice", "identifiers"))
+"""The fields that every chat protocol reads."""
 
 _ASKS_NOTHING: dict[str, tuple[object, ...]] = {
     "best_of": (1,),
@@ -38,11 +40,12 @@ _REFUSED = {
 }
 """Fields without which the answer would not be the one that was asked for."""
 _MISSPELLING = 0.9
+MAX_IDENTIFIER_CHARACTERS = 50_000
 
 
 def begin_question(body: Json, known: frozenset[str]) -> Question:
-    """Takes the model's options, under the names that Python gives them. `known` must include those."""
-    options = {name: body[name] for name in OPTIONS.intersection(body) if body[name] is not None}
+    """Takes the model's options, under the names that Python gives them."""
+    options = {name: body[name] for name in _OPTIONS.intersection(body) if body[name] is not None}
     return Question(body, options, ignored_fields(body, known))
 
 
@@ -83,6 +86,16 @@ def objects(fields: Json, name: str) -> list[Json]:
     if type(listed) is not list or not {dict}.issuperset(map(type, listed)):
         raise invalid(name, f"{name} must be a list of objects.")
     return listed
+
+
+def identifiers_in(body: Json) -> list[str]:
+    """Our own field, in every protocol: texts that the caller knows to be identifiers."""
+    texts = [] if body.get("identifiers") is None else body["identifiers"]
+    is_list = type(texts) is list and {str}.issuperset(map(type, texts))
+    if not is_list or len(texts) + sum(map(len, texts)) > MAX_IDENTIFIER_CHARACTERS:
+        wanted = f"a list of strings, with at most {MAX_IDENTIFIER_CHARACTERS:,} characters in all"
+        raise invalid("identifiers", f"identifiers must be {wanted}.")
+    return texts
 
 
 def flag(fields: Json, name: str) -> bool:

@@ -15,9 +15,9 @@ from registry.gateway.protocols.base import Json, Question
 from registry.gateway.protocols.messages_reply import SIGNATURE
 from registry.gateway.protocols.response_format import read_format
 
-_FIELDS = fields.OPTIONS.union(
-    ("model", "messages", "system", "stream", "metadata", "stop_sequences", "tools", "tool_choice"),
-    ("thinking", "output_config", "output_format", "cache_control"),
+_FIELDS = fields.COMMON.union(
+    ("messages", "system", "metadata", "stop_sequences", "thinking", "output_config", "output_format"),
+    ("cache_control",),
 )
 _TOOL_FIELDS = frozenset(
     ("type", "name", "description", "input_schema", "strict", "cache_control", "eager_input_streaming")

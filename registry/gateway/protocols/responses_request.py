@@ -11,9 +11,17 @@ from registry.gateway.protocols import fields, parts
 from registry.gateway.protocols.base import Json, Question
 from registry.gateway.protocols.response_format import read_format
 
-_FIELDS = fields.OPTIONS.union(
-    ("model", "input", "instructions", "stream", "user", "safety_identifier", "max_output_tokens"),
-    ("tools", "tool_choice", "text", "reasoning", "include"),
+_FIELDS = fields.COMMON.union(
+    (
+        "input",
+        "instructions",
+        "user",
+        "safety_identifier",
+        "max_output_tokens",
+        "text",
+        "reasoning",
+        "include",
+    )
 )
 _TOOL_FIELDS = frozenset(("type", "name", "description", "parameters", "strict"))
 _ROLES: dict[str, Role] = {
