@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from typing import Any, cast
+from typing import Any
 
 from registry.client.streams import AsyncStream
 from registry.core.errors import ContentFilterError
 from registry.core.reply import ReasoningDelta, Restart, StreamEvent, TextDelta, ToolCallDelta
+from registry.execution.stream_view import Reading
 from registry.gateway import answers, sealing
 from registry.gateway.errors import ApiError, translate
 from registry.gateway.exchange import Request
@@ -30,19 +31,13 @@ class Relay:
 
     async def frames(self, stream: AsyncStream[Any]) -> AsyncGenerator[bytes, None]:
         """A failure before the first frame is raised, so that it keeps its own status."""
-        is_json = self._question.schema is not None
+        reading = Reading(events=True, tool_deltas=True, bare_json=self._question.schema is not None)
         try:
             try:
-                events = cast(
-                    "AsyncGenerator[StreamEvent]", stream.events(tool_deltas=True, bare_json=is_json)
-                )
-                async with aclosing(events):
-                    async for event in events:
-                        if self._started:
-                            if frames := self._relay(event):
-                                yield frames
-                        elif self._is_news(event):
-                            yield self._begin(stream.metadata["selectedModelId"]) + self._write(event)
+                async with aclosing(stream.batches(reading)) as batches:
+                    async for events in batches:
+                        if frames := self._relay(events, stream):
+                            yield frames
                 answer = answers.answer_of(stream.reply, self._request, self._question)
                 answer.notes = answers.closing_notes(stream.reply) | (answer.notes or {})
             except ContentFilterError as error:
@@ -68,8 +63,14 @@ class Relay:
         self._started = True
         return self._writer.begin(model)
 
-    def _relay(self, event: StreamEvent) -> bytes:
-        return self._write(event) if self._is_news(event) else b""
+    def _relay(self, events: Sequence[StreamEvent], stream: AsyncStream[Any]) -> bytes:
+        frames = []
+        for event in events:
+            if self._is_news(event):
+                if not self._started:
+                    frames.append(self._begin(stream.metadata["selectedModelId"]))
+                frames.append(self._write(event))
+        return b"".join(frames)
 
     def _is_news(self, event: StreamEvent) -> bool:
         """Takes the event in, and says whether there is now something to write."""
