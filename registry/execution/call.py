@@ -120,7 +120,7 @@ class Call:
         self, stage: Stage, turn: NextAttempt, waiter: Waiter | None = None
     ) -> RunningAttempt | Refusal:
         """Takes one turn through the guards. A hedge has no `waiter`, since it never queues."""
-        work = await self._job.prepare(stage.plan, turn.candidate)
+        work = await self._job.prepare(stage.plan, turn.candidate, is_hedge=waiter is None)
         reservation = AttemptReservation(stage.plan, turn.candidate, self._context, work, self._scope)
         reservation.tried, reservation.last_resort = turn.tried, turn.last_resort
         reservation.stand_in, reservation.waiter = work.stand_in, waiter

@@ -69,7 +69,7 @@ class ChatJob(Job):
         notes = self._notes | self.review.notes if self.review else self._notes
         return notes | advised.metadata if advised else notes
 
-    async def prepare(self, plan: Plan, candidate: Candidate) -> ChatWork:
+    async def prepare(self, plan: Plan, candidate: Candidate, is_hedge: bool) -> ChatWork:
         work = ChatWork(candidate, self.request)
         if candidate.refusal:
             return work
@@ -86,7 +86,7 @@ class ChatJob(Job):
         if turns := self._continuation(candidate) if self._continues else self._corrections.get(candidate):
             work.request = structs.replace(work.request, messages=(*work.request.messages, *turns))
         if self.advice:
-            await work.advise(self.advice, plan)
+            await work.advise(self.advice, plan, is_hedge)
         return work
 
     def may_hedge(self, work: ChatWork) -> bool:

@@ -52,8 +52,9 @@ class ChatWork(ChatDemand):
     _advice: AdvisedCall | None = None
     _sent_limit: int | None = None
 
-    async def advise(self, advice: AdvisedCall, plan: Plan) -> None:
+    async def advise(self, advice: AdvisedCall, plan: Plan, is_hedge: bool) -> None:
         self._advice, self.advised = advice, ModelAttempt(plan, self.candidate, self.request)
+        self.advised.is_hedge = is_hedge
         await advice.before_attempt(self.advised)
         assert isinstance(self.advised.request, type(self.request))
         self.request = self.advised.request

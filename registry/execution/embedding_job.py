@@ -40,7 +40,7 @@ class EmbeddingJob(Job):
         self.vectors: list[list[float]] = []
         self.usage = NO_USAGE
 
-    async def prepare(self, plan: Plan, candidate: Candidate) -> EmbeddingWork:
+    async def prepare(self, plan: Plan, candidate: Candidate, is_hedge: bool) -> EmbeddingWork:
         left = EmbeddingRequest(self._request.texts[len(self.vectors) :], self._request.dimensions)
         work = EmbeddingWork(
             left, left.dimensions or (len(self.vectors[0]) if self.vectors else 0), self.given

@@ -32,6 +32,7 @@ def blocking(container, calls, streams):
         return time.perf_counter() - began
 
     with client, ThreadPoolExecutor(AT_ONCE) as threads:
+        timed(-1)  # The first call imports the transport, which is no server's doing.
         return list(threads.map(timed, range(calls)))
 
 
@@ -49,6 +50,7 @@ async def concurrent(container, calls, streams):
             waits.append(time.perf_counter() - began)
 
     async with client:
+        await client.chat("The first call imports the transport.")
         await asyncio.gather(*(caller() for _ in range(AT_ONCE)))
     return waits
 
@@ -70,7 +72,7 @@ def measure(mode, streams, hedge_after, calls):
             waits = blocking(container, calls, streams)
         else:
             waits = asyncio.run(concurrent(container, calls, streams))
-        return quantiles(waits, n=100)[98], (len(one.requests) + len(two.requests)) / calls - 1
+        return quantiles(waits, n=100)[98], (len(one.requests) + len(two.requests)) / (calls + 1) - 1
 
 
 def main():

@@ -149,3 +149,18 @@ def test_the_deadline_and_a_cancellation_end_both(serve):
 
     assert asyncio.run(main()) == [True, True]
     assert [each.error_kind for each in container.usage().find("r")[0].attempts] == ["cancelled"] * 2
+
+
+def test_a_hedge_does_not_wait_for_an_identical_call_that_the_cache_knows_of(serve):
+    backup = serve().always(faults.hang())
+    settings = chain(serve().always(LATE), backup, layer=HEDGE, state="memory", cache={"ttl-ms": 60_000})
+    client = create_container(settings=settings).async_client()
+
+    async def main():
+        stuck = asyncio.create_task(client.chat("hi", ExecutionContext(preferred_model="b")))
+        await asyncio.to_thread(backup.wait_for_requests, 1)
+        reply = await asyncio.wait_for(client.chat("hi"), 10)
+        stuck.cancel()
+        return kinds(reply)
+
+    assert asyncio.run(main()) == [("b", "cancelled"), ("a", None)]
