@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -57,6 +58,7 @@ def test_a_pdf_goes_where_it_is_taken_and_a_text_document_everywhere(provider):
         ("bedrock", None, '{"text":"S"},{"cachePoint":{"type":"default","ttl":"1h"}}'),
         ("bedrock", "us.amazon.nova-pro-v1:0", '{"text":"S"},{"cachePoint":{"type":"default"}}'),
         ("openai", "gpt-6-sol", '"text":"S","prompt_cache_breakpoint":{"mode":"explicit"}'),
+        ("azure", "gpt-5.5", None),
         *[(provider, None, None) for provider in ("openai", "gemini", "ollama")],
     ],
 )
@@ -64,6 +66,13 @@ def test_a_cache_marker_is_sent_or_said_to_be_dropped(provider, model, written):
     request = ask([Message("system", ("S", CacheMarker("1h"))), *HELLO])
     _, wire = encode(provider, request, target_for(provider, model))
     assert written in wire.body.decode() if written else wire.adjustments == ("dropped a cache marker",)
+
+
+def test_gpt_takes_a_marker_on_chat_completions_too():
+    target = replace(target_for("openai", "gpt-6-sol"), api="chat_completions")
+    body, _ = encode("openai", ask([Message("user", ("S", CacheMarker()))]), target)
+    vendor_schemas.check("openai", body)
+    assert body["messages"][0]["content"][0]["prompt_cache_breakpoint"] == {"mode": "explicit"}
 
 
 def test_a_marker_stands_on_a_tool_and_on_the_message_before_it():
