@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
-from threading import Lock
+from threading import RLock
 from typing import TypeVar
 
 from registry.budget.leases import Lease
@@ -73,7 +73,8 @@ class Meter:
 
     def after_fork(self) -> None:
         self._pending: deque[_Pending] = deque()
-        self._committing = Lock()
+        self._lock = RLock()
+        self._committing = False
         self._owed: deque[Settlement] = deque(maxlen=_MAX_OWED_SETTLEMENTS)
         self._admitted_locally: set[str] = set()
 
@@ -119,9 +120,7 @@ class Meter:
     def settle_owed(self) -> None:
         """Makes up for settlements that an outage held back. Until then they count in full."""
         if self._pending:
-            with self._committing:
-                while self._pending:
-                    self._commit()
+            self._commit_through(None)
         while owed := _take(self._owed, _STEPS_A_COMMIT):
             try:
                 results = self._store.apply(owed)
@@ -138,12 +137,22 @@ class Meter:
 
     def _finish(self, pending: _Pending) -> None:
         if not pending.done:
-            with self._committing:
-                while not pending.done and self._pending:
-                    self._commit()
+            self._commit_through(pending)
         # Outside the lock, since an observer may make a call of its own.
         if pending.alerts:
             self._announce(pending.alerts)
+
+    def _commit_through(self, last: _Pending | None) -> None:
+        with self._lock:
+            # The garbage collector can close a stream in mid-commit. Its settlement waits for the next one.
+            if self._committing:
+                return
+            self._committing = True
+            try:
+                while self._pending and not (last and last.done):
+                    self._commit()
+            finally:
+                self._committing = False
 
     def _commit(self) -> None:
         batch = _take(self._pending, _STEPS_A_COMMIT)

@@ -9,6 +9,7 @@ from registry.core.ports import Deadline, Driver
 from registry.core.reply import NO_USAGE, Attempt, Usage
 from registry.execution.job import AttemptTimer, Work
 from registry.execution.services import Services
+from registry.selection.answer_limit import FIRST_TRY_TOKENS
 from registry.selection.demand import ChatDemand
 from registry.selection.guards import AttemptReservation, Outcome
 
@@ -16,6 +17,7 @@ _TOKENS_AFTER_CLOSING = 300
 """What a model may write before it notices that its stream was closed."""
 _FAST_TOKENS_A_SECOND = 200
 """For what a slow reader had not yet taken from the connection."""
+_FASTEST_TOKENS_A_SECOND = 1000
 
 
 class RunningAttempt:
@@ -79,13 +81,17 @@ class RunningAttempt:
 
     def _most_used(self, estimate: Usage, outcome: Outcome, seconds: float) -> Usage | None:
         """The most that the provider can bill without having said so; `None` for the whole reservation."""
-        worst, work = self.reservation.worst, self.work
+        worst, route, work = self.reservation.worst, self.reservation.route, self.work
         prompt, answer = min(estimate.input_tokens, worst.input_tokens), estimate.output_tokens
         if not self.exchange.whole:
-            # A model may go on after a fault, or think unseen. Only a stream that we closed stops.
-            if outcome is not False or not isinstance(work, ChatDemand):
+            # A model goes on with a whole answer that nobody waits for, but stops when its stream is closed.
+            if not (isinstance(work, ChatDemand) and work.is_streamed(route)):
                 return None
-            if not work.shows_all_it_writes(self.reservation.route):
+            if outcome is False and not work.may_think_unseen(route):
+                answer = max(answer, int(seconds * _FAST_TOKENS_A_SECOND)) + _TOKENS_AFTER_CLOSING
+            elif work.own_tokens:
+                # This reservation may be all that the budget has, which no model can write in a moment.
+                answer += FIRST_TRY_TOKENS + int(seconds * _FASTEST_TOKENS_A_SECOND)
+            else:
                 return None
-            answer = max(answer, int(seconds * _FAST_TOKENS_A_SECOND)) + _TOKENS_AFTER_CLOSING
         return structs.replace(worst, input_tokens=prompt, output_tokens=answer)

@@ -22,7 +22,7 @@ __all__ = ["SHORTEST_ANSWER_TOKENS", "AnswerLimit", "ChatDemand", "Demand"]
 SHORTEST_ANSWER_TOKENS = 256
 """A budget that cannot pay for this many refuses the call, unless the caller asks for fewer."""
 _USUAL_ANSWER_TOKENS = 256
-_THINKING_MODELS = re.compile(
+_THINKING = re.compile(
     r"\bo\d|gpt-([5-9]|oss)|gemini-(?!1|2\.0)|grok-(?!2)|claude-[a-z]+-[5-9]|think|reason|\br1\b|qwq|qwen-?3|magistral"
 )
 
@@ -82,10 +82,7 @@ class ChatDemand:
         if route.link and not route.link.codec.caps_reasoning(route.target):
             answer += can.max_output_tokens or LONGEST_ANSWER_TOKENS
         prompt = size.at_most_for(route.entry.name, can.context_window)
-        extra = [
-            body for body in (route.entry.extra_body, route.link and route.link.runtime.extra_body) if body
-        ]
-        written = str(extra) if extra else ""
+        written = _extra_body_text(route)
         prompt += len(written.encode(errors="replace"))
         if "context_management" in written:  # Compaction reads the prompt and writes a summary first.
             prompt, answer = 2 * prompt + answer, 2 * answer
@@ -115,17 +112,20 @@ class ChatDemand:
             self.limit.after(error, route, self.own_tokens, self._could_be_higher) if self.own_limit else None
         )
 
-    def shows_all_it_writes(self, route: Route) -> bool:
-        """A stream from a model that does no unseen thinking, so its cost follows what was received."""
-        can, options = route.target.capabilities, self.request.options
-        if not (self.outlasts_timeout and route.link) or can.streaming is False:
-            return False
-        if can.reasoning is False:
-            return True
-        asked_to_think = options.reasoning_budget or options.reasoning_effort not in (None, "none")
-        extra = f"{route.entry.extra_body}{route.link.runtime.extra_body}"
-        named = f"{route.entry.name.lower()} {'think' if 'think' in extra or 'reason' in extra else ''}"
-        return not (can.reasoning or asked_to_think or _THINKING_MODELS.search(named))
+    def is_streamed(self, route: Route) -> bool:
+        return (
+            self.outlasts_timeout
+            and route.link is not None
+            and route.target.capabilities.streaming is not False
+        )
+
+    def may_think_unseen(self, route: Route) -> bool:
+        """So that what it has sent says little about what it has written."""
+        if (reasons := route.target.capabilities.reasoning) is not None:
+            return reasons
+        options = self.request.options
+        asked = options.reasoning_budget or options.reasoning_effort not in (None, "none")
+        return bool(asked or _THINKING.search(f"{route.entry.name} {_extra_body_text(route)}".lower()))
 
     def _choose_limit(self, route: Route) -> int:
         most = self.own_tokens = min(self.limit.longest(route)[0], self.affordable_tokens)
@@ -133,6 +133,12 @@ class ChatDemand:
             self.own_tokens = min(most, FIRST_TRY_TOKENS + (self.request.options.reasoning_budget or 0))
         self._could_be_higher = self.own_tokens < most
         return self.own_tokens
+
+
+def _extra_body_text(route: Route) -> str:
+    """Enough to size it and to search it, whichever vendor's fields it holds."""
+    of_model, of_runtime = route.entry.extra_body, route.link and route.link.runtime.extra_body
+    return f"{of_model} {of_runtime}" if of_model or of_runtime else ""
 
 
 def _has_long_cache_marker(request: ChatRequest) -> bool:

@@ -83,8 +83,9 @@ def _spellings(path: Path) -> list[Path]:
 
 
 def _shared(files: list[Path]) -> Path:
-    """One file under all these names: the first that exists, with the others as links to it."""
-    chosen = next((file.with_name(file.resolve().name) for file in files if file.exists()), files[-1])
+    """One file under all these names: the last that exists, with the others as links to it."""
+    known = next((file for file in reversed(files) if file.exists()), files[-1])
+    chosen = known.with_name(known.resolve().name)
     for other in files:
         if other != chosen and not other.exists():
             with suppress(OSError):  # Another process was first, or the system has no links.

@@ -28,12 +28,17 @@ class StoreThread:
         reset_after_fork(self)
 
     def query(self, function: Callable[..., T], args: tuple[Any, ...]) -> asyncio.Future[T]:
-        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self._submit((function, args, future))
+        loop = asyncio.get_running_loop()
+        future: asyncio.Future[T] = loop.create_future()
+        self._submit((function, args, future), loop)
         return future
 
     def defer(self, function: Callable[..., object], args: tuple[Any, ...]) -> None:
-        self._submit((function, args, None))
+        try:
+            loop = asyncio.get_running_loop()
+        except RuntimeError:
+            loop = None
+        self._submit((function, args, None), loop)
 
     def drain(self) -> None:
         """Waits for all that was submitted so far."""
@@ -44,19 +49,27 @@ class StoreThread:
     def after_fork(self) -> None:
         self._jobs: deque[_Job] = deque()
         self._executor = ThreadPoolExecutor(1, "modelreg-store")
-        self._woken = self._working = False
+        self._wakes_on: asyncio.AbstractEventLoop | None = None
+        self._working = False
 
-    def _submit(self, job: _Job) -> None:
+    def _submit(self, job: _Job, loop: asyncio.AbstractEventLoop | None) -> None:
+        """The thread is woken after the loop's present round, so that the round's calls share a commit."""
         self._jobs.append(job)
-        if not self._woken:
-            self._woken = True
-            try:
-                self._executor.submit(self._work)
-            except RuntimeError:  # The interpreter is ending, and starts no more threads.
-                self._work()
+        if loop is None:
+            self._wake()
+        elif self._wakes_on is not loop:
+            self._wakes_on = loop
+            loop.call_soon(self._wake)
+
+    def _wake(self) -> None:
+        self._wakes_on = None
+        try:
+            self._executor.submit(self._work)
+        except RuntimeError:  # The interpreter is ending, and starts no more threads.
+            self._work()
 
     def _work(self) -> None:
-        self._woken, self._working = False, True
+        self._working = True
         while self._jobs:
             outcomes: defaultdict[asyncio.AbstractEventLoop, list[_Outcome]] = defaultdict(list)
             for _ in range(min(len(self._jobs), _BATCH)):

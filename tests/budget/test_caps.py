@@ -11,9 +11,12 @@ from click.testing import CliRunner
 import registry
 from registry import Allowance, BudgetReached, ExecutionContext, create_container, use_context
 from registry.cli import main
+from registry.core.reply import Usage
+from registry.selection.limit_guard import callers_wait
 from registry.testing import ManualClock, faults
 from tests.budget.support import PAID
 from tests.fleet import chain
+from tests.stores.samples import attempt, call
 
 
 def standing(budgets):
@@ -112,3 +115,43 @@ def test_old_days_are_dropped_from_the_store(connect, serve, state):
         )
         clock.advance(days * 86_400 + 1)
     assert kept[1:] == [["total", "day:2030-01-31:total"], ["total"]]
+
+
+def test_usage_shows_what_caches_escalation_and_hedges_did(serve):
+    Path("application.yml").write_text(yaml.safe_dump(chain(serve())))
+    container = create_container()
+    counts = {
+        "cache_hits": 1,
+        "cache_saved_nanos": 2 * 10**9,
+        "escalations": 1,
+        "hedges": 1,
+        "identifiers:email": 3,
+    }
+    cached, now = attempt(usage=Usage(100, 1, 40, 10)), container.clock().now()
+    records = [call(cached, at=now, counts=tuple(counts.items())), call(at=now, error_kind="cancelled")]
+    container.store().append_calls(records)
+    report = container.usage().report()
+    assert (report.counts, report.cancelled, container.usage().traffic()[-1].cancelled) == (counts, 1, 1)
+    shown = " ".join(CliRunner().invoke(main, ["usage"]).output.split())
+    for line in (
+        "40 tokens read (20.0%), 10 written",
+        "saving $2.00",
+        "Escalations 1 (50.0% of calls)",
+        "3 email",
+    ):
+        assert line in shown
+
+
+def test_a_server_can_refuse_a_caller_over_its_limit_at_once(connect, serve, clock):
+    client, context = (
+        connect(chain(serve())),
+        ExecutionContext(allowance=Allowance("ward", requests_per_minute=1)),
+    )
+    client.chat("hi", context)
+    token = callers_wait.set(False)
+    try:
+        with pytest.raises(registry.ModelSelectionError) as caught:
+            client.chat("hi", context)
+    finally:
+        callers_wait.reset(token)
+    assert caught.value.retry_after > 50 and not clock.sleeps

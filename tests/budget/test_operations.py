@@ -94,14 +94,13 @@ def test_deployments_behind_a_link_share_one_budget(serve, tmp_path, monkeypatch
         (release := tmp_path / "releases" / str(number)).mkdir(parents=True)
         (release / "application.yml").write_text(settings)
         monkeypatch.chdir(release)
-        for linked in False, True:
+        for linked in False, True:  # Each release is tried out before the link moves to it.
             if linked:
                 (tmp_path / link).unlink(missing_ok=True)
                 (tmp_path / link).symlink_to(release)
                 monkeypatch.setenv("PWD", str(tmp_path / link) if by_shell else "/")
-            if linked or number == 0:  # The first also ran before there was a link.
-                with create_container().client() as client:
-                    client.chat("hi")
+            with create_container().client() as client:
+                client.chat("hi")
     assert create_container().usage().budgets()[0].spent == Decimal("0.20")
 
 

@@ -139,6 +139,14 @@ def test_a_stopped_stream_costs_what_was_seen_unless_its_model_thinks_unseen(
     assert Decimal(least) <= spent(client)["total"] <= Decimal(most)
 
 
+def test_stopping_a_thinking_model_does_not_spend_all_that_we_reserved_for_its_longest_answer(connect, serve):
+    model = {"name": "gpt-5", "price": {"input": 0, "output": 10}}
+    client = connect(chain(serve().always(faults.stall(1)), models={"a": model}, **{"daily-usd": 1}))
+    with client.stream("hi") as stream:
+        next(iter(stream))
+    assert Decimal("0.16384") < spent(client)["total"] < Decimal("0.3")
+
+
 def test_an_attempt_that_is_still_connecting_costs_nothing(connect):
     with ExitStack() as sockets:
         listener = sockets.enter_context(socket.create_server(("127.0.0.1", 0), backlog=0))
