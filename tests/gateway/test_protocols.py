@@ -291,6 +291,11 @@ def test_a_field_is_passed_named_as_ignored_or_refused(gateway, serve, path):
     assert ({name: sent.get(name) for name in passed}, sent.keys() & ignored.keys()) == (passed, set())
     assert response.headers["x-modelreg-ignored"] == ", ".join(ignored)
 
+    template = {"reasoning_effort": "low", "documents": [{"text": "x"}], "chat_template": "other"}
+    response = web.post(path, json=body_for(path, chat_template_kwargs=template))
+    assert upstream.requests.pop().body["chat_template_kwargs"] == {"reasoning_effort": "low"}
+    assert response.headers["x-modelreg-ignored"].count("chat_template_kwargs.") == 2
+
     for fields, words in [
         ({"api_base": upstream.url}, "configuration alone decides"),
         ({"best_of": 8}, "Leave it out"),

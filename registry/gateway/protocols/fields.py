@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection
 from difflib import get_close_matches
+from itertools import islice
 
 from registry.core.descriptors import ModelOptions
 from registry.core.errors import InvalidRequestError
@@ -40,13 +42,27 @@ _REFUSED = {
 }
 """Fields without which the answer would not be the one that was asked for."""
 _MISSPELLING = 0.9
+_MAX_SWITCHES = 16
+_WORD = re.compile(r"[A-Za-z_]{1,32}")
 MAX_IDENTIFIER_CHARACTERS = 50_000
 
 
 def begin_question(body: Json, known: frozenset[str]) -> Question:
     """Takes the model's options, under the names that Python gives them."""
     options = {name: body[name] for name in _OPTIONS.intersection(body) if body[name] is not None}
-    return Question(body, options, ignored_fields(body, known))
+    question = Question(body, options, ignored_fields(body, known))
+    if type(given := options.get("chat_template_kwargs")) is dict:
+        switches = dict(islice(filter(_is_switch, given.items()), _MAX_SWITCHES))
+        options["chat_template_kwargs"] = switches or None
+        report(question, "chat_template_kwargs", given, frozenset(switches))
+    return question
+
+
+def _is_switch(setting: tuple[str, object]) -> bool:
+    """Anything longer could put text in the prompt that no budget counted and no advisor saw."""
+    name, value = setting
+    is_short = isinstance(value, int | float) or (isinstance(value, str) and bool(_WORD.fullmatch(value)))
+    return is_short and name not in ("chat_template", "tokenize") and bool(_WORD.fullmatch(name))
 
 
 def ignored_fields(body: Json, known: frozenset[str]) -> list[str]:
