@@ -37,6 +37,13 @@ def test_the_gateway_masks_and_keeps_each_keys_answers_apart(gateway, cloud):
     assert prompts(cloud) == ["Mail [EMAIL_1] now"] * 3
 
 
+def test_a_gateway_request_names_its_own_identifiers(gateway, cloud):
+    web = gateway(fleet(cloud, identifiers="mask"))
+    assert web.chat(identifiers=["hello"]).json()["choices"][0]["message"]["content"] == "Hello"
+    assert web.chat(identifiers="hello").status_code == 400
+    assert prompts(cloud) == ["[TERM_1]"]
+
+
 def test_the_commands_explain_a_batch_run_it_and_clear_its_answers(modelreg, cloud):
     Path("application.yml").write_text(json.dumps(fleet(cloud, **BOTH, state="state.db")))
     Path("in.jsonl").write_text(f"{json.dumps({'prompt': NOTE})}\n" * 3)
