@@ -123,7 +123,7 @@ class ChatJob(Job):
         if isinstance(error, BadRequestError) and (option := error.rejected_option):
             self._rejected_options[candidate] = work.rejected_options | {option}
             was_set = getattr(work.request.options, option, None) is not None
-            return (was_set or option == "max_tokens") and option not in work.rejected_options
+            return (was_set or option in ("max_tokens", "thoughts")) and option not in work.rejected_options
         if not (work.wants_correction and isinstance(error, InvalidOutputError)):
             return False
         if self.given or candidate in self._corrections:
