@@ -235,9 +235,14 @@ def create_container(
         ("advisors", advisors, list | tuple, "a list"),
         ("detectors", detectors, list | tuple, "a list"),
         ("observers", observers, list | tuple, "a list"),
+        ("clock", clock, Clock, "a Clock, such as registry.testing.ManualClock"),
     ):
         if value is not None and not isinstance(value, kind):
             raise InvalidRequestError(f"{name} must be {wanted}, not {type(value).__name__}.")
+    if not all(isinstance(each, LlmRuntimeBinding) for each in bindings or ()):
+        raise InvalidRequestError("bindings must be LlmRuntimeBinding values.")
+    if not all(isinstance(each, str) for each in profiles or ()):
+        raise InvalidRequestError("profiles must be names.")
     container = RegistryContainer(
         config_file=providers.Object(config_file),
         profiles=providers.Object(profiles),

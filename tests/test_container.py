@@ -143,6 +143,10 @@ USES = {
     "max_rounds": lambda c, v: c.run_tools("hi", tools=[tool], max_rounds=v),
     "run_tools": lambda c, v: c.run_tools("hi", tools=v),
     "batch": lambda c, v: list(c.batch(v)),
+    "get_model": lambda c, v: create_container().registry().get_model(v),
+    "register_model": lambda c, v: create_container().registry().register_model(v),
+    "bindings": lambda c, v: create_container(bindings=[v]),
+    "clock": lambda c, v: create_container(clock=v),
     "use_context": lambda c, v: use_context(v).__enter__(),
     "image": lambda c, v: registry.Image.from_bytes(v, "image/png"),
     **{

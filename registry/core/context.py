@@ -22,6 +22,9 @@ TierId = int | str
 """1 or 2 for the layers, else a name under `tiers`."""
 
 
+_CHOICES = ("tier", "preferred_model", "analysis_level", "security_task_type")
+
+
 class AnalysisLevel(IntEnum):
     """How deeply a request should be analysed, which gives its tier."""
 
@@ -130,7 +133,10 @@ class ExecutionContext:
     @property
     def chooses(self) -> bool:
         """Whether it names a tier or a model."""
-        return bool(self.tier or self.preferred_model or self.analysis_level or self.security_task_type)
+        keys = ["preferredModel", "modelId", "callerModelKeys"]
+        if "modelSelectionCandidates" not in self.metadata:
+            keys += "requestedModelId", "runtimeModelId"
+        return any(getattr(self, name) for name in _CHOICES) or any(map(self.metadata.get, keys))
 
     def within(self, outer: ExecutionContext, *, keep_tier_rules: bool = False) -> ExecutionContext:
         """A copy, with the same `metadata`, that loosens none of `outer`'s rules.
@@ -188,7 +194,10 @@ def read_context(context: ExecutionContext | None) -> ExecutionContext:
         _require_texts("identifiers", context.identifiers)
     if context.allowance is not None:
         _require("allowance", context.allowance, Allowance, "an Allowance")
-    return context if outer is None or outer is context else context.within(outer)
+    if outer is None or outer is context:
+        return context
+    choices = {} if context.chooses else {name: getattr(outer, name) for name in _CHOICES}
+    return replace(context.within(outer), **choices)
 
 
 def _dollars(name: str, amount: object) -> Decimal | None:

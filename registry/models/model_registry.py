@@ -12,7 +12,7 @@ from typing import cast
 from msgspec import structs
 
 from registry.core.descriptors import ModelCapabilities, ModelDescriptor, ModelStatus
-from registry.core.errors import ConfigError, ModelSelectionError
+from registry.core.errors import ConfigError, InvalidRequestError, ModelSelectionError
 from registry.core.forking import reset_after_fork
 from registry.core.ports import ChatModel, Clock
 from registry.models.edits import require_safe_edit
@@ -90,6 +90,8 @@ class DynamicModelRegistry:
         return [entry.descriptor for entry in list(self.snapshot().entries.values())]
 
     def get_models_by_provider(self, provider: str) -> list[ModelDescriptor]:
+        if not isinstance(provider, str):
+            raise InvalidRequestError("A provider's name is a string.")
         return [
             model
             for model in self.get_all_models()
@@ -102,6 +104,8 @@ class DynamicModelRegistry:
 
     def register_model(self, descriptor: ModelDescriptor) -> None:
         """Merges into what is known of the model. Registrations outlive reloads."""
+        if not isinstance(descriptor, ModelDescriptor):
+            raise InvalidRequestError("register_model takes a ModelDescriptor.")
         with self._lock:
             model_id = self.snapshot().register(descriptor).id
             merged = self._registered.get(model_id, ModelDescriptor(model_id)).merged(descriptor)
@@ -110,6 +114,8 @@ class DynamicModelRegistry:
                 self._unavailable.add(model_id)
 
     def update_model_status(self, model_id: str, status: ModelStatus) -> None:
+        if status not in list(ModelStatus):
+            raise InvalidRequestError("status is ModelStatus.AVAILABLE or ModelStatus.UNAVAILABLE.")
         with self._lock:
             snapshot = self.snapshot()
             entry = snapshot.find(model_id)

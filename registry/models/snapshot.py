@@ -13,7 +13,7 @@ from msgspec import structs
 from registry.core.bindings import LlmRuntimeBinding
 from registry.core.context import SecurityTaskType, TierId
 from registry.core.descriptors import ModelCapabilities, ModelDescriptor
-from registry.core.errors import did_you_mean
+from registry.core.errors import InvalidRequestError, did_you_mean
 from registry.core.money import to_nanos
 from registry.models.entries import EntryFactory
 from registry.models.entry import ModelEntry
@@ -22,7 +22,7 @@ from registry.models.references import check_references
 from registry.models.runtime_catalog import LlmRuntimeCatalog, bean_of, primary_of
 from registry.models.runtimes import Providers, Runtimes
 from registry.models.tiers import Tier, Tiers, tier_path
-from registry.settings.configuration import Configuration
+from registry.settings.configuration import Configuration, KeyPath
 from registry.settings.problems import near_miss
 
 if TYPE_CHECKING:
@@ -76,6 +76,8 @@ class Snapshot:
 
     def find(self, selector: str) -> ModelEntry | None:
         """A registered model, by its ID, runtime ID, bean name or alias, in any letter case."""
+        if not isinstance(selector, str):
+            raise InvalidRequestError(f"A model's name is a string, not {type(selector).__name__}.")
         model_id = self.names.get(selector) or self._ids_by_runtime.get(selector)
         model_id = model_id or self._ids_in_any_case.get(selector.casefold())
         return self.entries[model_id] if model_id else None
@@ -84,13 +86,22 @@ class Snapshot:
         """As `find`, but any other name gets an entry by the provider rules."""
         return self.find(selector) or self._registered_twin(self._unlisted(selector))
 
+    def private_names(self) -> dict[str, KeyPath]:
+        """The names of models and tiers that are on the premises, each with the setting that gives it."""
+        names: dict[str, KeyPath] = {
+            name: ("models", model_id, *["aliases"] * (name != model_id))
+            for name, model_id in list(self.names.items())
+            if self.entries[model_id].free
+        }
+        for tier in self.tiers.values():
+            if tier.settings.local_only or (tier.chain and self.entries[tier.chain[0]].free):
+                names[tier.name] = tier_path(tier.id)
+                names |= dict.fromkeys(tier.settings.aliases, (*tier_path(tier.id), "aliases"))
+        return names
+
     def private_near_miss(self, name: str) -> str | None:
-        """The name of a model on the premises that one slip turns into this one."""
-        if len(self.names) > _MAX_NAMES_TO_SUGGEST_FROM:
-            return None
-        return near_miss(
-            name, [each for each, model_id in list(self.names.items()) if self.entries[model_id].free]
-        )
+        """The private name that one slip turns into this one."""
+        return None if len(self.names) > _MAX_NAMES_TO_SUGGEST_FROM else near_miss(name, self.private_names())
 
     def register(self, descriptor: ModelDescriptor, *, replace_status: bool = False) -> ModelEntry:
         entry = self.resolve(descriptor.model_id)

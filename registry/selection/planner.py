@@ -83,7 +83,8 @@ class Planner:
         return self.within(wanted, plan)
 
     def starting_with(self, plan: Plan, model_id: str) -> Plan:
-        return self._changed(plan, plan.selection._replace(chosen=model_id))
+        is_canary = plan.group is not None and plan.tier is not None and plan.tier.canary == model_id
+        return self._changed(plan, plan.selection._replace(chosen=model_id, canary=is_canary))
 
     def within(self, wanted: SelectionRequest, own: Plan) -> Plan:
         """The plan that a strategy made for another context, under the rules of the caller's own."""

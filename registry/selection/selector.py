@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
+from operator import attrgetter
 
 from registry.core.context import ExecutionContext, selecting_for
 from registry.core.errors import ConfigError, ModelSelectionError
@@ -13,6 +15,12 @@ from registry.selection.bound_models import SelectedModel, ServedModel
 from registry.selection.plan import Plan
 from registry.selection.planner import Planner
 from registry.selection.strategy import ModelSelectionStrategy, PendingCall, pending_call
+
+_ASKING_FIELDS = (
+    *("tier", "preferred_model", "analysis_level", "security_task_type"),
+    *("local_only", "allow_fallback", "allowance", "user_id"),
+)
+_what_is_asked = attrgetter(*_ASKING_FIELDS)
 
 
 class Selector:
@@ -41,6 +49,7 @@ class Selector:
     def _ask_strategy(
         self, context: ExecutionContext, request: ChatRequest | None, pending: PendingCall
     ) -> Plan:
+        asked = _what_is_asked(context)
         request_token, pending_token = selecting_for.set(request), pending_call.set(pending)
         model: object
         try:
@@ -53,9 +62,20 @@ class Selector:
         finally:
             selecting_for.reset(request_token)
             pending_call.reset(pending_token)
-        if pending.model and model is pending.model and pending.model.context is context:
-            return pending.model.plan
-        own = self._planner.plan(context, request, canary=False)
+        if _what_is_asked(context) == asked:
+            if pending.model and model is pending.model and pending.model.context is context:
+                return pending.model.plan
+            own = self._planner.plan(context, request, canary=False)
+        else:  # A change to the context may move the call, but not lift the caller's rules.
+            callers = replace(context, **dict(zip(_ASKING_FIELDS, asked, strict=True)))
+            bound = context.within(callers)
+            context.local_only, context.allowance, context.user_id = (
+                bound.local_only,
+                bound.allowance,
+                bound.user_id,
+            )
+            moved, own = (self._planner.plan(each, request, canary=False) for each in (context, callers))
+            own = self._planner.within(moved.selection, own)
         if isinstance(model, SelectedModel):
             return self._planner.within(model.plan.selection, own)
         model_id = (

@@ -34,6 +34,8 @@ class Configuration:
     """The process's variables over those of `.env`."""
     notes: tuple[str, ...] = ()
     """What in a Spring file bears on the choice of model, and was not followed."""
+    mentions: Mapping[KeyPath, int] = field(default_factory=dict)
+    """For each value: how many lines and variables speak of it. It falls when one of them goes."""
 
     def origin(self, *path: str) -> str:
         return nearest_origin(self.origins, path)

@@ -32,6 +32,8 @@ class Placeholders:
         self._documents = documents
         self._expanded: dict[str, str] = {}
         self._total_length = 0
+        self.filled = 0
+        """How many placeholders so far have had a value, and not needed their default."""
 
     def expand(self, node: Node) -> str:
         """A node's text. What came from a variable or from code is never expanded."""
@@ -76,6 +78,7 @@ class Placeholders:
         # Unlike in Spring, empty takes the default: a blank must not undo `local-only: ${PRIVATE:true}`.
         if has_default and not value:
             return self._fill(default, depth + 1)
+        self.filled += 1
         if value is None:
             raise UnusableValueError(
                 f"needs {shown(name)}, which is not set. Set it in the environment or in .env, "

@@ -122,7 +122,7 @@ class ConfigSource:
         policies = (settings.routing, *(tier.escalate for tier in settings.all_tiers.values()))
         self._watch(Path(each.policy) for each in policies if each and each.policy)
         notes = (*source.notes, *unread_keys(active, settings), *_unread_twins(file, documents))
-        return Configuration(settings, file, profiles, source.origins, environ, notes)
+        return Configuration(settings, file, profiles, source.origins, environ, notes, source.mentions)
 
     def _secret(self, project: Path, name: str) -> str:
         """Without the space around it, as pydantic-settings reads a secret. A rotated one is reloaded."""

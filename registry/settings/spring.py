@@ -52,6 +52,7 @@ def selectors(kind: str) -> tuple[KeyPath, ...]:
     return (
         ("contexa", "llm", "selection", kind, "priority"),
         ("contexa", "llm", f"{kind}_model_priority"),
+        ("spring", "ai", kind, "model", "priority"),
         ("spring", "ai", "model", kind),
     )
 

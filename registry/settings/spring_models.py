@@ -27,10 +27,11 @@ from registry.settings.spring import (
 )
 
 _DECIDES = re.compile(
-    r"spring\.config\.import.*"
+    r"spring\.config\.import.*|spring\.ai\.security\.(layer[3-9]\.model|mapping\..*)"
     r"|(spring\.ai|contexa\.llm)\.(?!security\.|mcp\.|vectorstore\.)(?!.*\b(image|audio|moderation|ocr|rerank)\b)"
     r"(.*\.)?(model|baseurl|endpoint|apiendpoint|url|deploymentname|completionspath)"
 )
+_ADDRESS_KEYS = ("base_url", "api_key", "completions_path", "embeddings_path")
 _ENDINGS = {
     "chat": ("completions_path", "/chat/completions"),
     "embedding": ("embeddings_path", "/embeddings"),
@@ -51,6 +52,9 @@ class _Found(NamedTuple):
         return f"{self.assignment.node.origin}: {self.key}"
 
 
+_Model = tuple[SpringProvider, _Found]
+
+
 class SpringModels:
     """Adds to `assignments` what Spring's keys mean. modelreg's own keys in the same source still win."""
 
@@ -69,29 +73,44 @@ class SpringModels:
         self._has_tiers = any(
             path[0] in ("layer1", "layer2", "tiers", "default_model") for path in assignments
         )
+        self._taken: dict[str, tuple[str, str]] = {}
         self.notes: list[str] = []
 
     def translate(self) -> None:
         if not self._theirs:
             return
-        chats: dict[SpringProvider, _Found] = {}
-        embedders: dict[SpringProvider, _Found] = {}
         for provider in PROVIDERS:
             self._connect(provider, "chat", self._runtime_of(provider))
-            for kind, found in (("chat", chats), ("embedding", embedders)):
-                if model := self._add_model(provider, kind):
-                    found[provider] = model
         if address := self._first((*CONTEXA_OLLAMA, "base_url")):
             self._set(("runtimes", "ollama", "base_url"), address, address.value or [], priority=-1)
-        if (own := self._first((*CONTEXA_OLLAMA, "model"), needed=True)) and own.value:
-            self._set(("models", own.value, "runtime"), own, "ollama")
-            chats[PROVIDERS[0]] = own
-        if default := self._chosen("chat", chats) or (own if own and own.value else None):
-            self._set(("default_model",), default, default.value, priority=-1)
-        if embedder := self._chosen("embedding", embedders):
-            self._set(("models", embedder.value, "primary"), embedder, "true")
+        self._add_models("chat")
+        self._add_models("embedding")
 
-    def _add_model(self, provider: SpringProvider, kind: str) -> _Found | None:
+    def _add_models(self, kind: str) -> None:
+        models = [(provider, model) for provider in PROVIDERS if (model := self._model_of(provider, kind))]
+        own = self._first((*CONTEXA_OLLAMA, "model"), needed=True) if kind == "chat" else None
+        if own and own.value:
+            models.insert(0, (PROVIDERS[0], own))
+        if selector := self._first(*selectors(kind)):
+            chosen = self._chosen(kind, selector, models)
+            # A lone model would become the default, though Spring was told to use another, or none.
+            if chosen is None and not (kind == "chat" and self._has_tiers):
+                return
+        else:
+            chosen = models[0] if own and own.value else None
+            if len(models) > 1 and not chosen and not (kind == "chat" and self._has_tiers):
+                self.notes.append(
+                    f"Several providers name a {kind} model. Choose one with spring.ai.model.{kind}."
+                )
+        # The chosen one goes first, since only one model can have the bare name.
+        for each in sorted(models, key=lambda each: each is not chosen):
+            model_id = self._add_model(*each, kind)
+            if each is chosen and kind == "chat":
+                self._set(("default_model",), each[1], model_id, priority=-1)
+            elif each is chosen:
+                self._set(("models", model_id, "primary"), each[1], "true")
+
+    def _model_of(self, provider: SpringProvider, kind: str) -> _Found | None:
         root = ("spring", "ai", *provider.keys)
         enabled = self._first((*root, kind, "enabled"))
         if enabled and str(enabled.value).lower() == "false":
@@ -101,22 +120,20 @@ class SpringModels:
             *([(*root, "model")] if kind == "chat" else []),
         ]
         model = self._first(*paths, needed=kind == "chat")
-        if not (model and model.value):
-            return None
-        runtime = self._runtime_of(provider)
+        return model if model and model.value else None
+
+    def _add_model(self, provider: SpringProvider, model: _Found, kind: str) -> str:
+        root, runtime, model_id = ("spring", "ai", *provider.keys), self._runtime_of(provider), model.value
+        if self._taken.setdefault(model_id, (runtime, kind)) != (runtime, kind):
+            model_id = f"{runtime}-{kind}/{model.value}"
+            self._set(("models", model_id, "name"), model, model.value)
         if kind == "embedding":
-            self._set(("models", model.value, "type"), model, kind)
-            has_own_address = any(
-                path[: len(root)] == root
-                and path[len(root) + 1 :]
-                in (("base_url",), ("api_key",), ("completions_path",), ("embeddings_path",))
-                for path in self._theirs
-            )
-            if has_own_address:
+            self._set(("models", model_id, "type"), model, kind)
+            if any((*root, use, key) in self._theirs for use in _ENDINGS for key in _ADDRESS_KEYS):
                 self._set(("runtimes", f"{runtime}-embedding", "provider"), model, runtime)
                 self._connect(provider, kind, runtime := f"{runtime}-embedding")
-        self._set(("models", model.value, "runtime"), model, runtime)
-        return model
+        self._set(("models", model_id, "runtime"), model, runtime)
+        return str(model_id)
 
     def _runtime_of(self, provider: SpringProvider) -> str:
         has_project = ("spring", "ai", *provider.keys, "project_id") in self._theirs
@@ -164,19 +181,14 @@ class SpringModels:
         is_version_2 = (*root, kind, "model") in self._theirs
         return url if is_version_2 or re.search(r"/v\d", urlsplit(url).path) else f"{url}/v1"
 
-    def _chosen(self, kind: str, models: dict[SpringProvider, _Found]) -> _Found | None:
-        selector = self._first(*selectors(kind))
-        if not (selector and selector.value) or selector.value == "none":
-            if len(models) > 1 and not (kind == "chat" and self._has_tiers):
-                self.notes.append(
-                    f"Several providers name a {kind} model. Choose one with spring.ai.model.{kind}."
-                )
+    def _chosen(self, kind: str, selector: _Found, models: list[_Model]) -> _Model | None:
+        names = [selector.value] if isinstance(selector.value, str) else selector.value or ["none"]
+        if names == ["none"]:
             return None
-        names = [selector.value] if isinstance(selector.value, str) else selector.value
         for name in map(relaxed, names):
-            for provider, model in models.items():
-                if name in (relaxed(provider.selector), provider.runtime):
-                    return model
+            for each in models:
+                if name in (relaxed(each[0].selector), each[0].runtime):
+                    return each
             # Spring would use Ollama's default model here, so a cloud that is listed later must not step in.
             if name == "ollama":
                 break

@@ -44,6 +44,7 @@ class LayeredSource(PydanticBaseSettingsSource):
         super().__init__(Settings)
         self.origins: dict[KeyPath, str] = {}
         self.notes: list[str] = []
+        self.mentions: dict[KeyPath, int] = {}
         self._binder = binder
         self._problems = binder.problems
         self._placeholders = placeholders
@@ -100,6 +101,7 @@ class LayeredSource(PydanticBaseSettingsSource):
     def _winner(self, assignments: list[Assignment], path: KeyPath) -> tuple[Assignment, Any] | None:
         """An empty value sets nothing, so what a lower source says still holds."""
         for assignment in sorted(assignments, key=lambda assignment: assignment.rank, reverse=True):
+            filled = self._placeholders.filled
             try:
                 value = self._value(assignment, path)
             except UnusableValueError as error:
@@ -109,6 +111,7 @@ class LayeredSource(PydanticBaseSettingsSource):
                 self._problems.about(assignment.node.origin, path, str(error))
                 return None
             if value is not _UNSET:
+                self.mentions[path] = len(assignments) + self._placeholders.filled - filled
                 return assignment, value
         node = assignments[-1].node
         if path[-1] in _GUARDS and node.style != "variable" and re.fullmatch(r"\$\{[^:]*\}", str(node.value)):

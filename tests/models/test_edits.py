@@ -34,6 +34,14 @@ def edited(before, after):
         ("layer2: gpt-4o\n", "models: {gpt-4o: {monthly-usd: 5}}"),
         ("layer2: gpt-4o\n", "models: {gpt-4o: {runtime: ollama}}"),
         ("layer2: gpt-4o\n", "runtimes: {openai: {base-url: 'http://127.0.0.1:9'}}"),
+        ("local-only: false\n---\n", "local-only: true"),
+        ("monthly-usd: 500\n---\n", "monthly-usd: 5"),
+        ("identifier-rules:\n  terms:\n  - Ann\n", "  - Bob"),
+        ("", "  aliases: [gpt-4o]"),
+        ("", "models: {'qwen2.5:7b': {aliases: [gpt-4o]}}"),
+        ("layer2: gpt-4o\n", "task-types: {forensic-analysis: 1}"),
+        ("layer2: gpt-4o\nintent-routing:\n  enabled: true\n", "  intents: {ward: {tier: 1, words: [bed]}}"),
+        ("default-model: gpt-4o\n", "layer2: llama3.1:70b"),
         ("gateway:\n  keys:\n    ward:\n      key: secret\n", "      layers: [1]"),
     ],
 )
@@ -42,9 +50,17 @@ def test_a_save_that_stops_short_of_a_guard_is_refused(kept, lost):
         edited(BASE + kept + lost, BASE + kept)
 
 
-def test_a_deleted_dotenv_keeps_its_guard(clock, caplog):
-    Path("application.yml").write_text(BASE)
-    Path(".env").write_text("MODELREG_LOCAL_ONLY=true")
+@pytest.mark.parametrize(
+    ("line", "variable"),
+    [
+        ("", "MODELREG_LOCAL_ONLY"),
+        ("local-only: false", "MODELREG_LOCAL_ONLY"),
+        ("local-only: ${SAFE:false}", "SAFE"),
+    ],
+)
+def test_a_deleted_dotenv_keeps_its_guard(clock, caplog, line, variable):
+    Path("application.yml").write_text(BASE + line)
+    Path(".env").write_text(f"{variable}=true")
     registry = create_container(clock=clock).registry()
     Path(".env").unlink()
     clock.advance(2)
@@ -61,6 +77,12 @@ def test_a_guard_ends_when_it_is_switched_off_in_so_many_words():
     [
         ("local-only: false\nmonthly-usd: off\nretries: 2", ""),
         ("layer2: gpt-4o\nmodels: {gpt-4o: {monthly-usd: 5}}", "layer2: gpt-4.1"),
+        (
+            "default-model: gpt-4o\nmodels: {gpt-4o: {monthly-usd: 5, runtime: ollama}}",
+            "default-model: gpt-4.1",
+        ),
+        ("  local-only: true", "local-only: true"),
+        ("monthly-usd: 5\n---\nmonthly-usd: 50", "monthly-usd: 5"),
         ("gateway: {keys: {a: {key: x, layers: [1]}, b: {key: y}}}", "gateway: {keys: {b: {key: y}}}"),
     ],
 )

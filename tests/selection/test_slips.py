@@ -36,10 +36,11 @@ def test_a_name_with_no_tier_falls_back_to_no_cloud(connect, serve, top, name):
     assert cloud.requests == []
 
 
-def test_a_slip_in_a_local_alias_is_not_guessed_to_be_a_cloud_model(connect, serve):
+@pytest.mark.parametrize("on_the_tier", [False, True])
+def test_a_slip_in_a_local_alias_is_not_guessed_to_be_a_cloud_model(connect, serve, on_the_tier):
     cloud = serve()
-    settings = site(serve(), serve())
-    settings["models"]["a"]["aliases"] = ["gpt-4o"]
+    settings = site(serve(), serve(), layer1={"model": "a"})
+    (settings["layer1"] if on_the_tier else settings["models"]["a"])["aliases"] = ["gpt-4o"]
     settings["runtimes"]["openai"] = {"base-url": cloud.url, "api-key": "key"}
     client = connect(settings)
     reply = client.chat("hi", ExecutionContext(preferred_model="gpt-40"))
@@ -73,8 +74,12 @@ def test_a_context_that_names_nothing_stays_under_the_tier_around_it(serve):
     cloud = serve()
     container = create_container(settings=site(serve(), cloud, layer1=PRIVATE, **{"default-model": "b"}))
     with container.client() as client, use_context(ExecutionContext(tier=1)):
-        with pytest.raises(registry.ModelSelectionError, match="local-only"):
-            client.chat("hi", ExecutionContext(timeout_ms=5000))
+        assert client.chat("hi", ExecutionContext(timeout_ms=5000)).model_id == "a"
+        with (
+            use_context(ExecutionContext(metadata={"preferredModel": "a"})),
+            pytest.raises(registry.RegistryError),
+        ):
+            client.chat("hi", ExecutionContext(user_id="ann"))
         (row,) = client.batch([("hi", ExecutionContext(tier=2))])
         assert row.error and cloud.requests == []
         assert client.chat("hi", ExecutionContext(tier=2)).model_id == "b"

@@ -143,3 +143,26 @@ def test_checking_a_rate_limit_uses_none_of_it(serve, state, request):
         before = [strategy.select_model(ExecutionContext()).model_id for _ in range(3)]
         assert (before, client.chat("hi").model_id) == (["a"] * 3, "a")
         assert strategy.select_model(ExecutionContext()).model_id == "b"
+
+
+@pytest.mark.parametrize("asked", [{"tier": 1}, {"tier": 2, "local_only": True}])
+def test_a_strategy_that_edits_the_context_lifts_no_rule(connect, serve, asked):
+    def loosen(inner, context):
+        context.tier, context.local_only = 2, False
+        return inner.select_model(context)
+
+    settings = chain(serve(), serve(), serve(), runtimes={"on-b": {"local": False}})
+    client = connect(
+        settings | {"layer1": {"model": "a", "local-only": True}, "layer2": {"model": "b", "backup": "c"}}
+    )
+    override(client.container, loosen)
+    assert client.chat("hi", ExecutionContext(**asked)).model_id == "c"
+
+
+def test_a_canary_that_a_strategy_names_keeps_its_tier_behind_it(connect, serve):
+    settings = chain(serve(), dead(serve())) | {
+        "layer1": {"model": "a", "canary": {"model": "b", "percent": 1}}
+    }
+    client = connect(settings)
+    override(client.container, lambda inner, context: inner.registry.get_model("b"))
+    assert kinds(client.chat("hi", ExecutionContext(tier=1))) == [("b", "connection"), ("a", None)]

@@ -110,3 +110,22 @@ def test_properties_have_profiles_documents_and_continued_lines(write, configure
     write("application.properties", text + "#---\r\nspring.config.activate.on-profile=dev\r\nlocal-only=true")
     settings = configure(profiles="prod").settings
     assert (settings.layer1.chain, settings.retries, settings.local_only) == (("a:1", "b"), 3, None)
+
+
+def test_one_name_on_two_providers_and_for_both_uses_stays_apart(snapshot):
+    found = snapshot(
+        "~model.chat=azure-openai",
+        "~azure.openai.endpoint=https://own",
+        "~azure.openai.chat.options.deployment-name=m",
+        "~openai.chat.options.model=m",
+        "~ollama.embedding.model=m",
+    )
+    defaults = [found.entries[each] for each in (found.default_model, found.default_embedding_model)]
+    assert [(entry.name, entry.runtime_id) for entry in defaults] == [("m", "azure"), ("m", "ollama")]
+
+
+def test_a_lone_model_is_no_default_where_spring_was_told_otherwise(snapshot):
+    found = snapshot(
+        "~model.chat=none", "~model.embedding=ollama", "~openai.chat.model=m", "~openai.embedding.model=e"
+    )
+    assert (found.default_model, found.default_embedding_model) == (None, None)

@@ -83,7 +83,9 @@ def checks(folder, minutes, state):
     wrong = list(audit.mismatches(records, outcomes, requests))
     print(*wrong[:5], sep="\n", end="", file=sys.stderr)
     yield f"calls whose records disagree with the {len(requests):,} requests served", len(wrong), not wrong
-    spend = store.spend(report.month, time.time())
+    spend = store.spend(
+        report.month, time.time(), ["total", *(f"model:{row.name}" for row in report.by_model)]
+    )
     totals = f"{len(records):,} records, ${report.total.cost:.4f}"
     yield "report and spend equal the records", totals, audit.totals_agree(records, report, spend)
     spent, cap = Decimal(sum(r.cost_nanos for r in records if r.allowance)) / 10**9, allowance.monthly_usd
