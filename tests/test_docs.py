@@ -1,6 +1,7 @@
 """The manual is true: its code runs, its configuration loads, its commands exist and its links lead on."""
 
 import ast
+import json
 import logging
 import os
 import re
@@ -19,6 +20,7 @@ from registry import ExecutionContext, create_container
 from registry.cli import main
 from registry.pipeline import Pipeline
 from registry.testing import faults
+from tests.routing.support import outcomes, write_policy
 from tests.temporal_server import temporal_server  # noqa: F401
 
 ROOT = Path(__file__).parent.parent
@@ -147,6 +149,8 @@ def test_the_example_provider_works_once_it_is_published(serve, monkeypatch):
 def test_a_yaml_block_is_a_valid_configuration(block, monkeypatch):
     for name in re.findall(r"\$\{([A-Z_]+)\}", block.text):
         monkeypatch.setenv(name, f"dummy-value-of-{name}")
+    write_policy(Path("routing.json"))
+    write_policy(Path("cascade.json"), kind="cascade")
     write("application.yml", block.text)
     assert create_container().registry().snapshot().configuration.file.name == "application.yml"
 
@@ -169,6 +173,8 @@ def workplace(ollama, monkeypatch):
     (rows,) = blocks("json", pages=[ROOT / "docs/batch.md"])
     write("alerts.jsonl", rows.text)
     write("alerts.csv", "id,description\n1,A sign-in at night\n")
+    write("prompts.jsonl", blocks("json", pages=[ROOT / "docs/retiering.md"])[0].text)
+    write("litellm.yaml", blocks("text", pages=[ROOT / "docs/litellm.md"])[0].text)
     write("question.txt", "Why?")
     write("report.txt", "All is well.")
     write("src/main/resources/application.yml", CONFIGURATION)
@@ -188,6 +194,11 @@ def run_command(line):
     if "<" in arguments:
         *arguments, _, file = arguments
         stdin = read(Path(file))
+    if ">" in arguments:
+        arguments = arguments[: arguments.index(">")]
+    if arguments[0] == "tune":
+        rows = (json.dumps(row | {"weak_answer": "Yes"}) for row in outcomes(200))
+        write("outcomes.jsonl", "\n".join(rows))
     if arguments == ["init"]:
         Path("config/application.yml").unlink()
     if "serve" in arguments:  # It would not end, so its options are only parsed.
@@ -206,6 +217,11 @@ def test_a_command_line_runs(line, workplace):
 def test_the_readme_leads_to_the_backup_s_answer(workplace):
     *_, last = [run_command(line.text) for line in COMMAND_LINES if line.page.name == "README.md"]
     assert '"modelSelectionSource": "tier:1:backup"' in last.stdout
+
+
+def test_the_importer_writes_what_its_page_shows(workplace):
+    (shown,) = blocks("yaml", pages=[ROOT / "docs/litellm.md"])
+    assert run_command("modelreg import-litellm litellm.yaml").stdout == shown.text
 
 
 def options_of(command):
