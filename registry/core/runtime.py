@@ -87,7 +87,7 @@ class Target:
     name: str
     capabilities: ModelCapabilities = field(default_factory=ModelCapabilities)
     rejected_options: frozenset[str] = frozenset()
-    """`ModelOptions` fields that this model's server has refused before."""
+    """What the server has refused in this call: `ModelOptions` fields, or `thoughts` for signed reasoning."""
     api: str | None = None
     """`responses` or `chat_completions`, where the model or its runtime says so."""
     extra_body: Mapping[str, Any] = field(default_factory=dict, repr=False)

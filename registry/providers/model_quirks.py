@@ -139,6 +139,7 @@ _ROWS = (
     # Anthropic
     _row(_CLAUDE, family="claude", max_output=4096, shared_window=200_000, schemas=False, prefill=True),
     _row(_CLAUDE, cache_ttls=("5m",), caches_tools=True, bedrock_forced_tools=True),
+    _row(_CLAUDE, strict_turns=True, one_system_message=True),
     _row(r"claude-(3(?![-.]7)|v?2|instant)", unsupported=("reasoning_effort", "reasoning_budget")),
     _row(_CLAUDE, (3, 5), max_output=8192),
     _row(_CLAUDE, (3, 7), max_output=64_000),
@@ -156,7 +157,7 @@ _ROWS = (
     _row(r"claude-(fable|mythos)", efforts=_LOW_TO_MAX, bedrock_schemas=False),
     _row(r"claude-(fable|mythos)", (5, 1), forced_tools=False, binds_thinking=True),
     # Google
-    _row(_GEMINI, family="gemini", inline_references=True),
+    _row(_GEMINI, family="gemini", inline_references=True, strict_turns=True, one_system_message=True),
     _row(r"gemini-(1|2\.0)|gemma-?[1-3]", unsupported=("reasoning_effort", "reasoning_budget")),
     _row(_GEMINI, (2, 5), unsupported=PENALTIES, efforts=("none", "minimal", *_LOW_TO_HIGH)),
     _row(_GEMINI, (3, 0), reasoning_levels=True, signs_calls=True, formats_with_tools=True),

@@ -116,6 +116,7 @@ _PRESETS = (
         {
             "option_names": _LLAMA_SAMPLERS | _TEMPLATE | {"reasoning_budget": "thinking_budget_tokens"},
             "named_tool_choice": False,
+            "llama_grammars": True,
             "lists_every_model": False,
         },
         self_hosted=True,
@@ -126,6 +127,7 @@ _PRESETS = (
         {
             "option_names": _LLAMA_SAMPLERS,
             "json_mode": False,
+            "llama_grammars": True,
             "named_tool_choice": False,
             "lists_every_model": False,
         },

@@ -82,6 +82,7 @@ MODELS = [
     ("bedrock", "us.amazon.nova-pro-v1:0"),
     ("ollama", "qwen3:8b"),
     ("vllm", "any"),
+    ("llamacpp", "any"),
     ("mistral", "mistral-large-latest"),
 ]
 
@@ -158,8 +159,9 @@ def test_any_schema_fits_and_keeps_its_meaning(provider, model):
         for fitted, strict in sent:
             Draft202012Validator.check_schema(fitted)
             assert fitted["type"] == "object"
-            assert all("items" in node for node in objects(fitted) if node.get("type") == "array")
-            if strict and provider != "vllm":
+            arrays = [node for node in objects(fitted) if node.get("type") == "array"]
+            assert provider in ("ollama", "llamacpp") or all("items" in node for node in arrays)
+            if strict and provider not in ("vllm", "llamacpp"):
                 check_strict(fitted, all_required=provider in ("openai", "mistral"))
             validator = Draft202012Validator(fitted)
             assert validator.is_valid(right), fitted
@@ -208,6 +210,29 @@ def test_ollama_is_told_all_of_a_tools_schema_in_the_fields_that_it_keeps():
     side, dose = tool["function"]["parameters"]["properties"].values()
     assert (side["type"], side["enum"], side["description"]) == ("string", ["left", "right"], "Which.")
     assert dose["description"] == '{"maximum":5}'
+
+
+@pytest.mark.parametrize(
+    ("rule", "compiled"),
+    [
+        ({"pattern": "^[A-Z]{2}-[0-9]+$"}, True),
+        ({"maxLength": 40}, True),
+        *[
+            ({"pattern": each}, False)
+            for each in (r"^\d{3}$", "abc", "^(?:a|b).*?$", "^[a-z]+?$", "^a{5000}$")
+        ],
+        ({"maxLength": 5000}, False),
+    ],
+)
+def test_a_rule_that_would_break_a_grammar_is_only_described(rule, compiled):
+    request = ask(output=OutputSpec("form", flat(1, {"type": "string"} | rule, True)))
+    schemas = [encode("ollama", request)[0]["format"]]
+    for provider in ("llamacpp", "lmstudio", "openai"):
+        body, _ = encode(provider, request, target_for(provider, "any"), local=True)
+        schemas.append(body["response_format"]["json_schema"]["schema"])
+    told = {"description": json.dumps(rule, separators=(",", ":"))}
+    for schema in schemas:
+        assert schema["properties"]["f0"] == {"type": "string"} | (rule if compiled else told)
 
 
 def test_a_choice_at_the_top_of_a_tools_schema_becomes_keys_and_words():

@@ -140,6 +140,17 @@ def test_an_argument_that_claude_refuses_is_renamed_there_and_back(provider, con
     assert "$top" not in json.dumps(server.requests[-1].body)
 
 
+def test_a_refused_signature_is_left_out_of_the_next_request():
+    refusal = dump({"error": {"message": "messages.1.content.0: Invalid `signature` in `thinking` block"}})
+    rejected = codec_for("anthropic").error(400, {}, refusal, 0).rejected_option
+    turn = Reading("anthropic", whole("anthropic", "Yes.", signed=True), False).finish().message()
+    for target, returned in (
+        (target_for("anthropic"), True),
+        (target_for("anthropic", rejected=[rejected]), False),
+    ):
+        assert (b"c2lnbmVk" in encode("anthropic", ask([*HELLO, turn, *HELLO]), target)[1].body) == returned
+
+
 def test_an_image_is_labelled_as_what_it_is():
     image = Image.from_bytes(b"\x89PNG\r\n", "image/jpeg")
     body, wire = encode("bedrock", ask([Message("user", (image,))]))

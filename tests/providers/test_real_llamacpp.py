@@ -55,6 +55,15 @@ def test_a_schema_is_enforced_by_the_server(client):
     assert len(reply.attempts) == 1
 
 
+def test_a_tool_may_have_patterns_that_the_server_cannot_compile(client):
+    properties = {
+        "code": {"type": "string", "pattern": r"^\d{3}$"},
+        "word": {"type": "string", "pattern": "abc"},
+    }
+    tool = {"name": "find", "parameters": {"type": "object", "properties": properties}}
+    assert client.chat("Hello", tools=[tool], temperature=0, max_tokens=1).usage.output_tokens == 1
+
+
 def test_log_probabilities_spell_the_answer(client):
     reply = client.chat(QUESTION, temperature=0, max_tokens=4, top_logprobs=2, min_p=0.1)
     assert "".join(each.token for each in reply.logprobs) == reply.text

@@ -85,7 +85,7 @@ class AnthropicCodec(JsonCodec):
     def _prompt(self, target: Target, request: ChatRequest, notes: list[str]) -> FittedPrompt:
         model = claude_quirks(target.name)
         rules = _rules(self.runtime.id, target.name, self.takes_documents(target))
-        return fit_prompt(request, model, rules, model.schemas, notes)
+        return fit_prompt(target, request, model, rules, model.schemas, notes)
 
     def accepts_prefill(self, target: Target) -> bool:
         return claude_quirks(target.name).prefill
@@ -111,9 +111,7 @@ def _rules(maker: str, name: str, pdfs: bool) -> HistoryRules:
         media_in_results=True,
         cache_ttls=("5m", "1h"),
     )
-    rules = HistoryRules(
-        content=content, one_system_message=True, strict_turns=True, prefill=model.prefill or not is_claude
-    )
+    rules = HistoryRules(content=content, one_system_message=True, strict_turns=True, prefill=not is_claude)
     return rules.for_model(model)
 
 

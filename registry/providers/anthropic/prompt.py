@@ -9,6 +9,7 @@ from msgspec import Struct, structs
 
 from registry.core.messages import CacheMarker, Message, ToolCall
 from registry.core.request import ChatRequest
+from registry.core.runtime import Target
 from registry.providers.anthropic.argument_names import (
     Renames,
     rename_arguments,
@@ -67,10 +68,15 @@ class PromptReader(Reader):
 
 
 def fit_prompt(
-    request: ChatRequest, model: ModelQuirks, rules: HistoryRules, strict: bool, notes: list[str]
+    target: Target,
+    request: ChatRequest,
+    model: ModelQuirks,
+    rules: HistoryRules,
+    strict: bool,
+    notes: list[str],
 ) -> FittedPrompt:
     """`strict`: the provider can enforce schemas for this model."""
-    messages, tools, schema = rules.fit(request.messages, notes), request.tools, None
+    messages, tools, schema = rules.fit(request.messages, target, notes), request.tools, None
     # The answer's schema is first in line for what the limits allow.
     schemas = StrictSchemas(CLAUDE_RULES) if strict and (tools or request.output) else None
     if (output := request.output) and not (schemas and (schema := schemas.fit(output.schema))):

@@ -116,7 +116,7 @@ class BedrockCodec(JsonCodec):
         # Claude refuses a document in the same turn as a tool's result.
         lone_results = model.bedrock_lone_results or any(message.documents for message in messages)
         rules = _rules(self.runtime.id, target.name, self.takes_documents(target), lone_results)
-        return fit_prompt(request, model, rules, model.bedrock_schemas, notes)
+        return fit_prompt(target, request, model, rules, model.bedrock_schemas, notes)
 
     def accepts_prefill(self, target: Target) -> bool:
         return quirks_of(target.name).prefill
@@ -201,6 +201,5 @@ def _rules(runtime: str, name: str, pdfs: bool, lone_results: bool) -> HistoryRu
         content=content,
         one_system_message=True,
         strict_turns=True,
-        prefill=model.prefill,
         user_after_result=not lone_results,
     ).for_model(model)

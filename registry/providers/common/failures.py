@@ -112,6 +112,11 @@ _UNSUPPORTED = (
     r"unsupported|(not|n't) support|unrecognized|unknown (parameter|field|name)"
     r"|not (permitted|allowed|enabled)|deprecated|extraneous|cannot both"
 )
+_STALE_SIGNATURE = (
+    r"invalid .?(signature|data).? in .?(redacted_)?thinking"
+    r"|encrypted content .{0,200}could not be (verified|decrypted)"
+    r"|thought signature is not valid|(corrupted|invalid) thought signature"
+)
 _OPTION_SPELLINGS = {
     "top_p": r"top_?p",
     "temperature": r"temperature",
@@ -211,6 +216,8 @@ def _sorted(
 
 
 def _rejected_option(parameter: str, words: str) -> str | None:
+    if re.search(_STALE_SIGNATURE, words):
+        return "thoughts"
     if not re.search(_UNSUPPORTED, words) or "v1/responses" in words:
         return None
     named = parameter.lower() or words

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from msgspec import Struct, structs
 
 from registry.core.messages import Message, Part, Thought
+from registry.core.runtime import Target
 from registry.providers.common.content import ContentRules, fit_content, said
 from registry.providers.common.tool_history import with_paired_calls
 from registry.providers.model_quirks import ModelQuirks
@@ -40,14 +41,20 @@ class HistoryRules(Struct, frozen=True, kw_only=True):
             tool_id=r"[a-zA-Z0-9]{9}" if model.short_tool_ids else self.tool_id,
             one_system_message=self.one_system_message or model.one_system_message,
             strict_turns=self.strict_turns or model.strict_turns,
+            prefill=self.prefill or model.prefill,
             user_after_result=self.user_after_result and model.user_after_result,
             text_beside_calls=self.text_beside_calls and model.text_beside_calls,
         )
 
-    def fit(self, messages: Sequence[Message], notes: list[str]) -> Sequence[Message]:
+    def fit(self, messages: Sequence[Message], target: Target, notes: list[str]) -> Sequence[Message]:
         if _is_plain(messages):
             return messages
         changes: list[str] = []
+        if "thoughts" in target.rejected_options:
+            changes.append("left out reasoning whose signature was refused")
+            messages = [
+                each.with_parts(p for p in each.parts if not isinstance(p, Thought)) for each in messages
+            ]
         messages = with_paired_calls(messages, self.tool_id, changes)
         if self.one_system_message:
             messages = _with_one_system_message(messages, changes)

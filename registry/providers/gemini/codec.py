@@ -114,7 +114,7 @@ class GeminiCodec(JsonCodec):
         effort, budget = config.pop("reasoning_effort", None), config.pop("reasoning_budget", None)
         if effort or budget is not None:
             config["thinkingConfig"] = _thinking(effort, budget, model, request.options.max_tokens, notes)
-        messages = _rules(self.runtime.id, self.takes_documents(target)).fit(request.messages, notes)
+        messages = _rules(self.runtime.id, self.takes_documents(target)).fit(request.messages, target, notes)
         if output := request.output:
             schema = None
             if model.system_instruction and (model.formats_with_tools or not may_call_tools(request)):

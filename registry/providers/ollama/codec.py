@@ -19,6 +19,7 @@ from registry.providers.common.base import JsonCodec, Vectors, checked_vectors, 
 from registry.providers.common.content import ContentRules, inline_data, reasoning_of
 from registry.providers.common.failures import error_in_success
 from registry.providers.common.framing import JsonLines
+from registry.providers.common.grammar_schema import for_grammar
 from registry.providers.common.history import HistoryRules
 from registry.providers.common.logprobs import Logprob, token_logprobs
 from registry.providers.common.options import OptionProfile, same_names
@@ -165,13 +166,13 @@ class OllamaCodec(JsonCodec):
         if effort:
             # Only gpt-oss has levels; other models think or don't.
             body["think"] = effort != "none" and (effort if "gpt-oss" in target.name.lower() else True)
-        messages = _rules(self.runtime.id, target.name).fit(request.messages, notes)
+        messages = _rules(self.runtime.id, target.name).fit(request.messages, target, notes)
         if may_call_tools(request):
             body["tools"] = _tools(request, notes)
         if output := request.output:
             # A format is a grammar for the whole reply, under which no tool can be called.
             if "tools" not in body and not target.name.lower().endswith(_CLOUD_TAGS):
-                body["format"] = portable(output.schema) if output.schema else "json"
+                body["format"] = for_grammar(portable(output.schema)) if output.schema else "json"
             # The model never reads a grammar, and so would miss the fields' descriptions.
             messages = ask_for_json(messages, output, notes)
         body["messages"] = [self._message(message) for message in messages]

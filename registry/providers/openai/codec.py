@@ -14,6 +14,7 @@ from registry.core.request import ChatRequest
 from registry.core.runtime import Runtime, Target
 from registry.providers.codec import ListedModel, ModelPage, WireRequest
 from registry.providers.common.base import JsonCodec, Vectors, decode_body
+from registry.providers.common.cache_markers import with_allowed_markers
 from registry.providers.common.content import Block, ContentRules
 from registry.providers.common.history import HistoryRules
 from registry.providers.common.reader import Reader
@@ -76,7 +77,9 @@ class OpenAICodec(JsonCodec):
         notes: list[str] = []
         body: dict[str, Any] = {"model": target.name, **profile.options.fit(request, target, notes)}
         rules = self._history_rules(target.name, self.takes_documents(target), responses)
-        messages, form = rules.fit(request.messages, notes), None
+        messages, form = rules.fit(request.messages, target, notes), None
+        if self._takes_cache_control(target.name):
+            _, messages = with_allowed_markers((), messages, rules.content.cache_ttls, notes)
         if output := request.output:
             form = response_format(request, output, profile, notes)
             # A self-hosted model never reads the grammar, and so would miss the fields' descriptions.
@@ -175,9 +178,10 @@ class OpenAICodec(JsonCodec):
             cache_ttls=("5m", "1h") if as_anthropic else ttls,
             assistant_markers=as_anthropic,
         )
+        tool_id = r"[\w-]{1,40}" if model.family == "claude" else r"[\w.:-]{1,40}"
         rules = HistoryRules(
             content=content,
-            tool_id=r"[a-zA-Z0-9]{9}" if quirks.short_tool_ids else r"[\w.:-]{1,40}",
+            tool_id=r"[a-zA-Z0-9]{9}" if quirks.short_tool_ids else tool_id,
             # Such a server's name for a model may be any alias, and many chat templates take only one.
             one_system_message=self.runtime.provider.self_hosted,
         )

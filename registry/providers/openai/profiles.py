@@ -35,6 +35,8 @@ class Quirks(Struct, frozen=True, forbid_unknown_fields=True):
     stream_usage: bool = True
     """Whether it takes `stream_options`."""
     named_tool_choice: bool = True
+    llama_grammars: bool = False
+    """Whether it compiles schemas as llama.cpp does."""
     short_tool_ids: bool = False
     message_names: bool = True
     turns_of: str = ""
@@ -68,6 +70,7 @@ class Profile(Struct, frozen=True):
     named_tool_choice: bool
     grammars: bool
     """The server compiles any schema to a grammar, and the model reads only what its chat template shows."""
+    llama_grammars: bool
     thinking_off: str
 
 
@@ -123,5 +126,7 @@ def profile_of(
         (is_gpt and model.formats_with_tools) or responses,
         quirks.named_tool_choice,
         grammars,
+        # An unknown server on the premises may well be Ollama or llama.cpp.
+        quirks.llama_grammars or (quirks.openai_models and self_hosted and not model.family),
         model.thinking_off if quirks.thinking_switch else "",
     )

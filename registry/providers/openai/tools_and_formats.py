@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from registry.core.request import ChatRequest, OutputSpec
 from registry.providers.common.content import Block
+from registry.providers.common.grammar_schema import for_grammar
 from registry.providers.common.portable_schema import portable
 from registry.providers.common.schemas import (
     chosen_tools,
@@ -13,7 +14,7 @@ from registry.providers.common.schemas import (
     note_tool_markers,
     schema_name,
 )
-from registry.providers.common.strict_schemas import OPENAI_RULES, StrictSchemas
+from registry.providers.common.strict_schemas import CLAUDE_RULES, OPENAI_RULES, StrictSchemas
 from registry.providers.openai.profiles import Profile
 
 MODES = ("auto", "none", "required")
@@ -34,8 +35,9 @@ def tools_and_choice(
         notes.append(f"offered only the tool {choice}, and required a call")
         tools, choice = tuple(chosen_tools(request)), "required"
     note_tool_markers(tools, notes)
-    strict, inline = StrictSchemas(OPENAI_RULES), model.inline_references or profile.grammars
-    return [declared(tool, "parameters", strict, inline, notes) for tool in tools], choice
+    strict, inline = _strict_schemas(profile), model.inline_references or profile.grammars
+    rewrite = for_grammar if profile.llama_grammars else dict
+    return [declared(tool, "parameters", strict, inline, notes, rewrite) for tool in tools], choice
 
 
 def response_format(
@@ -49,10 +51,13 @@ def response_format(
     if schema is None or not profile.schemas:
         return {"type": "json_object"} if profile.json_mode else None
     # A self-hosted server compiles any schema to a grammar, with its optional fields left optional.
-    fitted = schema if profile.grammars else StrictSchemas(OPENAI_RULES).fit(output.schema)
+    fitted = schema if profile.grammars else _strict_schemas(profile).fit(output.schema)
     if fitted is None:
+        if profile.model.family == "claude":
+            return None
         notes.append("sent the output's schema without strict mode, which would change its meaning")
-    named = {"name": schema_name(output), "schema": fitted or schema, "strict": fitted is not None}
+    sent = for_grammar(fitted or schema) if profile.llama_grammars else fitted or schema
+    named = {"name": schema_name(output), "schema": sent, "strict": fitted is not None}
     return {"type": "json_schema", "json_schema": named}
 
 
@@ -65,6 +70,11 @@ def chat_fields(tools: list[Block], choice: str | None, form: Block | None) -> B
             choice if choice in MODES else {"type": "function", "function": {"name": choice}}
         )
     return fields
+
+
+def _strict_schemas(profile: Profile) -> StrictSchemas:
+    """A proxy passes a schema on to Claude, which has its own rules and no loose mode."""
+    return StrictSchemas(CLAUDE_RULES if profile.model.family == "claude" else OPENAI_RULES)
 
 
 def _is_choice(schema: Block) -> bool:
