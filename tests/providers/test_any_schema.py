@@ -216,7 +216,7 @@ def test_ollama_is_told_all_of_a_tools_schema_in_the_fields_that_it_keeps():
     ("rule", "compiled"),
     [
         ({"pattern": "^[A-Z]{2}-[0-9]+$"}, True),
-        ({"maxLength": 40}, True),
+        ({"maxItems": 40}, True),
         *[
             ({"pattern": each}, False)
             for each in (r"^\d{3}$", "abc", "^(?:a|b).*?$", "^[a-z]+?$", "^a{5000}$")

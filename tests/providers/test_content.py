@@ -140,15 +140,14 @@ def test_an_argument_that_claude_refuses_is_renamed_there_and_back(provider, con
     assert "$top" not in json.dumps(server.requests[-1].body)
 
 
-def test_a_refused_signature_is_left_out_of_the_next_request():
-    refusal = dump({"error": {"message": "messages.1.content.0: Invalid `signature` in `thinking` block"}})
-    rejected = codec_for("anthropic").error(400, {}, refusal, 0).rejected_option
-    turn = Reading("anthropic", whole("anthropic", "Yes.", signed=True), False).finish().message()
-    for target, returned in (
-        (target_for("anthropic"), True),
-        (target_for("anthropic", rejected=[rejected]), False),
-    ):
-        assert (b"c2lnbmVk" in encode("anthropic", ask([*HELLO, turn, *HELLO]), target)[1].body) == returned
+def test_a_request_whose_signature_is_refused_is_sent_again_without_reasoning(connect, serve):
+    signed = faults.raw(whole("anthropic", "Yes.", signed=True))
+    refusal = faults.error(400, "messages.1.content.0: Invalid `signature` in `thinking` block")
+    server = serve().script(signed, refusal, signed)
+    client = connect(settings_for("anthropic", server.url))
+    reply = client.chat([*client.chat("Hello").messages, *HELLO])
+    assert ["c2lnbmVk" in json.dumps(request.body) for request in server.requests] == [False, True, False]
+    assert "left out reasoning whose signature was refused" in reply.attempts[-1].adjustments
 
 
 def test_an_image_is_labelled_as_what_it_is():

@@ -93,8 +93,9 @@ def test_vectors_come_in_the_order_of_the_texts(
     result = embed(connect, endpoint, provider, model, *replies)
     assert result.vectors == [ONE, TWO]
     assert (None if result.usage.estimated else result.usage.input_tokens) == tokens
-    assert endpoint.requests[-1].path.endswith(path)
-    assert json.loads(endpoint.requests[-1].body) == last_body
+    # A health check may arrive at any time.
+    *_, last = [request for request in endpoint.requests if request.path.endswith(path)]
+    assert json.loads(last.body) == last_body
 
 
 def test_azure_embeds_at_a_deployment_with_a_body_of_openais_type(connect, endpoint):
