@@ -72,6 +72,14 @@ def test_a_wildcard_serves_any_name_and_a_vendor_s_key_stays_with_the_vendor(con
     assert "vendor-key" not in str(lab.requests[0].headers)
 
 
+@pytest.mark.parametrize("pattern", ["*", "openai/*"])
+def test_a_vendor_s_names_still_reach_the_server_that_stood_in_for_it(convert, serve, pattern):
+    own = serve()
+    convert({"model_list": [deployment(pattern, "openai/*", api_base=own.url)]})
+    entry = create_container().registry().snapshot().resolve(pattern.replace("*", "gpt-4o"))
+    assert [server.url for server in entry.runtime.servers] == [f"{own.url}/v1"]
+
+
 def test_deployments_that_differ_only_in_address_become_a_pool(convert):
     models = [deployment("local", "ollama/phi3", api_base=f"http://gpu{n}:11434", rpm=10) for n in (1, 2)]
     settings = convert({"model_list": models}).settings

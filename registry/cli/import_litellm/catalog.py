@@ -34,7 +34,10 @@ class Catalog:
     def add_wildcard(self, pattern: str, wildcard: Deployment, notes: Notes) -> None:
         """A runtime already serves any name that has its prefix."""
         target, prefix = wildcard.target, pattern.removesuffix("/*").lower()
-        wanted = prefix if re.fullmatch(r"[a-z][\w-]*", prefix) else None
+        vendor = find_provider(prefix)
+        is_free = re.fullmatch(r"[a-z][\w-]*", prefix) and (vendor is None or vendor.name == target.provider)
+        # As in LiteLLM, the vendor's names then reach this address, and not the vendor's own.
+        wanted = prefix if is_free else target.provider if pattern == "*" else None
         runtime = self._runtime(target, [target.address], wanted)
         notes.changed(
             wildcard.line,
@@ -76,12 +79,6 @@ class Catalog:
         # Under a vendor's name, another server would be sent the vendor's key and its models' prompts.
         is_vendors_own = not target.address or provider in _HAS_OWN_ADDRESS
         usual = provider if is_vendors_own else f"{provider}-compatible"
-        if (
-            wanted
-            and (vendor := find_provider(wanted))
-            and not (vendor.name == provider and (is_vendors_own or "api-key" in settings))
-        ):
-            wanted = None
         if (same := repr(settings)) not in self._names or wanted:
             name = unused_name(wanted or usual, self._runtimes.__contains__)
             self._runtimes[name] = settings
