@@ -117,7 +117,9 @@ for source in sources:
 """
 
 
-@pytest.mark.parametrize("page", sorted({block.page for block in blocks("python")}), ids=page_name)
+@pytest.mark.parametrize(
+    "page", sorted({block.page for block in blocks("python")} - {ROOT / "docs/tutorial.md"}), ids=page_name
+)
 def test_a_page_s_python_runs(page, ollama, request):
     sources = ["\n" * (block.line - 1) + block.text for block in blocks("python", pages=[page])]
     if TEMPORAL in "".join(sources):
@@ -125,6 +127,15 @@ def test_a_page_s_python_runs(page, ollama, request):
     script = ascii([str(page), *sources])
     ran = subprocess.run([sys.executable, "-c", RUNNER], input=script.encode(), capture_output=True)
     assert ran.returncode == 0, ran.stderr.decode(errors="replace")
+
+
+def test_the_tutorial_s_files_pass_its_own_test(ollama):
+    for block in blocks("python", "yaml", pages=[ROOT / "docs/tutorial.md"]):
+        write(block.text.partition("\n")[0].removeprefix("# "), block.text)
+    ran = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-p", "no:asyncio"], capture_output=True, text=True
+    )
+    assert "1 passed" in ran.stdout, ran.stdout
 
 
 def test_the_example_provider_works_once_it_is_published(serve, monkeypatch):
@@ -286,6 +297,7 @@ NOT_PUBLIC = {
     *("Host", "HttpClient", "OpenAIChatModel", "Origin"),
     *("Call", "Driver", "JsonCodec", "Plan", "Provider", "Reader", "Snapshot"),
     *("OpenAICodec", "Quirks"),
+    *("Advisor", "Bearer", "OpenAIEmbeddings", "Router", "Triage"),
 }
 
 

@@ -27,6 +27,9 @@ _OTHER_NAMES = {
 }
 
 
+_BUDGETS = "A budget is daily-usd or monthly-usd: at the top level, in per-user, on a model or on a key."
+
+
 class UnusableValueError(Exception):
     """Its message completes a sentence that starts with the key."""
 
@@ -103,6 +106,8 @@ def unknown_key(key: str, section: Shape, path: KeyPath, *, has_value: bool) -> 
         ),
         None,
     )
+    if not near and relaxed(key).endswith("usd"):  # Another period is no misspelling of ours.
+        return f"unknown key '{shown(key)}'{place}. {_BUDGETS}"
     hint = f" Did you mean '{near}'?" if near else _misplaced(key, path) or did_you_mean(key.lower(), names)
     # A key with no value may be a piece of a secret that held a comma.
     label = shown(key) if has_value or hint else "***"

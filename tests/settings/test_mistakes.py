@@ -184,3 +184,9 @@ def test_a_damaged_file_raises_nothing_but_a_config_error(configure):
             configure(bytes(data))
             loaded += 1
     assert 0 < loaded < 400
+
+
+@pytest.mark.parametrize("text", ["weekly-usd: 5", "layer1: {model: a, daily-usd: 5}"])
+def test_another_kind_of_budget_is_not_called_a_misspelling(refusal, text):
+    message = refusal(text)
+    assert "Did you mean" not in message and "daily-usd or monthly-usd" in message
