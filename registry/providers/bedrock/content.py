@@ -71,7 +71,7 @@ def tool_config(tools: Sequence[tuple[Schema, CacheMarker | None]], choice: str 
         spec = dict(tool)
         schema = spec.pop("input_schema")
         if bare:
-            if said := schema.get("description"):
+            if isinstance(said := schema.get("description"), str) and said:
                 spec["description"] = "\n".join(dict.fromkeys([spec.get("description", said), said]))
             schema = {key: schema[key] for key in _ROOT_KEYS if key in schema}
         entries.append({"toolSpec": spec | {"inputSchema": {"json": schema}}})

@@ -92,6 +92,8 @@ def _strict(rules: SchemaRules, text: bytes) -> tuple[Schema, Counter[str]] | No
 
 def _fit(rules: SchemaRules, node: Schema, depth: int, counts: Counter[str]) -> Schema:
     depth += "properties" in node
+    if not isinstance(node.get("anyOf", node.get("oneOf", [])), list):
+        raise _UnfitError
     if depth > rules.max_depth or not _INEXPRESSIBLE.isdisjoint(node) or {"anyOf", "oneOf"} <= node.keys():
         raise _UnfitError
     if rules.closed and (_TYPED_BY.isdisjoint(node) or "prefixItems" in node):
