@@ -118,7 +118,10 @@ async def burst(stub, state):
 
 async def overcount(stub, state):
     results = []
-    for label, options in ("no faults", {"fault_rate": 0, "kills": False}), ("10% faults and a kill", {}):
+    for label, options in (
+        ("cancellations alone", {"fault_rate": 0, "kills": False}),
+        ("with faults and a kill", {}),
+    ):
         counted = billed = 0
         for seed in range(2):
             with tempfile.TemporaryDirectory() as folder:

@@ -30,6 +30,8 @@ from registry.stores.sqlite import rate_limits
 
 _ADD_SPEND = """INSERT INTO spend VALUES (?, ?, ?, ?) ON CONFLICT (month, scope)
     DO UPDATE SET spent = spent + excluded.spent, reserved = reserved + excluded.reserved"""
+_SET_SPEND = """INSERT INTO spend VALUES (?, ?, ?, ?) ON CONFLICT (month, scope)
+    DO UPDATE SET spent = excluded.spent, reserved = excluded.reserved"""
 _REMOVE_CLAIM = "DELETE FROM claims WHERE due = ? AND id = ?"
 
 
@@ -70,8 +72,7 @@ class _Books(dict[tuple[str, str], tuple[int, int]]):
             self._changed.add(key)
 
     def save(self) -> None:
-        for key in self._changed:
-            self.db.execute("REPLACE INTO spend VALUES (?, ?, ?, ?)", (*key, *self[key]))
+        self.db.executemany(_SET_SPEND, [(*key, *self[key]) for key in self._changed])
 
 
 def check(db: Connection, reservation: Reservation) -> Denial | None:
