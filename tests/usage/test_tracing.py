@@ -79,13 +79,15 @@ def test_a_guards_refusal_is_an_event(connect, serve, spans):
 
 
 def test_a_stream_that_is_left_and_an_embedding_have_spans(serve, spans):
-    with create_container(settings=chain(serve().script(faults.stall(1)), state="memory")).client() as client:
+    settings = chain(serve().script(faults.stall(1)), state="memory")
+    settings["models"]["e"] = {"runtime": "on-a", "type": "embedding"}
+    with create_container(settings=settings).client() as client:
         with client.stream("Hello") as stream:
             next(iter(stream))
-        client.embed("Hello", ExecutionContext(preferred_model="a"))
+        client.embed("Hello", ExecutionContext(preferred_model="e"))
     left = spans()["chat auto"].attributes
     assert (left["gen_ai.request.stream"], left["error.type"]) == (True, "cancelled")
-    assert spans()["embeddings a"].attributes["gen_ai.operation.name"] == "embeddings"
+    assert spans()["embeddings e"].attributes["gen_ai.operation.name"] == "embeddings"
 
 
 def test_steps_are_parents_and_no_span_holds_private_text(serve, spans):
