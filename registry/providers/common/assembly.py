@@ -8,7 +8,13 @@ from typing import Any, ClassVar
 
 from msgspec import structs
 
-from registry.core.errors import ContentFilterError, InvalidOutputError, ProviderError, ServerError
+from registry.core.errors import (
+    ContentFilterError,
+    InvalidOutputError,
+    ProviderError,
+    ServerError,
+    TruncatedAnswerError,
+)
 from registry.core.messages import Part, Thought, ToolCall
 from registry.core.reply import Completion, FinishReason, TokenLogprob, ToolCallDelta, Usage
 from registry.providers.common.thinking import Deltas, ThinkTags
@@ -171,7 +177,9 @@ class Assembly:
         reason: FinishReason = "length" if self._reason == "length" else "stop"
         if self._calls:
             if reason == "length":
-                raise InvalidOutputError("The token limit cut the model's tool calls. Raise max-tokens.")
+                raise TruncatedAnswerError(
+                    "The token limit cut the model's tool calls. Set a higher max_tokens."
+                )
             reason = "tool_calls"
         elif self._reason == "tool_calls" and not text:
             raise InvalidOutputError("The model stopped to call a tool, but the reply holds no call.")
