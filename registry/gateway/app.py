@@ -70,19 +70,13 @@ class Gateway:
         request, clock = connection.request, self._clock
         started_at, start = clock.now(), clock.monotonic()
         settings = self._registry.snapshot().settings.gateway
-        origin, status = None, _CLIENT_LEFT
+        status = _CLIENT_LEFT
         try:
-            origin = self._gate.foreign_origin(request, settings)
-            response = await self._admit(connection, settings, origin)
-        except Exception as error:
-            response = _refusal(request, translate(error, request.id))
-        try:
-            if response is None:
-                status = await self._call(connection, origin)
-            else:
-                await connection.write(_shared_with(origin, response))
-                status = response.status
+            with connection:
+                status = await self._serve(connection, settings)
         finally:
+            if request.answer and status == _CLIENT_LEFT:  # A client may close at a stream's last event.
+                status = 200
             if request.error:
                 self._metrics.count_error(request.error.status, request.error.code)
             if settings.access_log and request.path not in _PROBES:
@@ -96,6 +90,28 @@ class Gateway:
         await self._container.async_client().aclose()
         # A worker ends without running the SDK's own exit hook.
         await asyncio.to_thread(flush_spans)
+
+    async def _serve(self, connection: Connection, settings: GatewaySettings) -> int:
+        request, origin = connection.request, None
+        try:
+            origin = self._gate.foreign_origin(request, settings)
+            response = await self._admit(connection, settings, origin)
+        except Exception as error:
+            response = _refusal(request, translate(error, request.id))
+        if response:
+            await connection.write(_shared_with(origin, response))
+            return response.status
+        self.calls_in_flight += 1
+        # A key over its own rate limit gets a 429 at once, in place of a wait in the queue.
+        waits = callers_wait.set(False)
+        try:
+            with callers_trace(request.headers) if b"traceparent" in request.headers else _UNTRACED:
+                response = await self._api.respond(request)
+                await connection.write(_shared_with(origin, response))
+                return response.status
+        finally:
+            callers_wait.reset(waits)
+            self.calls_in_flight -= 1
 
     async def _admit(
         self, connection: Connection, settings: GatewaySettings, origin: bytes | None
@@ -113,25 +129,6 @@ class Gateway:
             return await page(request.caller, connection.query)
         await connection.read_body()
         return None
-
-    async def _call(self, connection: Connection, origin: bytes | None) -> int:
-        request = connection.request
-        self.calls_in_flight += 1
-        # A key over its own rate limit gets a 429 at once, in place of a wait in the queue.
-        waits = callers_wait.set(False)
-        try:
-            with (
-                connection,
-                callers_trace(request.headers) if b"traceparent" in request.headers else _UNTRACED,
-            ):
-                response = await self._api.respond(request)
-                await connection.write(_shared_with(origin, response))
-                return response.status
-            # A client may close as soon as it has the last event, before the response has ended.
-            return _CLIENT_LEFT if request.answer is None else 200
-        finally:
-            callers_wait.reset(waits)
-            self.calls_in_flight -= 1
 
     async def _probe(self, path: str) -> Response:
         """Open to all, since an orchestrator has no key, and so it says only yes or no."""

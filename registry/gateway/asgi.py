@@ -23,17 +23,19 @@ STALL_SECONDS = 300.0
 """A stream is ended when its client has read nothing for this long, or at most twice as long."""
 
 _SLOWEST_UPLOAD = 16 << 10
-_WATCH_AFTER_SECONDS = 0.05
+_CHECK_SECONDS = 0.25
 
 
 class Connection:
-    """One request's way in and out. As a context, it cancels its block when the client leaves or stalls."""
+    """One request's way in and out. As a context, it cancels its block when the client leaves or stalls.
 
-    left = False
-    """The client went, or stopped reading, before the response's end."""
+    One timer serves all of that, since a timeout or a listening task costs more than a quick call should.
+    """
 
-    _watcher: asyncio.TimerHandle | asyncio.Task[None]
-    _writes = 0
+    _left = _timed_out = False
+    _body_deadline: float | None = None
+    _listener: asyncio.Task[None] | None = None
+    _writes = _writes_at_check = 0
     """Odd while a write waits."""
 
     def __init__(self, scope: Message, receive: Receive, send: Send) -> None:
@@ -50,62 +52,83 @@ class Connection:
         if length.isdigit() and float(length) > MAX_BODY_BYTES:
             raise too_large()
         pieces, size = [], 0
+        self._body_deadline = self._loop.time() + BODY_SECONDS
         try:
-            async with asyncio.timeout(BODY_SECONDS) as limit:
-                while True:
-                    message = await self._receive()
-                    pieces.append(piece := message.get("body", b""))
-                    if (size := size + len(piece)) > MAX_BODY_BYTES:
-                        raise too_large()
-                    if not message.get("more_body"):
-                        break
-                    limit.reschedule((limit.when() or 0) + len(piece) / _SLOWEST_UPLOAD)
-        except TimeoutError:
+            while True:
+                message = await self._receive()
+                pieces.append(piece := message.get("body", b""))
+                if (size := size + len(piece)) > MAX_BODY_BYTES:
+                    raise too_large()
+                if not message.get("more_body"):
+                    break
+                self._body_deadline += len(piece) / _SLOWEST_UPLOAD
+        except asyncio.CancelledError:
+            if not self._timed_out or self._task.uncancel():
+                raise
             closing = [(b"connection", b"close")]
             raise ApiError(408, "request_timeout", "The body came too slowly.", headers=closing) from None
+        finally:
+            self._body_deadline = None
         if message["type"] == "http.disconnect":
             raise invalid(None, "The body ended early.")
         self.request.body = b"".join(pieces)
 
     async def write(self, response: Response) -> None:
         start = {"type": "http.response.start", "status": response.status, "headers": response.headers}
+        last = response.body
         if response.rest is None:
             await self._send(start)
-            await self._send({"type": "http.response.body", "body": response.body})
-            return
-        async with aclosing(response.rest) as rest:
-            await self._send(start)
-            frames: bytes | None = response.body
-            while frames is not None:
-                # This waits while the client is slow, so that nothing more is read from the model meanwhile.
-                self._writes += 1
-                await self._send({"type": "http.response.body", "body": frames, "more_body": True})
-                self._writes += 1
-                frames = await anext(rest, None)
-        self._watcher.cancel()  # Servers report the response's end as a disconnect.
-        await self._send({"type": "http.response.body", "body": b""})
+        else:
+            async with aclosing(response.rest) as rest:
+                await self._send(start)
+                frames: bytes | None = response.body
+                while frames is not None:
+                    # This waits while the client is slow, so that nothing more is read from the model.
+                    self._writes += 1
+                    await self._send({"type": "http.response.body", "body": frames, "more_body": True})
+                    self._writes += 1
+                    frames = await anext(rest, None)
+            last = b""
+        self._stop_watching()  # Servers report a response's end as a disconnect.
+        await self._send({"type": "http.response.body", "body": last})
 
     def __enter__(self) -> Self:
-        task = asyncio.current_task()
+        self._loop = asyncio.get_running_loop()
+        task = asyncio.current_task(self._loop)
         assert task is not None
         self._task = task
-        # A timer is far cheaper than the task that listens, which a quick call never needs.
-        self._watcher = task.get_loop().call_later(_WATCH_AFTER_SECONDS, self._start_watching)
+        self._timer = self._loop.call_later(_CHECK_SECONDS, self._check)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> bool:
-        self._watcher.cancel()
-        return self.left and self._task.uncancel() == 0 and kind is asyncio.CancelledError
+        self._stop_watching()
+        return self._left and self._task.uncancel() == 0 and kind is asyncio.CancelledError
 
-    def _start_watching(self) -> None:
-        self._watcher = asyncio.create_task(self._watch())
+    def _stop_watching(self) -> None:
+        self._timer.cancel()
+        if self._listener:
+            self._listener.cancel()
 
-    async def _watch(self) -> None:
-        while not self.left:
-            writes = self._writes
-            try:
-                async with asyncio.timeout(STALL_SECONDS):
-                    self.left = (await self._receive())["type"] == "http.disconnect"
-            except TimeoutError:
-                self.left = writes == self._writes and writes % 2 == 1
+    def _check(self) -> None:
+        if self._body_deadline is not None:
+            if self._loop.time() < self._body_deadline:
+                self._timer = self._loop.call_later(_CHECK_SECONDS, self._check)
+            else:
+                self._timed_out = True
+                self._task.cancel()
+        elif self._writes == self._writes_at_check and self._writes % 2:
+            self._leave()
+        else:
+            self._listener = self._listener or self._loop.create_task(self._listen())
+            self._writes_at_check = self._writes
+            self._timer = self._loop.call_later(STALL_SECONDS, self._check)
+
+    async def _listen(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        self._leave()
+
+    def _leave(self) -> None:
+        self._stop_watching()
+        self._left = True
         self._task.cancel()

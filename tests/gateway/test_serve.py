@@ -115,7 +115,7 @@ def sockets_of(process):
 
 
 def test_odd_connections_are_served_or_refused_and_delay_no_stop(launch, serve):
-    upstream = serve().script(faults.hang(), faults.stall(1), faults.answer(delay=0.1))
+    upstream = serve().script(faults.hang(), faults.stall(1), faults.answer(delay=0.4))
     web = launch(chain(upstream))
     with web.begin():
         assert upstream.wait_for_requests(1, 60)
