@@ -34,7 +34,7 @@ def read(client, **options):
 @either_protocol
 def test_the_final_reply_equals_the_unstreamed_one_on_one_connection(connect, serve, provider):
     server = serve().always(faults.answer(TEXT, reasoning="Let me see.", tool_calls=[("look", {"at": 1})]))
-    client = connect(chain(server, provider=provider))
+    client = connect(chain(server, provider=provider, **{"health-interval-ms": 0}))
     with client.stream("hi") as stream:
         events = list(stream.events())
     streamed, whole = stream.reply, client.chat("hi")
