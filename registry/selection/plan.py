@@ -124,7 +124,7 @@ def make_plan(snapshot: Snapshot, selection: SelectionRequest) -> Plan:
             each.name,
             defaults.merged(each.entry.descriptor.options).merged(overrides),
             _refusal(snapshot, selection, policy, each) or (_NOT_CHOSEN if position < first else None),
-            _identifiers(snapshot, policy, each),
+            _identifiers(snapshot, tier, policy, each, selection.embedding),
         )
         for position, each in enumerate(ordered)
     )
@@ -198,14 +198,17 @@ def _refusal(
     return refusal
 
 
-def _identifiers(snapshot: Snapshot, policy: CallPolicy, source: _Source) -> str:
+def _identifiers(
+    snapshot: Snapshot, tier: Tier | None, policy: CallPolicy, source: _Source, embedding: bool
+) -> str:
     """A model that no chain gave takes the rules of every tier that it is in."""
-    tiers = (
-        [source.listed_by]
-        if source.listed_by
-        else [t for t in snapshot.tiers.values() if source.entry.id in t.models]
-    )
-    return strictest(policy.identifiers, *(tier.settings.identifiers for tier in tiers))
+    model_id, every = source.entry.id, snapshot.tiers.values()
+    tiers = [source.listed_by] if source.listed_by else [each for each in every if model_id in each.models]
+    is_stated = snapshot.settings.identifiers or (tier and tier.settings.identifiers)
+    if not (tiers or is_stated) and (embedding or model_id not in snapshot.entries):
+        # No tier can list an embedding model or an unknown name, yet they get the same patients' texts.
+        tiers = list(every)
+    return strictest(policy.identifiers, *(each.settings.identifiers for each in tiers))
 
 
 def _policy(
