@@ -7,7 +7,7 @@ from typing import Protocol
 
 from msgspec import structs
 
-from registry.core.errors import ProviderError
+from registry.core.errors import ProviderError, TruncatedAnswerError
 from registry.core.messages import CacheMarker
 from registry.core.refusal import Refusal
 from registry.core.reply import Usage
@@ -54,6 +54,8 @@ class ChatDemand:
     _could_be_higher = False
     too_small = 0
     """The largest context window that has refused this request."""
+    belongs_to: str | None = None
+    """Another model, which has begun this answer and alone may finish it."""
 
     def __init__(self, candidate: Candidate, request: ChatRequest) -> None:
         self.candidate = candidate
@@ -62,6 +64,8 @@ class ChatDemand:
 
     def refusal(self) -> Refusal | None:
         can, request = self.candidate.entry.capabilities, self.request
+        if self.belongs_to:
+            return Refusal("capability", f"only {self.belongs_to} may finish the answer that it began")
         if can.tool_calling is False and request.tools:
             return Refusal("capability", "it cannot call tools")
         if can.multimodal is False and any(message.images for message in request.messages):
@@ -111,6 +115,10 @@ class ChatDemand:
         return (
             self.limit.after(error, route, self.own_tokens, self._could_be_higher) if self.own_limit else None
         )
+
+    def needs_higher_limit(self, error: ProviderError) -> bool:
+        """Our first limit has cut the answer, and the budget may well pay for the rest."""
+        return self.own_limit and self._could_be_higher and isinstance(error, TruncatedAnswerError)
 
     def is_streamed(self, route: Route) -> bool:
         return (
