@@ -63,9 +63,14 @@ class Document(Struct, Serializable, frozen=True, tag="document"):
     @classmethod
     def from_file(cls, path: str | Path) -> Document:
         media_type = _media_type(path)
-        if media_type != "application/pdf" and not media_type.startswith("text/"):
+        if media_type != "application/pdf" and not cls("", media_type).is_text:
             raise InvalidRequestError(f"{path} is not named like a PDF or text. Use Document.from_bytes.")
         return cls.from_bytes(Path(path).read_bytes(), media_type, Path(path).name)
+
+    @property
+    def is_text(self) -> bool:
+        kind = self.media_type
+        return kind.startswith("text/") or kind.endswith(("/json", "+json", "/xml", "+xml", "yaml"))
 
     def __repr__(self) -> str:
         return f"Document({self.media_type})"
