@@ -76,6 +76,8 @@ class ChatJob(Job):
         work.output, work.given, work.too_small = self._output, self.given, self._too_small
         if candidate in self._limits:
             work.limit = self._limits[candidate]
+        if self._continues and self.shown and plan.policy.stream_recovery != "continue":
+            work.belongs_to = None if candidate is self.shown.candidate else self.shown.candidate.entry.id
         if candidate in self._rejected_options:
             work.rejected_options = self._rejected_options[candidate]
         if self._streams:
@@ -184,7 +186,8 @@ class ChatJob(Job):
             return True
         is_structured = self._showed_a_call or (text and (self.request.output or self.request.tools))
         is_garbled = isinstance(error, InvalidOutputError) and not error.retryable and work is self.shown
-        if policy.stream_recovery != "continue" or is_structured or is_garbled:
+        may_continue = policy.stream_recovery == "continue" or work.needs_higher_limit(error)
+        if not may_continue or is_structured or is_garbled:
             return False
         if text.strip():
             self._continues = True

@@ -42,8 +42,8 @@ class ChatWork(ChatDemand):
     """Those that this model has refused in this call."""
 
     begun = False
-    protocol_limit = False
-    """The protocol needs a token limit, and its codec chose one."""
+    protocol_limit = 0
+    """The token limit that the codec chose, where the protocol needs one."""
     completion: Completion
     found: Found | None = None
     wants_correction = False
@@ -91,6 +91,12 @@ class ChatWork(ChatDemand):
         if self._advice and self.advised:
             completion = await self._advice.after_attempt(completion, self.advised)
         is_cut = completion.finish_reason == "length"
+        if (
+            (used := completion.usage)
+            and not used.estimated
+            and used.output_tokens < self.protocol_limit // 2
+        ):
+            self.protocol_limit = 0  # It stopped far short of that limit, so the server's own one cut it.
         if view and view.trimmer:
             last = [*last, *([TextDelta(rest)] if (rest := view.trimmer.finish(is_cut)) else ())]
             completion = structs.replace(completion, text=view.trimmer.text)

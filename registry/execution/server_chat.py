@@ -34,7 +34,7 @@ class Receiver(Protocol):
     streams: bool
     shows_tool_deltas: bool
     rejected_options: frozenset[str]
-    protocol_limit: bool
+    protocol_limit: int
 
     def relay(self, deltas: Deltas) -> Sequence[StreamEvent]: ...
 
