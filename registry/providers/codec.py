@@ -27,8 +27,8 @@ class WireRequest(Struct, frozen=True):
     method: str = "POST"
     adjustments: tuple[str, ...] = ()
     """Such as `dropped temperature` or `renamed max_tokens to max_completion_tokens`."""
-    own_limit: bool = False
-    """The protocol needs a token limit and nobody set one, so the codec chose it."""
+    own_limit: int = 0
+    """The token limit that the codec chose below the model's own, where the protocol needs one."""
 
 
 class ListedModel(Struct, frozen=True):

@@ -50,7 +50,9 @@ class ModelQuirks(Struct, frozen=True, kw_only=True):
     """It refuses a thinking block once anything before that block has changed."""
 
     # Tools and schemas.
-    api: Literal["chat_completions", "responses", "responses_for_reasoning_tools"] = "chat_completions"
+    api: Literal["chat_completions", "responses_for_reasoning_tools", "responses", "responses_only"] = (
+        "chat_completions"
+    )
     forced_tools: bool = True
     forced_tools_while_reasoning: bool = True
     schemas: bool = True
@@ -67,6 +69,10 @@ class ModelQuirks(Struct, frozen=True, kw_only=True):
     """The lifetimes that a cache marker can have, the default first. With none, it takes no markers."""
     caches_tools: bool = False
     prefill: bool = False
+    phases: bool = False
+    """It wants each of its earlier messages labelled as commentary or as a final answer."""
+    thinking_template: bool = False
+    """Its chat template can think, and llama.cpp then refuses to continue an assistant's turn."""
     strict_turns: bool = False
     """A user speaks first and last, the two sides alternate, and none is silent."""
     one_system_message: bool = False
@@ -123,7 +129,8 @@ _ROWS = (
     _row(_GPT + r"(\d|daybreak|rosalind)", (5, 0), **_REASONER, efforts=("minimal", *_LOW_TO_HIGH)),
     _row(_GPT, (5, 1), efforts=("none", *_LOW_TO_HIGH), reasons_by_default=False),
     _row(_GPT, (5, 2), efforts=("none", *_LOW_TO_HIGH, "xhigh")),
-    _row(_GPT + r"\d", (5, 4), api="responses_for_reasoning_tools"),
+    _row(_GPT + r".*codex", (5, 3), phases=True),
+    _row(_GPT + r"\d", (5, 4), api="responses_for_reasoning_tools", phases=True),
     _row(_GPT, (5, 5), reasons_by_default=True),
     _row(_GPT + r"(\d|daybreak|rosalind)", (5, 6), api="responses", efforts=("none", *_LOW_TO_MAX)),
     _row(_GPT + r"\d", (5, 6), cache_ttls=("30m", "12h")),
@@ -132,7 +139,8 @@ _ROWS = (
     _row(_GPT + r"5\.\d-chat", efforts=("medium",), reasons_by_default=True),
     _row(_GPT + r"5-pro", efforts=("high",)),
     _row(_GPT + r"5\.\d-pro", efforts=("medium", "high", "xhigh"), reasons_by_default=True),
-    _row(r"^(gpt-\d|o\d).*-(pro|codex|deep-research)(-|$)|^(codex-mini|computer-use)", api="responses"),
+    _row(r"^(gpt-\d|o\d).*-(pro|codex|deep-research)(-|$)|^(codex-mini|computer-use)", api="responses_only"),
+    _row(_GPT + r".*(cyber|rosalind|daybreak|-law|-healthcare)", api="responses_only"),
     _row(r"openai\.gpt-\d", bedrock_effort="reasoning.effort", bedrock_unsupported=SAMPLING),
     _row(r"openai\.gpt-", bedrock_forced_tools=True, bedrock_unsupported=("stop",), cache_ttls=()),
     _row(r"gpt-oss", efforts=_LOW_TO_HIGH, reasoning_levels=True, bedrock_effort="reasoning_effort"),
@@ -180,11 +188,13 @@ _ROWS = (
     _row(r"meta\.llama|writer\.palmyra", bedrock_lone_results=True),
     _row(r"deepseek|kimi|glm|minimax|mimo", returns_reasoning=True, inline_references=True),
     _row(r"^(deepseek-(v[4-9]|flash|pro|reasoner)|kimi-k(2[.-][5-9t]|[3-9]))", requires_reasoning=True),
-    _row(r"^kimi-k2\.[5-9]", thinking_off="disabled", forced_tools_while_reasoning=False),
+    _row(r"^(kimi-k2\.[5-9]|deepseek-chat)", thinking_off="disabled", forced_tools_while_reasoning=False),
+    _row(r"^kimi-k2\.[5-9]", reasons_by_default=True),
     _row(r"minimax", one_system_message=True),
     _row(r"deepseek-(v[4-9]|flash|pro)", reasons_by_default=True, thinking_off="disabled"),
     _row(r"deepseek-reasoner", reasons_by_default=True, strict_turns=True),
     _row(r"deepseek-(v[4-9]|flash|pro|reasoner)", forced_tools_while_reasoning=False),
+    _row(r"qwen-?3|qwq|deepseek|glm|kimi|minimax|gpt-oss|thinking", thinking_template=True),
     _row(r"deepseek[-_.]r1|qwq|[-_:]thinking", template_opens_tag=True),
     _row(r"(^|\.)(qwen|zai|moonshotai|xai)\.|deepseek\.v3", bedrock_unsupported=("stop",)),
     _row(r"(^|\.)(qwen|zai|moonshotai|xai)\.", bedrock_forced_tools=True, documents=False),

@@ -117,6 +117,7 @@ _PRESETS = (
             "option_names": _LLAMA_SAMPLERS | _TEMPLATE | {"reasoning_budget": "thinking_budget_tokens"},
             "named_tool_choice": False,
             "llama_grammars": True,
+            "strict_turns": True,
             "lists_every_model": False,
         },
         self_hosted=True,

@@ -1,14 +1,26 @@
 import itertools
 import re
+from contextlib import nullcontext
 
 import pytest
 
 from registry import ExecutionContext
-from registry.core.errors import InvalidRequestError
+from registry.core.errors import InvalidRequestError, TruncatedAnswerError
 from registry.core.messages import Message
 from registry.testing import faults
 from tests.providers import vendor_schemas
-from tests.providers.support import MODELS, PROTOCOLS, chunk, dump, settings_for, sse, whole
+from tests.providers.support import (
+    MODELS,
+    PROTOCOLS,
+    ask,
+    chunk,
+    dump,
+    encode,
+    settings_for,
+    sse,
+    target_for,
+    whole,
+)
 
 PROVIDERS = (*MODELS, "mistral")
 SIGNERS = ("anthropic", "bedrock", "gemini", "vertex")
@@ -112,3 +124,40 @@ def test_text_that_is_not_unicode_is_refused_before_it_is_sent(provider, connect
     with pytest.raises(InvalidRequestError):
         connect(settings_for(provider, server.url)).chat("\ud800")
     assert server.requests == []
+
+
+@pytest.mark.parametrize(("model", "last"), [("smollm2", "assistant"), ("Qwen3-8B", "user")])
+def test_llamacpp_gets_one_last_assistant_turn_and_none_for_a_model_that_thinks(model, last):
+    history = [Message("user", "A"), Message("assistant", "B"), Message("assistant", "C")]
+    body, _ = encode("llamacpp", ask(history), target_for("llamacpp", model))
+    roles = [message["role"] for message in body["messages"]]
+    assert (roles.count("assistant"), roles[-1]) == (1, last)
+
+
+def test_gemini_is_offered_a_tool_whose_name_starts_with_a_digit(connect, serve):
+    tool = {"type": "function", "function": {"name": "2fa", "parameters": {"type": "object"}}}
+    server = serve().always(faults.raw(whole("gemini", calls=[("c1", "_2fa", {})])))
+    client = connect(settings_for("gemini", server.url))
+    reply = client.chat("Hello", tools=[tool], tool_choice="2fa")
+    assert [call.name for call in reply.tool_calls] == ["2fa"]
+    result = {"role": "tool", "tool_call_id": "c1", "content": "Done."}
+    client.chat([*reply.messages, result], tools=[tool], tool_choice="2fa")
+    sent = str(server.requests[-1].body)
+    assert (sent.count("'_2fa'"), sent.count("'2fa'")) == (4, 0)
+
+
+@pytest.mark.parametrize(
+    ("model", "extra", "made", "is_ours"),
+    [
+        ("unknown", None, 4096, True),
+        ("unknown", None, 700, False),
+        ("unknown", {"max_tokens": 9000}, 9000, False),
+        ("claude-haiku-4-5", None, 64_000, False),
+    ],
+)
+def test_a_cut_is_an_error_only_at_a_limit_that_the_codec_chose(connect, serve, model, extra, made, is_ours):
+    body = whole("anthropic", "The dose is", finish="max_tokens").replace(b": 5}", b": %d}" % made)
+    server = serve().always(faults.raw(body))
+    client = connect(settings_for("anthropic", server.url, model, **{"extra-body": extra}))
+    with pytest.raises(TruncatedAnswerError) if is_ours else nullcontext():
+        assert client.chat("Hello").finish_reason == "length"

@@ -33,10 +33,10 @@ def test_a_recording_gives_the_right_result_whole_and_in_packets(path, connect, 
         (check_embedding if kind == "embedding" else check_chat)(client, case)
 
 
-def call(client, stream, **options):
+def call(client, stream):
     if not stream:
-        return client.chat("Hello", **options)
-    with client.stream("Hello", **options) as pieces:
+        return client.chat("Hello")
+    with client.stream("Hello") as pieces:
         assert "".join(pieces) == pieces.reply.text
         return pieces.reply
 
@@ -54,11 +54,9 @@ def check_chat(client, case):
         with pytest.raises(ContentFilterError):
             call(client, case["stream"])
     elif expected["finish_reason"] in LENGTH and not expected["text"]:
+        # The vendor's SDK reads an empty text, which is no answer.
         with pytest.raises(InvalidOutputError, match="before it had any text"):
-            call(client, case["stream"], max_tokens=expected["output_tokens"])
-    elif expected["finish_reason"] in LENGTH:
-        # A cut answer is a reply only for a caller who set the limit, as the recorder did.
-        check_reply(call(client, case["stream"], max_tokens=expected["output_tokens"]), expected)
+            call(client, case["stream"])
     else:
         check_reply(call(client, case["stream"]), expected)
 

@@ -253,7 +253,7 @@ def test_each_claude_gets_the_thinking_switch_that_it_has(model, options, thinki
 )
 def test_a_limit_below_the_models_own_is_declared_as_ours(model, size, limit, own):
     body, wire = encode("anthropic", ask([Message("user", "x" * size)]), target_for("anthropic", model))
-    assert (body["max_tokens"], wire.own_limit) == (limit, own)
+    assert (body["max_tokens"], wire.own_limit) == (limit, limit if own else 0)
 
 
 @pytest.mark.parametrize(
@@ -261,6 +261,8 @@ def test_a_limit_below_the_models_own_is_declared_as_ours(model, size, limit, ow
     [
         ("llamacpp", "any", {}, 1, "required"),
         ("deepseek", "deepseek-v4-pro", {}, 1, None),
+        ("deepseek", "deepseek-chat", {"reasoning_effort": "high"}, 1, None),
+        ("deepseek", "deepseek-chat", {}, 2, {"type": "function", "function": {"name": "now"}}),
         (
             "deepseek",
             "deepseek-v4-pro",

@@ -83,6 +83,34 @@ def test_a_reply_reads_the_same_whole_and_streamed():
     assert others == [first, first]
 
 
+@pytest.mark.parametrize(
+    ("after", "text", "reasoning"),
+    [
+        ([MESSAGE | {"phase": "final_answer"}], "Let me look.", "One moment."),
+        ([CALL], "One moment.", ""),
+        ([], "One moment.", ""),
+    ],
+)
+def test_commentary_is_no_part_of_a_final_answer(after, text, reasoning):
+    comment = MESSAGE | {"phase": "commentary", "content": [TEXT | {"text": "One moment."}]}
+    for each in readings(response(comment, *after)):
+        reply = each.finish()
+        assert (each.text, each.reasoning) == (reply.text, reply.reasoning) == (text, reasoning)
+        assert not reply.usage.estimated
+
+
+@pytest.mark.parametrize(("model", "labelled"), [("gpt-6-sol", True), ("gpt-5-pro", False)])
+def test_an_earlier_answer_is_labelled_for_the_models_that_have_phases(model, labelled):
+    history = [Message("user", "A"), Message("assistant", "B"), Message("user", "C")]
+    body, _ = encode("openai", ask(history), target_for("openai", model))
+    assert body["input"][1].get("phase") == ("final_answer" if labelled else None)
+
+
+def test_a_limit_too_low_for_the_responses_api_goes_to_chat_completions():
+    body, wire = encode("openai", ask(max_tokens=1), GPT)
+    assert (wire.path, body["max_completion_tokens"]) == ("/chat/completions", 1)
+
+
 @pytest.mark.parametrize("provider", ["openai", "azure"])
 def test_a_tool_loop_returns_the_encrypted_reasoning_and_stores_nothing(provider, connect, serve):
     def look(q: str) -> str:
@@ -100,7 +128,7 @@ def test_a_tool_loop_returns_the_encrypted_reasoning_and_stores_nothing(provider
     assert (request.body["reasoning"], request.body["tools"][0]["strict"]) == ({"effort": "low"}, False)
     assert request.body["input"][1:] == [
         REASONING,
-        {"role": "assistant", "content": "Let me look."},
+        {"role": "assistant", "content": "Let me look.", "phase": "commentary"},
         {key: value for key, value in CALL.items() if key != "id"},
         {"type": "function_call_output", "call_id": "call_1", "output": "Found."},
     ]
@@ -143,7 +171,7 @@ def test_a_schema_and_a_limit_take_this_apis_names():
     )
     assert (body["text"]["format"]["strict"], body["max_output_tokens"]) == (True, 16)
     with pytest.raises(BadRequestError, match="below 16"):
-        encode("openai", ask(max_tokens=15), GPT)
+        encode("openai", ask(tools=[LOOK], max_tokens=15), GPT)
 
 
 def test_an_answer_that_is_not_whole_never_passes_as_whole():

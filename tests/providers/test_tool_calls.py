@@ -108,3 +108,10 @@ def test_signed_thinking_and_calls_stream_as_they_come_whole(protocol):
     reply = Reading(protocol, body + last_events(protocol, "tool_use")).finish()
     assert reply == Reading(protocol, whole(protocol, calls=[("x", "f", A)], signed=True), False).finish()
     assert reply.message().thoughts == (Thought(protocol, "Hm.", "c2lnbmVk"),)
+
+
+def test_nameless_fragments_continue_a_call_though_each_has_a_new_id_and_index():
+    functions = [{"name": "look", "arguments": "{"}, {"arguments": '"q":'}, {"arguments": "1}"}]
+    events = [chunk(tool_calls=[{"index": n, "id": f"c{n}", "function": f}]) for n, f in enumerate(functions)]
+    (call,) = Reading("openai", sse(*events, chunk("tool_calls"), b"[DONE]")).finish().tool_calls
+    assert (call.id, call.name, call.arguments) == ("c0", "look", {"q": 1})

@@ -48,17 +48,17 @@ def _profile(name: str, parallel_calls: bool) -> OptionProfile:
 
 def claude_options(
     target: Target, request: ChatRequest, messages: Sequence[Message], parallel_calls: bool, notes: list[str]
-) -> tuple[dict[str, Any], bool]:
-    """The options under the names of Anthropic's protocol, and whether we set a limit below the model's."""
+) -> tuple[dict[str, Any], int]:
+    """The options under the names of Anthropic's protocol, and any limit that we set below the model's."""
     model = claude_quirks(target.name)
     fields = _profile(target.name, parallel_calls).fit(request, target, notes)
-    own_limit = False
+    own_limit = 0
     if "max_tokens" not in fields:
         most = target.capabilities.max_output_tokens or model.max_output
         limit = most or _CAUTIOUS_LIMIT
         if model.shared_window and limit > _CAUTIOUS_LIMIT:
             limit = min(limit, max(model.shared_window - request_size(request).at_most, _CAUTIOUS_LIMIT))
-        fields["max_tokens"], own_limit = limit, limit != most
+        fields["max_tokens"], own_limit = limit, 0 if limit == most else limit
         notes.append(f"set max_tokens to {limit}")
 
     asked = {name: fields.pop(name) for name in ("reasoning_effort", "reasoning_budget") if name in fields}

@@ -78,7 +78,7 @@ class BedrockCodec(JsonCodec):
         if model.family == "claude":
             fields, own_limit = claude_options(target, request, prompt.messages, False, notes)
         else:
-            fields, own_limit = _profile(target.name).fit(request, target, notes), False
+            fields, own_limit = _profile(target.name).fit(request, target, notes), 0
         common = {name: fields.pop(key) for key, name in _INFERENCE_NAMES.items() if key in fields}
         sections = {"inferenceConfig": common, "additionalModelRequestFields": fields}
         body: dict[str, Any] = {name: section for name, section in sections.items() if section}

@@ -74,12 +74,13 @@ class JsonCodec(Codec):
         capped: bool,
         notes: list[str],
         target: Target | None = None,
-        own_limit: bool = False,
+        own_limit: int = 0,
     ) -> WireRequest:
         """Adds the runtime's `extra-body`, and then the model's. `capped`: the caller set a token limit."""
         for extra in (self._extra_body, target and target.extra_body and ExtraBody(target.extra_body)):
             if isinstance(extra, ExtraBody):
                 body = extra.merge_into(body, capped, notes)
+                own_limit = 0 if extra.sets_limit else own_limit
         return WireRequest(path, encode_json(body), "POST", tuple(dict.fromkeys(notes)), own_limit)
 
 

@@ -36,6 +36,7 @@ class ExtraBody:
     def __init__(self, fields: Mapping[str, Any]) -> None:
         self._uncapped = _pruned(fields, _FIXED)
         self._capped = _pruned(fields, _FIXED | _CAPS)
+        self.sets_limit = self._capped[0] != self._uncapped[0]
 
     def merge_into(self, body: dict[str, Any], capped: bool, notes: list[str]) -> dict[str, Any]:
         fields, ignored = self._capped if capped else self._uncapped

@@ -61,7 +61,7 @@ _OVERFLOW = (
 _NO_CREDIT = (
     QuotaError,
     r"credit balance|insufficient (balance|credit|funds)|(any|no|available) credits|spend(ing)? limit"
-    r"|api usage limits",
+    r"|api usage limits|too many tokens per day",
 )
 _FILTERED = (
     ContentFilterError,
@@ -83,13 +83,20 @@ _UNSUITABLE = (
     r"|(does not|doesn't) support (image|vision|tool|function|pdf|document|file)"
     r"|(image|audio|file|pdf|document|tool)s?( input| use| calling)? (is|are) not supported"
     r"|not a multimodal model|image: unknown format|required for image input"
-    r"|failed to (load|decode|process) image"
+    r"|failed to (load|decode|process) image|failed to process inputs|cannot identify image file"
+    r"|only supports (a single|one) image|image\(s\) may be provided|illegal base64 data"
+    r"|permission to access the file|no such object: |item with id \S+ not found"
+    r"|assistant messages at the end|prefill is incompatible|grammar constraints with tools"
+    r"|template: .{0,200}executing "
     r"|requires --jinja|jinja exception|roles must alternate|system message must be|no user query found"
     r"|invalid json schema|schema conversion failed|system role not supported"
     r"|failed to parse grammar|unsupported content\[\]"
 )
 """A refusal of what this request holds, which servers send under almost any status."""
-_BAD_OUTPUT = (InvalidOutputError, r"error parsing tool call|failed to parse (tool call|input at pos)")
+_BAD_OUTPUT = (
+    InvalidOutputError,
+    r"error parsing tool call|failed to parse (tool call|input at pos)|model produced invalid sequence",
+)
 _BAD_KEY = (AuthenticationError, r"(incorrect|invalid) api key|api key (not valid|expired)")
 
 _Rule = tuple[Kind, tuple[tuple[Kind, str], ...]]
@@ -116,6 +123,8 @@ _STALE_SIGNATURE = (
     r"invalid .?(signature|data).? in .?(redacted_)?thinking"
     r"|encrypted content .{0,200}could not be (verified|decrypted)"
     r"|thought signature is not valid|(corrupted|invalid) thought signature"
+    r"|block is bound to a different conversation|item with id .rs_\S+ not found"
+    r"|thinking. blocks.{0,80}(cannot be modified|must match the parameters)"
 )
 _OPTION_SPELLINGS = {
     "top_p": r"top_?p",

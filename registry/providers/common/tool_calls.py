@@ -76,6 +76,8 @@ class ToolCalls:
         if known := (here if here and here.id == call_id else self._by_id.get(call_id)):
             return known
         # Some servers give each fragment a new ID. Only a name starts a call, though it may come late.
+        if here is None and arguments and (last := self._by_index.get(None)) and not last.is_whole():
+            here = last
         return here if here and here.name and not name and (arguments or not here.is_whole()) else None
 
     def made(self) -> list[Draft]:

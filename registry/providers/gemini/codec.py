@@ -18,12 +18,8 @@ from registry.providers.common.base import JsonCodec, Vectors, checked_vectors, 
 from registry.providers.common.content import Block, ContentRules, spoken_parts, turns
 from registry.providers.common.history import HistoryRules
 from registry.providers.common.options import OptionProfile
-from registry.providers.common.schemas import (
-    ask_for_json,
-    declared,
-    may_call_tools,
-    note_tool_markers,
-)
+from registry.providers.common.reader import Reader
+from registry.providers.common.schemas import ask_for_json, declared, may_call_tools, note_tool_markers
 from registry.providers.common.strict_schemas import GEMINI_RULES, StrictSchemas
 from registry.providers.common.wire import FOREIGN_SIGNATURE, encode_json, segment
 from registry.providers.gemini.reply import GeminiReader
@@ -141,6 +137,11 @@ class GeminiCodec(JsonCodec):
         path = f"{self.model_path(target)}:{action}"
         return self.chat_request(path, body, "maxOutputTokens" in config, notes, target)
 
+    def reader(self, target: Target, request: ChatRequest, stream: bool) -> Reader:
+        reader = self.new_reader(GeminiReader, self.runtime.id, target, request, stream)
+        reader.tool_names = {_tool_name(tool.name): tool.name for tool in request.tools}
+        return reader
+
     def _parts(self, message: Message, model: ModelQuirks) -> list[Block]:
         if message.role == "tool":
             result = self._named(message.tool_call_id, message.name) | {"response": {"output": message.text}}
@@ -160,7 +161,7 @@ class GeminiCodec(JsonCodec):
         return parts
 
     def _named(self, call_id: str, name: str) -> Block:
-        return {"id": call_id, "name": name} if self.sends_call_ids else {"name": name}
+        return ({"id": call_id} if self.sends_call_ids else {}) | {"name": _tool_name(name)}
 
     def list_request(self) -> WireRequest:
         return WireRequest(_LIST, method="GET")
@@ -213,15 +214,24 @@ def _thinking(
     return {"thinkingBudget": budget, "includeThoughts": budget > 0}
 
 
+def _tool_name(name: str) -> str:
+    """Google refuses one that starts with a digit or a dash."""
+    return name if name[:1].isalpha() or name[:1] == "_" else f"_{name}"[:64]
+
+
 def _tool_fields(request: ChatRequest, notes: list[str]) -> Block:
     note_tool_markers(request.tools, notes)
     tools = [declared(tool, "parametersJsonSchema", None, True, notes) for tool in request.tools]
+    for tool in tools:
+        if (name := _tool_name(tool["name"])) != tool["name"]:
+            notes.append(f"offered the tool {tool['name']} as {name}")
+            tool["name"] = name
     fields: Block = {"tools": [{"functionDeclarations": tools}]}
     if choice := request.tool_choice:
         mode = (
             {"mode": _MODES[choice]}
             if choice in _MODES
-            else {"mode": "ANY", "allowedFunctionNames": [choice]}
+            else {"mode": "ANY", "allowedFunctionNames": [_tool_name(choice)]}
         )
         fields["toolConfig"] = {"functionCallingConfig": mode}
     return fields

@@ -120,6 +120,8 @@ class GeminiReader(Reader):
         **dict.fromkeys(_FILTERS + _IMAGE_FILTERS, ContentFilterError),
         **dict.fromkeys(_BAD_OUTPUTS, InvalidOutputError),
     }
+    tool_names: Mapping[str, str] = {}
+    """The caller's name for each tool, by the name that it was offered under."""
 
     def read_event(self, data: bytes) -> None:
         self._read_chunk(self.decode(_CHUNK, data), data)
@@ -159,7 +161,8 @@ class GeminiReader(Reader):
             self.end(reason, "" if reason in _BAD_OUTPUTS else candidate.finish_message)
         for part in (candidate.content and candidate.content.parts) or ():
             if call := part.function_call:
-                self.add_call(call.id, call.name, call.args, part.thought_signature)
+                name = self.tool_names.get(call.name, call.name)
+                self.add_call(call.id, name, call.args, part.thought_signature)
             elif part.thought:
                 self.add_reasoning(part.text)
             else:

@@ -18,14 +18,12 @@ from registry.providers.common.cache_markers import with_allowed_markers
 from registry.providers.common.content import Block, ContentRules
 from registry.providers.common.history import HistoryRules
 from registry.providers.common.reader import Reader
-from registry.providers.common.schemas import (
-    ask_for_json,
-)
+from registry.providers.common.schemas import ask_for_json
 from registry.providers.common.wire import encode_json
 from registry.providers.model_quirks import quirks_of
 from registry.providers.openai.chat_messages import MessageWriter
 from registry.providers.openai.embeddings import read_embeddings
-from registry.providers.openai.profiles import Quirks, model_at, profile_of
+from registry.providers.openai.profiles import SMALLEST_RESPONSES_LIMIT, Quirks, model_at, profile_of
 from registry.providers.openai.reasoning_details import ReasoningDetails
 from registry.providers.openai.reply import OpenAIReader
 from registry.providers.openai.tools_and_formats import chat_fields, response_format, tools_and_choice
@@ -92,14 +90,16 @@ class OpenAICodec(JsonCodec):
         choice = None
         if request.tools:
             thinking = {**body, **self.runtime.extra_body, **target.extra_body}.get("thinking")
-            tools, choice = tools_and_choice(request, profile, thinking != {"type": "disabled"}, notes)
+            may_think = bool(thinking or options.reasoning_effort or profile.model.reasons_by_default)
+            may_think = may_think and thinking != {"type": "disabled"}
+            tools, choice = tools_and_choice(request, profile, may_think, notes)
         if responses:
             from registry.providers.openai.responses import responses_body
 
             reasons = profile.model.reasoning_levels or (
                 profile.model.family != "gpt" and target.capabilities.reasoning is not False
             )
-            body = responses_body(body, messages, tools, choice, form, reasons)
+            body = responses_body(body, messages, tools, choice, form, reasons, profile.model.phases)
         else:
             body["messages"] = self._chat_messages(target, request, messages)
             body |= chat_fields(tools, choice, form)
@@ -137,10 +137,15 @@ class OpenAICodec(JsonCodec):
         return self._self_hosted or quirks_of(target.name).caps_reasoning
 
     def _uses_responses(self, target: Target, request: ChatRequest) -> bool:
-        api = target.api or self.runtime.api or (self._quirks.openai_models and quirks_of(target.name).api)
+        if stated := target.api or self.runtime.api:
+            return stated == "responses"
+        api, options = self._quirks.openai_models and quirks_of(target.name).api, request.options
         if api == "responses_for_reasoning_tools":
-            return bool(request.tools) and request.options.reasoning_effort not in (None, "none")
-        return api == "responses"
+            return bool(request.tools) and options.reasoning_effort not in (None, "none")
+        if api == "responses":
+            too_short = options.max_tokens is not None and options.max_tokens < SMALLEST_RESPONSES_LIMIT
+            return bool(request.tools) or not too_short
+        return api == "responses_only"
 
     def _maker(self, name: str, responses: bool) -> str:
         """One runtime may front many models, and each takes only its own signatures."""
@@ -184,6 +189,8 @@ class OpenAICodec(JsonCodec):
             tool_id=r"[a-zA-Z0-9]{9}" if quirks.short_tool_ids else tool_id,
             # Such a server's name for a model may be any alias, and many chat templates take only one.
             one_system_message=self.runtime.provider.self_hosted,
+            strict_turns=quirks.strict_turns,
+            prefill=quirks.strict_turns and not (model.thinking_template or model.strict_turns),
         )
         return rules.for_model(quirks_of(quirks.turns_of)).for_model(model)
 

@@ -10,6 +10,7 @@ from msgspec import Struct
 from registry.providers.common.options import OptionProfile, same_names
 from registry.providers.model_quirks import LOGPROBS, PENALTIES, USUAL, ModelQuirks, quirks_of
 
+SMALLEST_RESPONSES_LIMIT = 16
 _STANDARD = same_names(
     *("temperature", "top_p", "max_tokens", "stop", "seed", "reasoning_effort", "parallel_tool_calls"),
     *PENALTIES,
@@ -39,6 +40,8 @@ class Quirks(Struct, frozen=True, forbid_unknown_fields=True):
     """Whether it compiles schemas as llama.cpp does."""
     short_tool_ids: bool = False
     message_names: bool = True
+    strict_turns: bool = False
+    """Whether the two sides must alternate for every model. A last turn by the assistant is continued."""
     turns_of: str = ""
     """A model whose rules of turn order the server applies to all of its models."""
     returns_reasoning: bool | None = None

@@ -11,9 +11,8 @@ from registry.core.messages import CacheMarker, Document, Image, Message, Though
 from registry.providers.common.content import Block, data_url, said, spoken_parts
 from registry.providers.common.wire import encode_json
 from registry.providers.openai.chat_messages import cache_breakpoint, file_fields, kept_json
+from registry.providers.openai.profiles import SMALLEST_RESPONSES_LIMIT
 from registry.providers.openai.tools_and_formats import MODES
-
-_SMALLEST_LIMIT = 16
 
 
 def responses_body(
@@ -23,14 +22,16 @@ def responses_body(
     choice: str | None,
     form: Block | None,
     reasons: bool,
+    phases: bool,
 ) -> dict[str, Any]:
     """`fields` are the model and its options. `tools` and `form` are as chat completions takes them."""
-    if fields.get("max_output_tokens", _SMALLEST_LIMIT) < _SMALLEST_LIMIT:
-        raise BadRequestError(f"The Responses API takes no max_tokens below {_SMALLEST_LIMIT}.")
+    if fields.get("max_output_tokens", SMALLEST_RESPONSES_LIMIT) < SMALLEST_RESPONSES_LIMIT:
+        raise BadRequestError(f"The Responses API takes no max_tokens below {SMALLEST_RESPONSES_LIMIT}.")
     include = ["reasoning.encrypted_content"] if reasons else []
     if fields.pop("logprobs", False):
         include.append("message.output_text.logprobs")
-    body = fields | {"store": False, "input": [item for message in messages for item in _items(message)]}
+    items = [item for message in messages for item in _items(message, phases)]
+    body = fields | {"store": False, "input": items}
     if include:
         body["include"] = include
     if form:
@@ -43,7 +44,7 @@ def responses_body(
     return body
 
 
-def _items(message: Message) -> list[Block]:
+def _items(message: Message, phases: bool) -> list[Block]:
     if message.role == "tool":
         return [
             {"type": "function_call_output", "call_id": message.tool_call_id, "output": _content(message)}
@@ -53,9 +54,10 @@ def _items(message: Message) -> list[Block]:
     if not said(message):
         return []
     items: list[Block] = []
+    phase = {"phase": "commentary" if message.tool_calls else "final_answer"} if phases else {}
     for kind, run in groupby(spoken_parts(message), type):
         if issubclass(kind, str):
-            items.append({"role": "assistant", "content": "\n".join(map(str, run))})
+            items.append({"role": "assistant", "content": "\n".join(map(str, run)), **phase})
             continue
         for part in run:
             if isinstance(part, Thought):

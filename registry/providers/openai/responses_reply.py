@@ -6,9 +6,10 @@ import json
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from registry.core.errors import ContentFilterError, InvalidOutputError
+from registry.core.reply import Completion
 from registry.providers.common.assembly import Ending
 from registry.providers.common.failures import error_in_success
 from registry.providers.common.logprobs import Logprob, token_logprobs
@@ -33,6 +34,7 @@ class _Item(Struct, gc=False):
     content: list[_Part] | None = None
     summary: list[_Part] | None = None
     encrypted_content: str | None = None
+    phase: str | None = None
 
 
 class _Usage(Struct, gc=False):
@@ -84,6 +86,14 @@ class ResponsesReader(Reader):
     """The items whose content has come in deltas."""
     _ended: frozenset[int] = frozenset()
     _summary = (-1, 0)
+    _commenting = -1
+    """The item that is commentary."""
+    _commentary: list[str] | None = None
+    """Held until the next item shows what it is: text before a call, or reasoning before the answer."""
+
+    def partial(self) -> Completion:
+        so_far = super().partial()
+        return structs.replace(so_far, reasoning=so_far.reasoning + mend("".join(self._commentary or ())))
 
     def read_event(self, data: bytes) -> None:
         if data == b"[DONE]":
@@ -96,8 +106,10 @@ class ResponsesReader(Reader):
             self._read_delta(event, event.delta)
         elif (item := event.item) and kind == "response.output_item.done":
             self._read_item(index, item)
-        elif item and item.type == "function_call":
-            self.add_call_fragment(index, item.call_id or "", item.name or "", None)
+        elif item:
+            self._begin_item(index, item)
+            if item.type == "function_call":
+                self.add_call_fragment(index, item.call_id or "", item.name or "", None)
         elif event.response and kind in _LAST_EVENTS:
             self._read_response(event.response, kind.removeprefix("response."))
             self.done = True
@@ -113,9 +125,7 @@ class ResponsesReader(Reader):
         index = event.output_index
         match event.type:
             case "response.output_text.delta":
-                self.add_text(delta)
-                if event.logprobs:
-                    self.add_logprobs(token_logprobs(event.logprobs))
+                self._add_message_text(index, delta, event.logprobs)
             case "response.function_call_arguments.delta":
                 self.add_call_fragment(index, "", "", delta)
             case "response.reasoning_summary_text.delta" | "response.reasoning_text.delta":
@@ -127,6 +137,32 @@ class ResponsesReader(Reader):
         if delta and index not in self._streamed:
             self._streamed |= {index}
 
+    def _begin_item(self, index: int, item: _Item) -> None:
+        if item.phase == "commentary":
+            if self._commentary and index != self._commenting:
+                self._commentary.append("\n\n")
+            self._commenting = index
+        elif item.type in ("message", "function_call"):
+            self._release_commentary(as_text=item.type == "function_call")
+
+    def _add_message_text(self, index: int, text: str, logprobs: list[Logprob] | None) -> None:
+        if index == self._commenting:
+            self._commentary = self._commentary or []
+            self._commentary.append(text)
+            self.progress += len(text)
+            return
+        self.add_text(text)
+        if logprobs:
+            self.add_logprobs(token_logprobs(logprobs))
+
+    def _release_commentary(self, as_text: bool) -> None:
+        text, self._commentary = "".join(self._commentary or ()), None
+        self.progress -= len(text)
+        if as_text:
+            self.add_text(text)
+        else:
+            self._add_summary((self._commenting, 0), text)
+
     def _add_summary(self, place: tuple[int, int], text: str) -> None:
         if text:
             self.add_reasoning(text if place == self._summary or self._summary[0] < 0 else f"\n\n{text}")
@@ -134,12 +170,12 @@ class ResponsesReader(Reader):
 
     def _read_item(self, index: int, item: _Item) -> None:
         self._ended |= {index}
+        self._begin_item(index, item)
         is_new = index not in self._streamed
         if item.type == "message":
             for part in item.content or ():
                 if is_new:
-                    self.add_text(part.text)
-                    self.add_logprobs(token_logprobs(part.logprobs or ()))
+                    self._add_message_text(index, part.text, part.logprobs)
                     if part.refusal:
                         self.add_refusal(part.refusal)
                 self.add_annotations(part.annotations or ())
@@ -159,6 +195,7 @@ class ResponsesReader(Reader):
             for index, item in enumerate(response.output or ()):
                 if index not in self._ended:
                     self._read_item(index, item)
+            self._release_commentary(as_text=True)
         if usage := response.usage:
             cache, made = usage.input_tokens_details or NO_DETAILS, usage.output_tokens_details or NO_DETAILS
             self.set_usage(
