@@ -18,7 +18,6 @@ from registry.providers.common.content import (
     Block,
     ContentRules,
     cache_control,
-    is_text,
     spoken_parts,
     text_of,
     turns,
@@ -143,7 +142,7 @@ def _part(part: str | Image | Document | Thought | ToolCall) -> Block:
     inline = {"type": "base64", "media_type": part.media_type, "data": part.data}
     if isinstance(part, Document):
         source = (
-            {"type": "text", "media_type": "text/plain", "data": text_of(part)} if is_text(part) else inline
+            {"type": "text", "media_type": "text/plain", "data": text_of(part)} if part.is_text else inline
         )
         return {"type": "document", "source": source} | ({"title": part.name[:500]} if part.name else {})
     return {"type": "image", "source": inline if part.data else {"type": "url", "url": part.url}}

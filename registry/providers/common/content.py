@@ -110,7 +110,7 @@ def _image(image: Image, rules: ContentRules, notes: list[str]) -> Image:
 
 
 def _document(document: Document, rules: ContentRules, role: str, notes: list[str]) -> Document | str:
-    if is_text(document):
+    if document.is_text:
         if rules.text_documents and role == "user":
             return document
         notes.append("sent a text document as text")
@@ -123,7 +123,7 @@ def _document(document: Document, rules: ContentRules, role: str, notes: list[st
 
 
 def is_text(document: Document) -> bool:
-    return document.media_type.startswith("text/") or document.media_type.endswith(("json", "xml", "yaml"))
+    return document.is_text
 
 
 def text_of(document: Document) -> str:
