@@ -14,6 +14,7 @@ BY_SHAPE = {
     "email": [
         *("jane.roe+lab@mail.example.org", "o'brien@example.ie", "josé@example.es", "иван@пример.рф"),
         *("jane%40example.org", "jane [at] example [dot] org", "jane＠example．org", "J_R@EXAMPLE.COM"),
+        *("jane&#64;example.org", "jane\\_roe@example.org"),
     ],
     "phone": [
         *("+1 415 555 0134", "+14155550134", "(415) 555-0134", "415.555.0134", "1-800-555-0134", "555-0134"),
@@ -22,6 +23,7 @@ BY_SHAPE = {
         *("010-1234-5678", "01012345678", "02)784-1120", "010 - 1234 - 5678", "010-****-5678", "1588-0042"),
         *("０１０－１２３４－５６７８", "415\u2011555\u20110134", "(+351) 282 430 050", "98765 43210"),
         *("001-415-555-0134", "+1.415.555.0134", "699 956 915", "60-56-85-91", "(08) 8747 6301"),
+        *("937/555/0177", "937  555  0166", "010ㅡ9876ㅡ5432", "010·9876·5432", "010_9876_5432"),
     ],
     "card": [
         *("4111111111111111", "4111 1111 1111 1111", "4111-1111-1111-1112", "3782 822463 10005"),
@@ -34,7 +36,7 @@ BY_SHAPE = {
         "DE8937040044053201300",
     ],
     "ip_address": ["203.0.113.7", "10.0.0.1", "203[.]0[.]113[.]7", "2001:db8::8a2e:370:7334", "fe80::1"],
-    "us_ssn": ["123-45-6789", "000-12-3456", "123 45 6789"],
+    "us_ssn": ["123-45-6789", "000-12-3456", "123 45 6789", "123/45/6789", "123—45—6789"],
     "kr_resident_number": ["900101-1234567", "9001011234567", "900101-1******", "901399-2234567"],
     "kr_foreigner_number": ["950822-6128374", "950822 - 6128374"],
     "api_key": [
@@ -43,6 +45,8 @@ BY_SHAPE = {
         "eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiIxIn0.c2lnbmF0dXJlLXNpZw",
     ],
 }
+HEX = "9f8e7d6c" * 4
+NAMED_KEYS = ["API_KEY    = '{}'", "'token' => '{}'", "<apiKey>{}</apiKey>", "?key={}", "인증키는 `{}`입니다"]
 FRAMES = ["{}", "See {}.", "See {}, and then go on", "['{}']", "a\n{}\nb", "저는{}입니다", "x|{}|y", "v={};"]
 
 
@@ -83,6 +87,23 @@ def test_a_value_is_found_whole_wherever_it_stands(kind, value):
         (json.dumps("a\njane@example.org"), "email", "jane@example.org"),
         (json.dumps("a\n415-555-0134"), "phone", "415-555-0134"),
         (json.dumps("josé@example.es"), "email", "josé@example.es"),
+        ("|9375550199^WPN|", "phone", "9375550199"),
+        ("?q=call%20937%20555%200188%20now", "phone", "937%20555%200188"),
+        ("\\u003e937-555-0188\\u003c", "phone", "937-555-0188"),
+        ("\x1b[35m10.1.2.3\x1b[0m", "ip_address", "10.1.2.3"),
+        ("IP 192.168.1.20.51234 > gateway", "ip_address", "192.168.1.20.51234"),
+        ("ip-10-1-2-3.ec2.internal", "ip_address", "10-1-2-3"),
+        ("Ann,9375550188.0,52", "phone", "9375550188"),
+        ("patient287-65-4321.pdf", "us_ssn", "287-65-4321"),
+        ("SS# 287654321", "us_ssn", "287654321"),
+        (f"ssn,note\n{'-,none' * 20}\n287654321,seen", "us_ssn", "287654321"),
+        (f"연락처,비고\n{'-,없음' * 20}\n1098765432,내원", "phone", "1098765432"),
+        ("HP010-9876-5432", "phone", "010-9876-5432"),
+        ("ID750312-1234567", "kr_resident_number", "750312-1234567"),
+        ("%B4539148803436467^DOE/ANN", "card", "4539148803436467"),
+        ("IBANGB29NWBK60161331926819", "iban", "GB29NWBK60161331926819"),
+        ("redis://:s3cret@cache:6379", "api_key", "s3cret"),
+        *[(form.format(HEX), "api_key", HEX) for form in NAMED_KEYS],
         ("jane@exa\u200bmple.org", "email", "jane@example.org"),
     ],
 )
@@ -114,6 +135,8 @@ def test_neighbours_are_told_apart():
         *("react@18.2.0", "sk-learn-compatible-model", "token = read_token_from_file", "CVE-2024-123456"),
         *("de89ab12cd34ef56ab78cd90ef12ab34", "123e4567-e89b-12d3-a456-426614174000", "문의 금액 12345678원"),
         *("00:1A:2B:3C:4D:5E", "+12.3456789", "20260304", "123 - 4567 = x", "ICD E11.9, 500-1000 mg"),
+        *("glucose 110 145 182 131", "doses at 0800 1200 1600 2000", "shift 0700-1900", "20260304101530"),
+        *("cache_key=users_by_last_login_30d", "1.2.840.10008.5.1.4.1.1.2", "https://example.org:8443/a"),
     ],
 )
 def test_ordinary_numbers_and_code_are_left_alone(text):
@@ -130,6 +153,11 @@ def test_terms_match_whole_words_in_any_case_spacing_and_encoding():
 def test_a_pattern_gives_its_name_as_the_kind():
     patterns = {"Patient ID": r"P-\d{3}-\d{4}", "empty": "z*"}
     assert found("P-555-0134 came", patterns=patterns) == [("patient_id", "P-555-0134")]
+
+
+def test_a_pattern_with_anchors_matches_inside_a_text():
+    assert found("See P123, not P1234", patterns={"id": r"^P\d{3}$"}) == [("id", "P123")]
+    assert found("Hi\nBed: 4\nBye", patterns={"bed": "^Bed: .*"}) == [("bed", "Bed: 4")]
 
 
 def test_terms_cover_just_what_a_plain_search_does():

@@ -37,7 +37,7 @@ class Rules:
     ) -> None:
         self.detectors = detectors
         self._terms = Terms((term, "term") for term in terms)
-        self._patterns = [(_kind(name), re.compile(pattern)) for name, pattern in patterns.items()]
+        self._patterns = [(_kind(name), _compiled(pattern)) for name, pattern in patterns.items()]
 
     def find(self, text: SearchText, label: str) -> list[Span]:
         # The user's own come first, and so give their kind to a span that is also a built-in one.
@@ -83,6 +83,13 @@ class Finder:
             found = await self._call.driver.call(detect, detector, text, timeout=self._call.time_left())
             spans += [Span(start, end, _kind(kind)) for start, end, kind in found]
         return spans
+
+
+def _compiled(pattern: str) -> re.Pattern[str]:
+    """One that was copied from a form's check, such as `^P\\d{6}$`, must match inside a text too."""
+    if whole := re.fullmatch(r"\^(.*[^\\])\$", pattern):
+        pattern = f"(?<![A-Za-z0-9])(?:{whole[1]})(?![A-Za-z0-9])"
+    return re.compile(pattern, re.MULTILINE)
 
 
 def _kind(name: str) -> str:

@@ -15,20 +15,23 @@ from registry.advisors.identifiers.spans import Span
 _LATIN = "A-Za-z0-9À-ÖØ-öø-ɏ"
 _DOT = r"(?:\.| ?[\[(](?:\.|dot)[\])] ?)"
 _DOMAIN = re.compile(
-    rf"(?:@|%40|[\[(](?:at|@)[\])] ?)(?:(?:[{_LATIN}_-]{{1,63}}+{_DOT}){{1,8}}[A-Za-z]{{2,24}}"
+    rf"(?:@|%40|&#(?:0?64|x40);|\\u0040|[\[(](?:at|@)[\])] ?)"
+    rf"(?:(?:[{_LATIN}_-]{{1,63}}+{_DOT}){{1,8}}[A-Za-z]{{2,24}}"
     r"|(?:[\w-]{1,63}+\.){1,8}(?:[A-Za-z]{2,24}|[^\W\d_]{2,6}))"
 )
 # Read backwards from the @. Korean and Chinese words may touch a Latin address, and are no part of it.
-_MAILBOX = re.compile(rf" ?(?:[{_LATIN}._%+'-]*[{_LATIN}_]|[\w.+-]*\w)")
+_MAILBOX = re.compile(rf" ?(?:(?:_\\|[{_LATIN}._%+'-])*[{_LATIN}_]|[\w.+-]*\w)")
 _LONGEST_MAILBOX = 128
 
 _IPV6 = re.compile(r"(?<![A-Za-z0-9])(?:[0-9A-Fa-f]{0,4}:){2,7}(?:[0-9A-Fa-f]{1,4}|(?<=::))(?![A-Za-z0-9])")
-_IBAN = re.compile(r"(?<![A-Za-z0-9])([A-Za-z]{2})\d\d(?=((?:[ -]?[A-Za-z0-9]){10,31}))")
+_IBAN = re.compile(
+    r"(?:(?<![A-Za-z0-9])|(?<=IBAN))([A-Za-z]{2})(?:(?<=[A-Z]{2}) )?\d\d(?=((?:[ -]?[A-Za-z0-9]){10,31}))"
+)
 
 _KEY_PREFIXES = (
     *("sk-", "[spr]k_(?:live|test)_", "whsec_", "gsk_", "xai-", "pplx-", "nvapi-", "r8_", "hf_", "AIza"),
     *(r"ya29\.", "gh[pousr]_", "github_pat_", "glpat-", "xox[abeprs]-", "xapp-", "npm_", "pypi-", "dop_v1_"),
-    *("shp(?:at|ss)_", r"SG\.", r"hvs\.", "ABSK", "eyJ"),
+    *("shp(?:at|ss)_", r"SG\.", r"hvs\.", "ABSK", "GOCSPX-", "eyJ"),
 )
 _KEY = re.compile(
     rf"(?<![A-Za-z0-9_-])(?:(?:{'|'.join(_KEY_PREFIXES)})[A-Za-z0-9_-]{{16,}}+(?:\.[A-Za-z0-9_-]{{10,}}+)*+"
@@ -36,11 +39,17 @@ _KEY = re.compile(
     r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY[A-Z ]{0,10}-----"
     r"(?:[A-Za-z0-9+/=\s:,]|-(?!-))*+(?:-----END [A-Z ]{11,40}-----)?"
 )
-_KEY_NAME = r"(?:(?:api|access|account|secret|private|subscription)[ _-]?key|secret|token|password)"
+_KEY_NAME = (
+    r"(?:api|access|account|secret|private|subscription)[ _-]?key|secret|token|password|bearer"
+    r"|authorization: basic|key(?=\W{1,9}[a-z0-9]{24})|(?:키|토큰|비밀번호)[는은가]?"
+)
 _NAMED_KEY = re.compile(
-    rf"(?=[abpst])(?:{_KEY_NAME}[\"'\\]{{0,2}}(?: ?[:=] ?| is |\s)|bearer |authorization: basic )"
-    r"[\"'\\]{0,2}([A-Za-z0-9_~+/-]{16,}+(?:\.[A-Za-z0-9_~+/-]++)*+={0,2})",
+    rf"(?=[abkpst키토비])(?:{_KEY_NAME})(?: is)?[\s\"'\\`*:=>]{{1,40}}+"
+    r"([A-Za-z0-9_~+/-]{16,}+(?:\.[A-Za-z0-9_~+/-]++)*+={0,2})",
     re.I,
+)
+_SECRET_IN_URL = re.compile(
+    r"://(?:[^\s:/@]{0,64}+:([^\s/@\"]{1,256}+)@|hooks\.slack\.com/services/([A-Za-z0-9/]{20,}+))"
 )
 _RANDOM_LOOKING = re.compile(r"\d|[A-Z]{3}|[A-Za-z]{20}")
 """Tells a key from a name such as sk-learn-compatible-model."""
@@ -67,6 +76,8 @@ def _keys(text: str, label: str) -> Iterator[Span]:
     for key in _KEY.finditer(text):
         if _RANDOM_LOOKING.search(key[0], 4):
             yield Span(*key.span(), "api_key", True)
+    for url in _SECRET_IN_URL.finditer(text):
+        yield Span(*url.span(url.lastindex or 0), "api_key", True)
     lead = f"{label}: " if label else ""
     for named in _NAMED_KEY.finditer(lead + text):
         if named.start(1) >= len(lead) and re.search(r"\d", named[1]):

@@ -12,12 +12,22 @@ _INVISIBLE = "\u00ad\u200b-\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff"
 _ENCODED = re.compile(rf"\\\\|\\u(?!00[0-7]|[dD][89a-fA-F])([0-9a-fA-F]{{4}})|[{_INVISIBLE}]")
 _LOOKALIKES = {
     **{chr(code): chr(code - 0xFEE0) for code in range(0xFF01, 0xFF5F)},  # Full-width ASCII.
-    **dict.fromkeys("\u2010\u2011\u2012\u2013\u2212", "-"),
+    **dict.fromkeys("\u2010\u2011\u2012\u2013\u2212\u3161", "-"),
     **dict.fromkeys("\u00a0\u2007\u2009\u202f\u3000", " "),
     "\u2019": "'",
     **dict.fromkeys((r"\n", r"\r", r"\t"), "\n\n"),
+    "%28": "  (",
+    "%29": ")  ",
+    "%2B": "  +",
+    r"\u002B": "     +",
 }
-_LOOKALIKE = re.compile(rf"\\[nrt]|[{''.join(each for each in _LOOKALIKES if len(each) == 1)}]")
+_LOOKALIKE = re.compile(
+    rf"[{''.join(each for each in _LOOKALIKES if len(each) == 1)}]|\\[nrt]"
+    r"|%(?:2[0289C]|3[AD]|0A|2B(?=[\d%]{7}))|\\u00(?:2[267]|3[cCeE]|2B(?=\d))"  # Escaped punctuation.
+    r"|\x1b\[[\d;]{0,20}m|\\u001[bB]\[[\d;]{0,20}m"  # A terminal's colours.
+    r"|\.0(?<=\d{9}\.0)(?!\d)"  # A number that was exported as a float.
+)
+"""Each is replaced by as many characters: its entry above, or else spaces."""
 
 
 class Span(NamedTuple):
@@ -41,6 +51,10 @@ def merged(spans: Iterable[Span]) -> list[Span]:
     return kept
 
 
+def _plain(match: re.Match[str]) -> str:
+    return _LOOKALIKES.get(match[0]) or " " * len(match[0])
+
+
 class SearchText:
     """A text as a model would read it. Spans count places in `decoded`, which `plain` shares."""
 
@@ -50,7 +64,8 @@ class SearchText:
         is_simple = source.isascii() and "\\" not in source
         self.decoded = source if is_simple else _ENCODED.sub(self._decode, source)
         """Without JSON's `\\u` escapes and invisible characters."""
-        self.plain = source if is_simple else _LOOKALIKE.sub(lambda each: _LOOKALIKES[each[0]], self.decoded)
+        is_plain = is_simple and not any(mark in source for mark in ("%", "\x1b", ".0"))
+        self.plain = source if is_plain else _LOOKALIKE.sub(_plain, self.decoded)
         """The same, with ASCII's digits, dashes and spaces for those that look like them."""
 
     def value(self, span: Span) -> str:
