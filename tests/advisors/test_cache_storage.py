@@ -1,7 +1,10 @@
 """The cache's storage, on each kind of store."""
 
+import asyncio
 import random
+from types import SimpleNamespace
 
+from registry.advisors.cache.entries import Entries
 from registry.stores.cache import ENTRY_BYTES
 
 NOW = 1_800_000_000.0
@@ -37,3 +40,22 @@ def test_many_entries_go_in_and_out_at_once(store):
     store.cache.write(entries, NOW, 60, ROOMY)
     assert store.cache.read(list(entries), NOW) == list(entries.values())
     assert store.cache.clear() == 1100
+
+
+def test_calls_that_wait_share_one_read_and_each_gets_its_own_entry(store):
+    def read(keys, now):
+        trips.append(len(keys))
+        return store.cache.read(keys, now)
+
+    async def query(function, *args):
+        await asyncio.sleep(0)
+        return function(*args)
+
+    async def read_together():
+        driver = SimpleNamespace(query=query)
+        return await asyncio.gather(*(entries.read([key], driver) for key in (b"a", b"x", b"b", b"a")))
+
+    trips, remote = [], SimpleNamespace(read=read, read_at_once=lambda key, now: None)
+    entries = Entries(remote, SimpleNamespace(now=lambda: NOW), ROOMY)
+    store.cache.write({b"a": b"1", b"b": b"2"}, NOW, 60, ROOMY)
+    assert (asyncio.run(read_together()), trips) == ([[b"1"], [None], [b"2"], [b"1"]], [4])

@@ -86,6 +86,30 @@ def test_a_tiers_rule_binds_however_its_model_is_reached(connect, serve, cloud, 
     assert prompts(cloud) == [MASKED]
 
 
+@pytest.mark.parametrize("tier", [None, 1, 2])
+def test_a_tiers_rule_binds_embeddings_and_models_that_are_not_configured(connect, serve, cloud, tier):
+    tiers = {"layer1": {"model": "local"}, "layer2": {"model": "cloud", "identifiers": "mask"}}
+    client = connect(fleet(cloud, serve(), **tiers))
+    client.embed(NOTE, ExecutionContext(tier=tier))
+    client.chat(NOTE, ExecutionContext(tier=tier, preferred_model="far/cloud-2027"))
+    assert (cloud.requests[0].body["input"], cloud.requests[1].body["messages"][0]["content"]) == (
+        [MASKED],
+        MASKED,
+    )
+
+
+def test_embeddings_take_the_strictest_tiers_rule_unless_one_is_stated(connect, serve, cloud):
+    rules = {"a": "keep-local", "b": "mask", "c": "off"}
+    tiers = {name: {"model": "cloud", "identifiers": rule} for name, rule in rules.items()}
+    client = connect(fleet(cloud, serve(), tiers=tiers))
+    with pytest.raises(registry.ModelSelectionError, match="holds identifiers"):
+        client.embed(NOTE)
+    client.embed(NOTE, ExecutionContext(tier="b"))
+    client.embed(NOTE, ExecutionContext(tier="c"))
+    connect(fleet(cloud, serve(), tiers=tiers, identifiers="off")).embed(NOTE)
+    assert [request.body["input"] for request in cloud.requests] == [[MASKED], [NOTE], [NOTE]]
+
+
 @pytest.mark.parametrize("ruled", ["layer1", "layer2"])
 def test_either_tiers_rule_binds_an_escalation(connect, serve, cloud, ruled):
     tiers = {"layer1": {"model": "local", "escalate": {"to": "layer2"}}, "layer2": {"model": "cloud"}}

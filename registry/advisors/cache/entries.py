@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import logging
 import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import TypeVar
 
@@ -32,6 +34,7 @@ class Entry(Struct, frozen=True):
     value: Completion | list[float]
 
 
+_Found = list[bytes | None]
 _decode = msgpack.Decoder(Entry).decode
 
 
@@ -43,14 +46,17 @@ class Entries:
         self._clock = clock
         self._max_bytes = max_bytes
         self._unwritten: set[bytes] = set()
+        self._waiting: deque[tuple[bytes, _Found]] = deque()
         self._paused_until: dict[str, float] = {}
 
     async def read(self, keys: Sequence[bytes], driver: Driver) -> list[bytes | None]:
-        # Crossing to the store's thread would double the cost of a hit, but it waits for earlier writes.
-        in_place = len(keys) == 1 and keys[0] not in self._unwritten
-        found = self._store.read_at_once(keys[0], self._clock.now()) if in_place else None
-        found = found or await driver.query(self._tried, "read", self._store.read, keys, self._clock.now())
-        return found or [None] * len(keys)
+        if len(keys) != 1 or keys[0] in self._unwritten:  # The store's thread waits for earlier writes.
+            return await driver.query(self._read, keys)
+        # Crossing to that thread would double the cost of a hit.
+        if not (found := self._store.read_at_once(keys[0], self._clock.now()) or []):
+            self._waiting.append((keys[0], found))
+            await driver.query(self._read_waiting, keys[0], found)
+        return found[:1]
 
     def write(self, contents: Mapping[bytes, bytes], seconds: float, driver: Driver) -> None:
         def write() -> None:
@@ -74,6 +80,21 @@ class Entries:
         except (DecodeError, ValueError):
             return None
         return entry if entry and self._clock.now() - entry.made_at < seconds else None
+
+    def _read_waiting(self, key: bytes, found: _Found) -> None:
+        """One trip to the store serves all the calls that wait."""
+        if found:
+            return
+        waiting = [(key, found)]
+        with suppress(IndexError):
+            while True:
+                if (other := self._waiting.popleft())[1] is not found:
+                    waiting.append(other)
+        for (_, theirs), content in zip(waiting, self._read([key for key, _ in waiting]), strict=True):
+            theirs.append(content)
+
+    def _read(self, keys: Sequence[bytes]) -> _Found:
+        return self._tried("read", self._store.read, keys, self._clock.now()) or [None] * len(keys)
 
     def _tried(self, name: str, operation: Callable[..., T], *args: object) -> T | None:
         if (started := time.monotonic()) < self._paused_until.get(name, 0):

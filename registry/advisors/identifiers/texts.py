@@ -11,7 +11,7 @@ from msgspec import structs, to_builtins
 from registry.core.errors import BadRequestError
 from registry.core.messages import CacheMarker, Document, Message, Part, Thought, ToolCall
 from registry.core.request import ChatRequest
-from registry.providers.common.content import is_text, text_of
+from registry.providers.common.content import text_of
 
 Rewrite = Callable[[str, str], str]
 """Takes a text and its label: the name of the field that holds it, if it has one."""
@@ -107,7 +107,7 @@ def _schema(schema: Any, rewrite: Rewrite, holds_names: bool = False) -> Any:
 
 def _text_of(document: Document) -> str | None:
     try:
-        text = text_of(document) if is_text(document) else None
+        text = text_of(document) if document.is_text else None
     except BadRequestError:
         return None
     return None if text is None or "\0" in text else text  # UTF-16 can pass for UTF-8.
