@@ -14,6 +14,7 @@ PORTKEY = "@portkey-ai/gateway"
 _PEERS = {
     "tensorzero": "tensorzero",
     "openai": "openai",
+    "liter": "liter-llm",
     "litellm": "litellm",
     # Apart, since the proxy's pins hold LiteLLM itself at an older release.
     "litellm-proxy": "litellm[proxy]",
@@ -65,7 +66,7 @@ def _prepare(environment, fresh):
     if ours:
         versions.update({name: installed[name] for name in ("modelreg", "aiohttp")})
     else:
-        versions[_PEERS[environment]] = installed[environment.removesuffix("-proxy")]
+        versions[_PEERS[environment]] = installed[_PEERS[environment].split("[")[0].replace("-", "_")]
     return folder
 
 

@@ -16,12 +16,17 @@ from pathlib import Path
 import psutil
 import yaml
 
-from tests.benchmarks.scripts.clients import KEY, MODEL
+from tests.benchmarks.scripts.clients import KEY, MODELS
 from tests.benchmarks.stub import Stub
 
 ROOT = Path(__file__).parents[2]
 SCRIPTS = Path(__file__).with_name("scripts")
 
+_RUNTIMES = {
+    "chat": {"provider": "openai", "api": "chat-completions"},
+    "responses": {"provider": "openai", "api": "responses"},
+    "messages": {"provider": "anthropic"},
+}
 _QUIET = {
     "OPENAI_API_KEY": KEY,
     "AWS_ACCESS_KEY_ID": "dummy",
@@ -35,6 +40,7 @@ _QUIET = {
     "LITELLM_LOCAL_AUTOROUTER_PRESETS": "True",
     "LITELLM_LOCAL_BLOG_POSTS": "True",
     "LITELLM_LOCAL_POLICY_TEMPLATES": "True",
+    "LITELLM_TELEMETRY_DISABLED": "true",
     "LITELLM_MODE": "PRODUCTION",
     "LITELLM_LOG": "CRITICAL",
     "TENSORZERO_DISABLE_PSEUDONYMOUS_USAGE_ANALYTICS": "1",
@@ -59,7 +65,7 @@ class Bench:
         resource.setrlimit(resource.RLIMIT_NOFILE, (10_000 if most < 0 else min(10_000, most), most))
         self._scratch = tempfile.mkdtemp(prefix="modelreg-bench-")
         atexit.register(shutil.rmtree, self._scratch)  # Only then have the ledgers' threads ended.
-        self.stub = Stub([MODEL])
+        self.stub = Stub(list(MODELS.values()))
 
     def close(self):
         self.stub.close()
@@ -67,14 +73,14 @@ class Bench:
     def folder(self):
         return Path(tempfile.mkdtemp(dir=self._scratch))
 
-    def configure(self, urls, **settings):
+    def configure(self, urls, protocol="chat", **settings):
         """Writes a modelreg file: a priced cloud model at each URL, in one chain, with a SQLite ledger."""
         folder, names = self.folder(), [f"model{n}" for n in range(len(urls))]
-        runtime = {"provider": "openai", "api-key": KEY, "local": False}
+        runtime, name = {**_RUNTIMES[protocol], "api-key": KEY, "local": False}, MODELS[protocol]
         content = {
             "layer1": {"model": names[0], "backups": names[1:]},
             "runtimes": {f"at-{n}": {**runtime, "base-url": url} for n, url in zip(names, urls, strict=True)},
-            "models": {name: {"runtime": f"at-{name}", "name": MODEL} for name in names},
+            "models": {n: {"runtime": f"at-{n}", "name": name} for n in names},
             "state": str(folder / "state.db"),
         }
         path = folder / "application.yml"
@@ -104,11 +110,12 @@ def running(command, folder, stdout=None, **variables):
 
 
 @contextmanager
-def serving(command, folder):
+def serving(command, folder, **variables):
     """`{port}` in the command becomes a free port. Yields the process and its URL, once it listens."""
     with socket.create_server(("127.0.0.1", 0)) as reserved:
         port = reserved.getsockname()[1]
-    with running([str(part).replace("{port}", str(port)) for part in command], folder) as process:
+    command = [str(part).replace("{port}", str(port)) for part in command]
+    with running(command, folder, **variables) as process:
         deadline = time.monotonic() + 120
         while not _listens(process, port):
             if process.poll() is not None or time.monotonic() > deadline:

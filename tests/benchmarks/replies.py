@@ -1,9 +1,9 @@
-"""Replies with all the fields that OpenAI's API sends, as routes for the stub."""
+"""Replies with the fields that the real APIs send, as routes for the stub."""
 
 from http import HTTPStatus
 
 from tests.benchmarks import stub
-from tests.benchmarks.scripts.clients import ANSWER, MODEL
+from tests.benchmarks.scripts.clients import ANSWER, MODEL, MODELS
 
 _ENVELOPE = {
     "id": "chatcmpl-0123456789abcdefghijklmnopqrs",
@@ -39,6 +39,25 @@ def stream(pieces, gap=0):
     ]
     events = [{**envelope, "choices": [choice]} for choice in choices]
     return stub.streamed([*events, {**envelope, "choices": [], "usage": _USAGE}], gap)
+
+
+def answer_in(protocol):
+    """The usual answer, in Chat Completions, the Responses API or Anthropic's Messages."""
+    if protocol == "chat":
+        return answer()
+    usage = {"input_tokens": 20, "output_tokens": 12}
+    message = {"id": "msg_0123456789abcdefghijklmn", "type": "message", "role": "assistant"}
+    if protocol == "messages":
+        message |= {"model": MODELS[protocol], "content": [{"type": "text", "text": ANSWER}]}
+        return stub.whole({**message, "stop_reason": "end_turn", "stop_sequence": None, "usage": usage})
+    message |= {
+        "status": "completed",
+        "content": [{"type": "output_text", "text": ANSWER, "annotations": []}],
+    }
+    usage |= {"input_tokens_details": {"cached_tokens": 0}, "output_tokens_details": {"reasoning_tokens": 0}}
+    body = {"id": "resp_0123456789abcdefghijklmn", "object": "response", "created_at": 1_750_000_000}
+    body |= {"status": "completed", "model": MODEL, "output": [message], "error": None, "tools": []}
+    return stub.whole({**body, "usage": {**usage, "total_tokens": 32}})
 
 
 def failure():

@@ -15,7 +15,7 @@ PANELS = {
     "cold": "Import and first call",
     "gateway": "A gateway request",
 }
-_WIDTH, _COLUMN, _PANEL, _BAR = 780, 372, 132, 168
+_WIDTH, _COLUMN, _PANEL, _BAR = 780, 372, 150, 168
 _STYLE = """
 text { font: 13px system-ui, "Segoe UI", Helvetica, Arial, sans-serif; fill: #57606a }
 .card { fill: #fff; stroke: #d0d7de } rect.peer { fill: #b6bfc9 }

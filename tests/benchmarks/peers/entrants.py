@@ -15,9 +15,19 @@ from registry.usage.writer import FLUSH_SECONDS
 from tests.benchmarks import processes, replies
 from tests.benchmarks.environments import gateway_command, portkey, program
 from tests.benchmarks.processes import ROOT, SCRIPTS, CouldNotRun, check, cpu_seconds
-from tests.benchmarks.scripts.clients import ANSWER, KEY, MESSAGES, MODEL, litellm_models
+from tests.benchmarks.scripts.clients import ANSWER, KEY, MESSAGES, MODEL, MODELS, litellm_models
 
 GATEWAY_CALLERS = 64
+_GATEWAY_REQUESTS = {
+    "chat": ("chat/completions", {"messages": MESSAGES}),
+    "responses": ("responses", {"input": MESSAGES}),
+    "messages": ("messages", {"messages": MESSAGES, "max_tokens": 100}),
+}
+_ENVIRONMENTS = {
+    "litellmrust": "litellm",
+    **{name: name for name in ("tensorzero", "litellm", "liter", "openai")},
+}
+"""Every other subject runs in modelreg's."""
 
 
 @dataclass
@@ -27,6 +37,8 @@ class Calls:
     subject: str
     method: str = "chat_async"
     at_once: int = 64
+    """Tasks, or threads for the blocking `chat`."""
+    protocol: str = "chat"
     delay: float = 0
     chunks: int = 0
     gap: float = 0
@@ -37,9 +49,10 @@ class Calls:
     @contextmanager
     def start(self, bench, profiler):
         pieces = [f" word{n}" for n in range(self.chunks)] or [ANSWER]
-        route = replies.stream(pieces, self.gap) if self.chunks else replies.answer(delay=self.delay)
+        route = replies.stream(pieces, self.gap) if self.chunks else replies.answer_in(self.protocol)
+        route.delay = self.delay
         urls = [*([bench.stub.add(replies.failure())] * (self.primary != "healthy")), bench.stub.add(route)]
-        config = _configure(bench, self.subject, urls, self.settings)
+        config = _configure(bench, self.subject, urls, {"protocol": self.protocol, **self.settings})
         job = {"subject": self.subject, "config": str(config), "urls": urls, "expected": "".join(pieces)}
         job |= {"method": self.method, "at_once": self.at_once}
         command = [_python(self.subject, fresh=False), *profiler, SCRIPTS / "worker.py", json.dumps(job)]
@@ -70,21 +83,23 @@ class Calls:
 
 @dataclass
 class Gateway:
-    """A server under load from this process."""
+    """A server under load from this process. Its upstream speaks the same protocol as its callers."""
 
     subject: str
+    protocol: str = "chat"
 
     @contextmanager
     def start(self, bench, profiler):
-        upstream = bench.stub.add(replies.answer())
-        config = bench.configure([upstream])
+        upstream = bench.stub.add(replies.answer_in(self.protocol))
+        config = bench.configure([upstream], self.protocol)
         command, model, headers = self._launch(config, upstream, profiler)
+        path, body = _GATEWAY_REQUESTS[self.protocol]
         ledger, made = create_container(config).usage(), 0
 
         def measure(seconds):
             nonlocal made
             start = cpu_seconds(process.pid)
-            calls = asyncio.run(_load(url, model, {"authorization": f"Bearer {KEY}", **headers}, seconds))
+            calls = asyncio.run(_load(f"{url}/{path}", {"model": model, **body}, headers, seconds))
             time.sleep(FLUSH_SECONDS * 1.5)
             cpu, made = cpu_seconds(process.pid) - start, made + calls
             check(bench.stub.take(upstream)[0] == calls, "calls and upstream requests differ in number")
@@ -92,7 +107,8 @@ class Gateway:
                 check(ledger.report().total.calls == made, "the ledger was not written in the measured span")
             return {"cpu": cpu / calls}
 
-        with processes.serving(command, config.parent) as (process, url):
+        # With that variable, LiteLLM hands Messages to its Rust core.
+        with processes.serving(command, config.parent, LITELLM_RUST="1") as (process, url):
             # Node.js halves its cost over its first thousands of requests, as it compiles the hot paths.
             measure(20 if self.subject == "portkey" else 2)
             yield measure
@@ -101,11 +117,13 @@ class Gateway:
         if self.subject == "portkey":
             node, script = portkey()
             command = [node, "--require", SCRIPTS / "loopback.cjs", script, "--port={port}", "--headless"]
-            return command, MODEL, {"x-portkey-provider": "openai", "x-portkey-custom-host": upstream}
+            vendor = "anthropic" if self.protocol == "messages" else "openai"
+            headers = {"x-portkey-provider": vendor, "x-portkey-custom-host": upstream}
+            return command, MODELS[self.protocol], headers
         if self.subject == "litellm":
             settings = {"litellm_settings": {"telemetry": False}, "general_settings": {"master_key": KEY}}
             path = config.with_name("litellm.yml")
-            path.write_text(json.dumps({"model_list": litellm_models([upstream]), **settings}))
+            path.write_text(json.dumps({"model_list": litellm_models([upstream], self.protocol), **settings}))
             options = ["--config", path, "--host", "127.0.0.1", "--port", "{port}", "--telemetry", "False"]
             return [program("litellm-proxy", "litellm"), *options], "model0", {}
         return gateway_command(config, profiler), "layer1", {}
@@ -142,7 +160,7 @@ class Command:
 
 
 def _python(subject, fresh=True):
-    return program(subject if subject in ("tensorzero", "litellm", "openai") else "modelreg", fresh=fresh)
+    return program(_ENVIRONMENTS.get(subject, "modelreg"), fresh=fresh)
 
 
 def _configure(bench, subject, urls, settings):
@@ -158,15 +176,17 @@ def _configure(bench, subject, urls, settings):
     return path
 
 
-async def _load(url, model, headers, seconds):
-    deadline, body = time.monotonic() + seconds, {"model": model, "messages": MESSAGES}
+async def _load(url, body, headers, seconds):
+    deadline, headers = time.monotonic() + seconds, {"authorization": f"Bearer {KEY}", **headers}
 
     async def caller(session):
         calls = 0
         while not calls or time.monotonic() < deadline:
-            async with session.post(f"{url}/chat/completions", json=body) as response:
+            async with session.post(url, json=body) as response:
                 text = await response.text()
-            check(response.ok and json.loads(text)["choices"][0]["message"]["content"] == ANSWER, text)
+            if url.endswith("messages") and "x-litellm-version" in response.headers:
+                check("x-litellm-rust" in response.headers, "LiteLLM did not use its Rust core")
+            check(response.ok and f'"{ANSWER}"' in text, text)
             calls += 1
         return calls
 

@@ -61,6 +61,8 @@ def _verdict(goal, unit, ours, theirs):
         wanted = f"within {goal.within:g}x"
     elif goal.less:
         wanted = "less" if goal.less == 1 else f"{goal.less:g}x less"
+    elif goal.peer:
+        wanted = ""
     else:
         return "", "", ""
     if ours is None or (goal.peer and theirs is None):
@@ -72,4 +74,6 @@ def _verdict(goal, unit, ours, theirs):
     else:
         times = pages.number(max(theirs / ours, ours / theirs))
         ratio, met = f"{times}x {'less' if ours <= theirs else 'more'}", ours * goal.less <= theirs
+    if not wanted:
+        return ratio, "", "" if ours <= theirs else "**slower**"
     return ratio, wanted, "met" if met else "**missed**"

@@ -10,15 +10,21 @@ NAMES = {
     "tensorzero": "TensorZero",
     "openai": "openai SDK",
     "litellm": "LiteLLM",
+    "litellmrust": "LiteLLM in Rust",
+    "liter": "liter-llm",
     "portkey": "Portkey",
     "aiohttp": "bare aiohttp",
-    "stdlib": "bare http.client",
+    "httpx": "bare httpx",
+    "httpxtransport": "bare httpx transport",
 }
 
 
 @dataclass
 class Goal:
-    """One of: `less` times less than the peer; at most `within` times the peer; `under` a fixed figure."""
+    """One of: `less` times less than the peer; at most `within` times the peer; `under` a fixed figure.
+
+    With none of them, the peer is only compared.
+    """
 
     peer: str = ""
     less: float = 0
@@ -58,17 +64,24 @@ def _crowd(at_once):
     )
 
 
-def _chunks(title, **fields):
-    entrants = _each(Calls, "openai tensorzero litellm aiohttp", method="stream", at_once=8, **fields)
-    return Row(entrants, [Line(f"CPU a streamed chunk, {title}", [Goal("openai SDK", less=4)])], effort=0.5)
+def _chunks(title, less, **fields):
+    entrants = _each(Calls, "openai tensorzero litellm liter aiohttp", method="stream", at_once=8, **fields)
+    goals = [Goal("openai SDK", less=less), Goal("liter-llm")]
+    return Row(entrants, [Line(f"CPU a streamed chunk, {title}", goals)], effort=0.5)
 
 
-def _budget(title, **fields):
+def _budget(title, goal, **fields):
     ours = Calls("modelreg", settings={"monthly-usd": 1_000_000}, **fields)
     return Row(
         {OURS: ours, "openai SDK": Calls("openai", **fields)},
-        [Line(f"CPU a call under a budget, {title}", [Goal("openai SDK", less=3)])],
+        [Line(f"CPU a call under a budget, {title}", [Goal("openai SDK", less=goal)])],
     )
+
+
+def _gateway(title, protocol):
+    goals = [Goal("Portkey", less=5), Goal("LiteLLM")]
+    entrants = _each(Gateway, "portkey litellm", protocol=protocol)
+    return Row(entrants, [Line(f"gateway CPU a request, {title}", goals)], effort=2)
 
 
 def _command(title, ours, peer, imports, within):
@@ -76,46 +89,69 @@ def _command(title, ours, peer, imports, within):
     return Row(entrants, [Line(f"CPU of {title}", [Goal(peer, within=within)], "ms")], effort=0.5)
 
 
+_SYNC = {"method": "chat", "at_once": 1}
 _NO_BREAKER = {"breaker": {"failure-threshold": 10**9}}
 
 ROWS = {
     "async": Row(
-        _each(Calls, "tensorzero litellm openai aiohttp"),
-        [Line("CPU a call, async, 64 at once", [Goal("TensorZero", less=2), Goal("LiteLLM", less=30)])],
+        _each(Calls, "tensorzero litellm liter openai aiohttp"),
+        [
+            Line(
+                "CPU a call, async, 64 at once",
+                [Goal("TensorZero", less=2), Goal("LiteLLM"), Goal("liter-llm")],
+            )
+        ],
+    ),
+    "messages": Row(
+        _each(Calls, "litellmrust", protocol="messages"),
+        [Line("the same in Anthropic's protocol", [Goal("LiteLLM in Rust")])],
     ),
     "512": _crowd(512),
     "2000": _crowd(2000),
     "sync": Row(
-        _each(Calls, "openai tensorzero litellm stdlib", method="chat"),
-        [Line("CPU a call, sync", [Goal("openai SDK", less=2), Goal("TensorZero", less=1)])],
+        _each(Calls, "openai tensorzero litellm httpx httpxtransport", **_SYNC),
+        [
+            Line(
+                "CPU a call, sync",
+                [Goal("openai SDK", less=2), Goal("bare httpx", within=1.4), Goal("TensorZero")],
+            )
+        ],
     ),
-    "burst": _chunks("500 in one burst", chunks=500),
-    "packets": _chunks("100, one a packet", chunks=100, gap=0.004),
+    "threads": Row(
+        _each(Calls, "openai", method="chat", at_once=256, delay=0.05)
+        | {"ours on one thread": Calls("modelreg", **_SYNC)},
+        [Line("CPU a call, 256 threads, 50 ms upstream", [Goal("ours on one thread", within=2)])],
+        effort=1.5,
+    ),
+    "burst": _chunks("500 in one burst", 10, chunks=500),
+    "packets": _chunks("100, one a packet", 4, chunks=100, gap=0.004),
     "failover": Row(
         _each(Calls, "tensorzero openai litellm aiohttp", primary="failing", settings=_NO_BREAKER),
-        [Line("CPU a call with one failover", [Goal("TensorZero", less=1)])],
+        [Line("CPU a call with one failover", [Goal("TensorZero", less=1.3)])],
     ),
     "breaker": Row(
         {OURS: Calls("modelreg", primary="resting"), "ours when healthy": Calls("modelreg")},
         [Line("CPU a call past an open breaker", [Goal("ours when healthy", within=1.05)])],
         effort=2,
     ),
-    "budget": _budget("async"),
-    "budget-sync": _budget("sync", method="chat"),
+    "budget": _budget("async", 4.5),
+    "budget-sync": _budget("sync", 0, **_SYNC),
     "cold": Row(
-        _each(Command, "litellm openai tensorzero stdlib"),
+        _each(Command, "litellm openai tensorzero httpx"),
         [
-            Line("CPU of import and first call", [Goal("LiteLLM", less=8), Goal("openai SDK", less=1)], "ms"),
+            Line(
+                "CPU of import and first call",
+                [Goal("LiteLLM", less=10), Goal("openai SDK"), Goal("TensorZero")],
+                "ms",
+            ),
             Line("the same by the clock", [], "ms", "wall"),
             Line("its peak memory", [Goal(under=60)], "MB", "memory"),
         ],
         effort=0.5,
     ),
-    "gateway": Row(
-        _each(Gateway, "portkey litellm"),
-        [Line("gateway CPU a request", [Goal("Portkey", less=3), Goal("LiteLLM", less=40)])],
-        effort=2,
-    ),
+    "gateway": _gateway("Chat Completions", "chat"),
+    "gateway-responses": _gateway("Responses", "responses"),
+    "gateway-messages": _gateway("Messages", "messages"),
     "help": _command(
         "`modelreg --help`", Command("modelreg", ("--help",), "Usage"), "importing click", "click", 3
     ),

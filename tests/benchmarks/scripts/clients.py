@@ -3,10 +3,13 @@
 `urls` are tried in order. As a script, `clients.py SUBJECT CONFIG URL` makes one call and prints the answer.
 """
 
+import json
 import sys
-from functools import cached_property
+from functools import cached_property, partial
 
 MODEL = "gpt-4o-mini"
+MODELS = {"chat": MODEL, "responses": MODEL, "messages": "claude-haiku-4-5"}
+"""By the protocol that the stub speaks."""
 KEY = "sk-dummy-for-the-stub"
 MESSAGES = [{"role": "user", "content": "What is the normal range of serum potassium in an adult?"}]
 ANSWER = "It is about 3.5 to 5.0 mmol/L, depending on the laboratory."
@@ -104,6 +107,42 @@ class LiteLLM(Subject):
         return await _text_of(await self.router.acompletion("model0", MESSAGES, **_STREAM))
 
 
+class LiteLLMRust(Subject):
+    """LiteLLM hands Anthropic's Messages to its Rust core. This is its direct call, with no Router."""
+
+    def __init__(self, config, urls):
+        import litellm
+        from litellm.rust_bridge import catalog
+
+        route = catalog.RouteContext(catalog.Route.MESSAGES, "anthropic", target=catalog.Target.MESSAGES)
+        assert catalog.decision(route).name == "RUST_REQUIRED", "Python could serve these calls"
+        self.create = litellm.anthropic.messages.acreate
+        self.options = litellm_models(urls, "messages")[0]["litellm_params"]
+
+    async def chat_async(self):
+        reply = await self.create(messages=MESSAGES, max_tokens=100, **self.options)
+        return reply["content"][0]["text"]
+
+
+class Liter(Subject):
+    """liter-llm: a client in Rust, with no routing."""
+
+    def __init__(self, config, urls):
+        import liter_llm
+        from liter_llm._internal_bindings import ChatCompletionRequest  # Its clients take no other.
+
+        self.client = liter_llm.create_client(KEY, urls[0], max_retries=0)
+        self.request = lambda **fields: ChatCompletionRequest.from_json(
+            json.dumps({"model": MODEL, "messages": MESSAGES, **fields})
+        )
+
+    async def chat_async(self):
+        return str((await self.client.chat(self.request())).choices[0].message.content)
+
+    async def stream(self):
+        return await _text_of(self.client.chat_stream(self.request(**_STREAM)))
+
+
 class OpenAI(Subject):
     def __init__(self, config, urls):
         import openai
@@ -135,9 +174,9 @@ class _Floor(Subject):
     """HTTP and JSON alone: what modelreg's transport costs before modelreg does anything."""
 
     def __init__(self, config, urls):
-        from msgspec import json
+        import msgspec
 
-        self.encode, self.decode = json.encode, json.decode
+        self.encode, self.decode = msgspec.json.encode, msgspec.json.decode
         self.urls = [f"{url}/chat/completions" for url in urls]
 
     def request(self, **fields):
@@ -147,17 +186,29 @@ class _Floor(Subject):
         return self.decode(body)["choices"][0]["message"]["content"]
 
 
-class Stdlib(_Floor):
-    def __init__(self, config, urls):
-        from http.client import HTTPConnection
+class Httpx(_Floor):
+    @cached_property
+    def client(self):
+        import httpx
 
-        super().__init__(config, urls)
-        _, _, host, path = self.urls[0].split("/", 3)
-        self.connection, self.path = HTTPConnection(host), f"/{path}"
+        return httpx.Client(headers=_HEADERS)
 
     def chat(self):
-        self.connection.request("POST", self.path, self.request(), _HEADERS)
-        return self.text(self.connection.getresponse().read())
+        return self.text(self.client.post(self.urls[0], content=self.request()).content)
+
+
+class HttpxTransport(_Floor):
+    """Without the client's cookies, redirects and URL handling, as modelreg uses it."""
+
+    def __init__(self, config, urls):
+        import httpx
+
+        super().__init__(config, urls)
+        self.transport = httpx.HTTPTransport()
+        self.build = partial(httpx.Request, "POST", httpx.URL(self.urls[0]), headers=_HEADERS)
+
+    def chat(self):
+        return self.text(self.transport.handle_request(self.build(content=self.request())).read())
 
 
 class Aiohttp(_Floor):
@@ -186,8 +237,10 @@ class Aiohttp(_Floor):
         return "".join(pieces)
 
 
-def litellm_models(urls):
-    shared = {"model": f"openai/{MODEL}", "api_key": KEY, "max_retries": 0}
+def litellm_models(urls, protocol="chat"):
+    vendor = "anthropic" if protocol == "messages" else "openai"
+    shared = {"model": f"{vendor}/{MODELS[protocol]}", "api_key": KEY, "max_retries": 0}
+    urls = [url.removesuffix("/v1") for url in urls] if vendor == "anthropic" else urls
     return [
         {"model_name": f"model{n}", "litellm_params": {**shared, "api_base": url}}
         for n, url in enumerate(urls)
@@ -198,7 +251,10 @@ async def _text_of(stream):
     return "".join([chunk.choices[0].delta.content or "" async for chunk in stream if chunk.choices])
 
 
-SUBJECTS = {kind.__name__.lower(): kind for kind in (Modelreg, TensorZero, LiteLLM, OpenAI, Stdlib, Aiohttp)}
+SUBJECTS = {
+    kind.__name__.lower(): kind
+    for kind in (Modelreg, TensorZero, LiteLLM, LiteLLMRust, Liter, OpenAI, Httpx, HttpxTransport, Aiohttp)
+}
 
 if __name__ == "__main__":
     print(SUBJECTS[sys.argv[1]](sys.argv[2], sys.argv[3:]).chat())

@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 from clients import SUBJECTS
 
@@ -16,6 +17,7 @@ class Worker:
         self.blocking = method == "chat"
         self.at_once, self.expected = at_once, expected
         self.calls = 0
+        self.threads = ThreadPoolExecutor(at_once)
         # The standard loop for all, whatever a library installs as its policy.
         self.loop = asyncio.SelectorEventLoop()
 
@@ -31,23 +33,29 @@ class Worker:
     def _work(self, seconds):
         deadline = time.monotonic() + seconds
         if self.blocking:
-            while self._check(self.call()) < deadline:
-                pass
+            self.calls += sum(self.threads.map(self._call_in_turn, [deadline] * self.at_once))
         else:
-            self.loop.run_until_complete(self._call_together(deadline))
+            self.calls += sum(self.loop.run_until_complete(self._call_together(deadline)))
         self.subject.flush()
         self.loop.run_until_complete(_until_idle())
 
+    def _call_in_turn(self, deadline):
+        calls = 1
+        while self._check(self.call()) < deadline:
+            calls += 1
+        return calls
+
     async def _call_together(self, deadline):
         async def caller():
+            calls = 1
             while self._check(await self.call()) < deadline:
-                pass
+                calls += 1
+            return calls
 
-        await asyncio.gather(*(caller() for _ in range(self.at_once)))
+        return await asyncio.gather(*(caller() for _ in range(self.at_once)))
 
     def _check(self, text):
         assert text == self.expected, f"wrong answer: {text!r:.80}"
-        self.calls += 1
         return time.monotonic()
 
 

@@ -8,7 +8,7 @@ from functools import partial
 
 from tests.benchmarks import pages
 from tests.benchmarks.processes import Bench
-from tests.benchmarks.wide import calls, jobs, protocols
+from tests.benchmarks.wide import calls, features, jobs, protocols
 from tests.benchmarks.wide.site import Site, cpu_a_run
 
 LINEAR, FLAT = 12, 2
@@ -19,6 +19,16 @@ MB = 10**6
 WORK = {
     calls.history: ("history, 20k → 200k tokens", 20_000, 200_000, LINEAR),
     calls.history_under_budget: ("the same under a budget", 20_000, 200_000, LINEAR),
+    features.masked: ("the same with identifiers masked", 20_000, 200_000, LINEAR),
+    features.cached: ("the same from the cache", 20_000, 200_000, LINEAR),
+    features.pooled: ("the same to a pool", 20_000, 200_000, LINEAR),
+    features.hedged: ("the same with a hedge ready", 20_000, 200_000, LINEAR),
+    features.escalated: ("the same escalated", 20_000, 200_000, LINEAR),
+    features.trimmed: ("the same trimmed", 20_000, 200_000, LINEAR),
+    features.through_responses: ("the same as Responses", 20_000, 200_000, LINEAR),
+    features.through_messages: ("the same as Messages", 20_000, 200_000, LINEAR),
+    calls.agent_history: ("history of 50 → 500 tool calls", 50, 500, LINEAR),
+    calls.document: ("PDF, 0.5 → 5 MB", MB // 2, 5 * MB, LINEAR),
     calls.image: ("image, 0.5 → 5 MB", MB // 2, 5 * MB, LINEAR),
     calls.tool_schemas: ("tools as schemas, 10 → 100", 10, 100, LINEAR),
     calls.tool_functions: ("tools as functions, 10 → 100", 10, 100, LINEAR),
@@ -32,6 +42,8 @@ WORK = {
     jobs.reload: ("reload, 1,000 → 10,000 models", 1000, 10_000, LINEAR),
     jobs.selection: ("selection, 10 → 10,000 models", 10, 10_000, FLAT),
     jobs.call_among_models: ("a call, 10 → 10,000 models", 10, 10_000, FLAT),
+    features.tiers: ("a call, 10 → 1,000 tiers", 10, 1000, FLAT),
+    features.advisors: ("a call, 1 → 10 advisors", 1, 10, LINEAR),
     jobs.batch: ("batch, 200 → 2,000 rows", 200, 2000, LINEAR),
     jobs.pipeline: ("pipeline, 20 → 200 steps", 20, 200, LINEAR),
     jobs.usage: ("usage, 10,000 → 100,000 calls", 10_000, 100_000, LINEAR),

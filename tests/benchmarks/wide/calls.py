@@ -49,6 +49,19 @@ def image(site, size):
     return _sends(site, chats(site, messages), "messages", messages)
 
 
+def document(site, size):
+    site.open(replies.answer())
+    messages = inputs.document(size)
+    return _sends(site, chats(site, messages), "messages", messages)
+
+
+def agent_history(site, rounds):
+    site.open(replies.answer())
+    messages, tools = inputs.agent_history(rounds), inputs.tools(1)
+    ways = chats(site, messages, fields={"tools": tools}, tools=tools)
+    return ways | {"after": lambda: expect(site.last_request()["messages"][-1], messages[-1])}
+
+
 def tool_schemas(site, count):
     tools = inputs.tools(count)
     return _sends(site, _tool_calls(site, tools, fields={"tools": tools}), "tools", tools)

@@ -1,6 +1,7 @@
 """Seeded inputs of any size, in English and Korean, with quotes and line breaks to escape."""
 
 import base64
+import json
 import random
 
 from tests.benchmarks.scripts.clients import MODEL
@@ -29,6 +30,25 @@ def history(tokens):
     return [
         {"role": "assistant" if n % 2 else "user", "content": prose(200 * CHARACTERS_A_TOKEN, n)}
         for n in range(tokens // 200 | 1)
+    ]
+
+
+def agent_history(rounds):
+    """A question, and then tool calls with results of about 200 tokens."""
+    messages = history(1)
+    for n in range(rounds):
+        function = {"name": "tool0", "arguments": json.dumps({"field0": prose(40, n)})}
+        call = {"id": f"call_{n}", "type": "function", "function": function}
+        messages.append({"role": "assistant", "content": None, "tool_calls": [call]})
+        messages.append({"role": "tool", "tool_call_id": call["id"], "content": prose(800, n)})
+    return messages
+
+
+def document(size):
+    data = base64.b64encode(b"%PDF-1.7\n" + random.Random(0).randbytes(size)).decode()
+    file = {"filename": "scan.pdf", "file_data": f"data:application/pdf;base64,{data}"}
+    return [
+        {"role": "user", "content": [{"type": "text", "text": "Read it."}, {"type": "file", "file": file}]}
     ]
 
 

@@ -38,10 +38,10 @@ class Site(ExitStack):
         self.bench = bench
         self._command_cpu = 0
 
-    def open(self, route, **settings):
+    def open(self, route, advisors=(), **settings):
         self.upstream = self.bench.stub.add(route)
         self.config = self.bench.configure([self.upstream], **settings)
-        self.container = create_container(self.config)
+        self.container = create_container(self.config, advisors=advisors)
         self.client = self.enter_context(self.container.client())
         self.async_client = self.container.async_client()
         self._runner = self.enter_context(asyncio.Runner())
@@ -50,8 +50,7 @@ class Site(ExitStack):
         if way == "command":
             return cpu_a_run(run, lambda: self._command_cpu)
         if way == "gateway":
-            process, client = self._gateway
-            client.get("models").raise_for_status()  # It listens before it has loaded its models.
+            process, _ = self._gateway
             return cpu_a_run(run, lambda: processes.cpu_seconds(process.pid))
         loop = self._runner.get_loop()
         return cpu_a_run((lambda: loop.run_until_complete(run())) if way == "async" else run, self._own_cpu)
