@@ -22,6 +22,9 @@ _EXTRA_TOKENS = (
     (digits.encode(), 1.0),
     (punctuation.encode(), 0.6),
     (bytes(range(128, 256)), 0.5),
+    # Small vocabularies spell these letters byte by byte. Each is known by its first byte in UTF-8.
+    (bytes([*range(0xC3, 0xC7), *range(0xD4, 0xD7)]), 0.7),  # accented Latin, Armenian
+    (bytes([0xE1, *range(0xEA, 0xEE)]), 1.2),  # Vietnamese, Ethiopic, Korean
     (ascii_letters.encode(), 0.05),
 )
 """What each kind of byte costs beyond prose's quarter of a token. Many tokenizers spell numbers out."""

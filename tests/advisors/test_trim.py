@@ -46,9 +46,11 @@ def test_each_model_gets_the_newest_turns_that_fit_its_own_window(connect, serve
         "The patient is well today. ",
         "Na 139, K 4.1 on 2026-01-03; ",
         '{"a": [1, null]} ',
+        "환자는 오늘 퇴원합니다. ",
     ],
 )
 def test_a_real_tokenizer_finds_that_it_fits(real_ollama, text):
+    """Only the prompt's count matters, so the answer is short and the same each time."""
     name = "smollm2:135m"
     settings = {
         "default-model": name,
@@ -57,8 +59,8 @@ def test_a_real_tokenizer_finds_that_it_fits(real_ollama, text):
     }
     history = [Message(role, text * 2) for role in ["user", "assistant"] * 40]
     with create_container(settings=settings, advisors=[TrimHistory()]).client() as client:
-        reply = client.chat([*history, Message("user", "Hi")], max_tokens=32)
-    assert 256 < reply.usage.input_tokens < 512
+        reply = client.chat([*history, Message("user", "Hi")], max_tokens=4, temperature=0)
+    assert 256 < reply.usage.input_tokens < 512 - 4
 
 
 def test_max_tokens_is_kept_free_and_a_tokenizer_can_be_given(connect, serve):
