@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from decimal import Decimal
 from math import inf
@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec import structs
 
-from registry.core.context import ExecutionContext
+from registry.core.context import ExecutionContext, read_context, use_context
 from registry.core.errors import InvalidRequestError, RegistryError, RequestTimeoutError, ToolLoopError
 from registry.core.ports import Clock, Deadline, Driver
 from registry.core.reply import NO_USAGE, Reply, ToolResult
@@ -43,6 +43,8 @@ class ToolLoop:
         specs = tuple([structs.replace(spec, hidden=()) for spec in request.tools])
         self.request = structs.replace(request, tools=specs)
         self._context = context
+        self._around = read_context(None)
+        """`use_context`'s, for the calls that tools make. A stream may be read after its block."""
         self._tools = {tool.spec.name: tool for tool in map(runnable_tool, tools)}
         self._max_rounds = max_rounds
         self._driver = driver
@@ -79,7 +81,8 @@ class ToolLoop:
             )
         round_ = ToolRound(reply.tool_calls, self._tools, self._driver, self._deadline)
         try:
-            await round_.run(together=self.request.options.parallel_tool_calls is not False)
+            with nullcontext() if self._around == ExecutionContext() else use_context(self._around):
+                await round_.run(together=self.request.options.parallel_tool_calls is not False)
         except RequestTimeoutError as error:
             if error.request_id or self._deadline.at == inf:  # The tool's own, as from a call that it made.
                 raise
