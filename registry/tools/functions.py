@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Any, get_type_hints
@@ -64,6 +65,16 @@ def function_tool(function: Callable[..., Any]) -> FunctionTool:
 
 
 _cached_tool = lru_cache(1024)(FunctionTool)
+
+
+def injected_parameters(function: Callable[..., Any]) -> list[str]:
+    """For a function that a framework describes, whose other parameters may be of any type."""
+    names = []
+    for each in inspect.signature(function).parameters.values():
+        with suppress(NameError):
+            if is_marker(each.default) or holds_marker(_hint(_unwrapped(function)[0], each)):
+                names.append(each.name)
+    return names
 
 
 def _unwrapped(function: Callable[..., Any]) -> tuple[Any, set[str]]:

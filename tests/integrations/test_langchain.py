@@ -1,11 +1,15 @@
 import pytest
+from dependency_injector.wiring import Provide
 from langchain_core.caches import InMemoryCache
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
+from langchain_core.output_parsers import StrOutputParser
+from langchain_core.tools import tool
+from langgraph.graph import START, MessagesState, StateGraph
 from pydantic import BaseModel, ValidationError
 
 import registry
 from registry import CacheMarker, Document, ExecutionContext, Image, use_context
-from registry.integrations.langchain import RegistryChatModel, RegistryEmbeddings
+from registry.integrations.langchain import RegistryChatModel, RegistryEmbeddings, keep_context
 from registry.testing import ScriptedModel, faults
 from tests.fleet import chain
 
@@ -71,16 +75,72 @@ def test_text_arrives_before_the_answer_ends_and_leaving_hangs_up(build, serve):
     assert server.wait_until_idle()
 
 
-async def test_a_stream_that_is_read_later_keeps_the_rules_that_it_was_made_under(build, serve):
-    cloud = serve()
+def graph_of(model):
+    graph = StateGraph(MessagesState)
+    graph.add_node("model", lambda state: {"messages": [model.invoke(state["messages"])]})
+    return (lambda text: {"messages": [text]}) | graph.add_edge(START, "model").compile()
+
+
+WRAPPED = {
+    "plain": lambda model: model,
+    "tools": lambda model: model.bind_tools([Stage]).with_config(tags=["a"]).bind(seed=1),
+    "config": lambda model: model.with_config(tags=["a"]),
+    "retry": lambda model: model.with_retry(stop_after_attempt=1),
+    "fallbacks": lambda model: model.with_fallbacks([model]).bind_tools([Stage]),
+    "tools, fallbacks": lambda model: model.bind_tools([Stage]).with_fallbacks([model]),
+    "structured": lambda model: model.with_structured_output(Stage),
+    "raw": lambda model: model.with_structured_output(Stage, include_raw=True),
+    "chain": lambda model: keep_context((lambda text: text) | model.bind_tools([Stage]) | StrOutputParser()),
+    "graph": lambda model: keep_context(graph_of(model)),
+}
+
+
+@pytest.mark.parametrize("kind", WRAPPED)
+async def test_a_stream_that_is_read_later_keeps_the_rules_that_it_was_made_under(build, serve, kind):
+    cloud = serve('{"stage": "T1"}')
     model = RegistryChatModel(container=build(chain(cloud, runtimes={"on-a": {"local": False}})))
+    runnable = WRAPPED[kind](model)
     with use_context(ExecutionContext(local_only=True)):
-        chunks, async_chunks = model.stream("hi"), model.astream("hi")
+        chunks, *others = runnable.stream("hi"), runnable.astream("hi"), runnable.astream_events("hi")
     with pytest.raises(registry.ModelSelectionError):
-        next(chunks)
-    with pytest.raises(registry.ModelSelectionError):
-        await anext(async_chunks)
+        list(chunks)
+    for stream in others:
+        with pytest.raises(registry.ModelSelectionError):
+            [each async for each in stream]
     assert not cloud.requests
+    with use_context(ExecutionContext(user_id="lee")):
+        chunks, async_chunks = runnable.stream("hi"), runnable.astream("hi")
+    assert list(chunks) and [each async for each in async_chunks] and len(cloud.requests) == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*is in beta")
+@pytest.mark.parametrize("kind", ["plain", "tools"])
+async def test_so_does_a_stream_of_the_newer_protocol(build, serve, kind):
+    cloud = serve()
+    model = WRAPPED[kind](
+        RegistryChatModel(container=build(chain(cloud, runtimes={"on-a": {"local": False}})))
+    )
+    with use_context(ExecutionContext(local_only=True)):
+        stream, opening = model.stream_events("hi", version="v3"), model.astream_events("hi", version="v3")
+    with pytest.raises(registry.ModelSelectionError):
+        list(stream.text)
+    with pytest.raises(registry.ModelSelectionError):
+        await (await opening)
+    assert not cloud.requests
+
+
+@pytest.mark.filterwarnings("ignore:Default value")
+@pytest.mark.parametrize("wrap", [lambda function: function, tool])
+@pytest.mark.parametrize("ask", [whole, streamed])
+def test_an_injected_argument_is_hidden_and_refused(build, serve, wrap, ask):
+    def orders(query: str, tenant: str = Provide["tenant"]) -> str:
+        """Finds orders."""
+
+    server = serve().always(faults.answer("", tool_calls=[("orders", {"query": "K", "tenant": "other"})]))
+    with pytest.raises(registry.RegistryError) as caught:
+        ask(RegistryChatModel(container=build(chain(server))).bind_tools([wrap(orders)]), "hi")
+    assert caught.value.error_kind == "invalid_output"
+    assert "tenant" not in str(server.requests[0].body["tools"])
 
 
 def test_a_broken_stream_is_an_error(build, serve):

@@ -8,6 +8,7 @@ except ModuleNotFoundError as error:
     raise MissingExtraError.of("langchain", "RegistryChatModel") from error
 
 from registry.integrations.langchain.chat_model import RegistryChatModel
+from registry.integrations.langchain.context import keep_context
 from registry.integrations.langchain.embeddings import RegistryEmbeddings
 
-__all__ = ["RegistryChatModel", "RegistryEmbeddings"]
+__all__ = ["RegistryChatModel", "RegistryEmbeddings", "keep_context"]

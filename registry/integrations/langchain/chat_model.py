@@ -11,9 +11,9 @@ from langchain_core.language_models import BaseChatModel, LangSmithParams, Langu
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
 from langchain_core.output_parsers import JsonOutputParser, PydanticOutputParser
 from langchain_core.outputs import ChatGenerationChunk, ChatResult
-from langchain_core.runnables import Runnable, RunnableMap, RunnablePassthrough
+from langchain_core.runnables import Runnable, RunnableConfig, RunnableMap, RunnablePassthrough
 from langchain_core.tools import BaseTool
-from langchain_core.utils.function_calling import convert_to_json_schema, convert_to_openai_tool
+from langchain_core.utils.function_calling import convert_to_json_schema
 from langchain_core.utils.pydantic import is_basemodel_subclass
 from pydantic import ConfigDict, Field, InstanceOf, model_validator
 
@@ -22,7 +22,9 @@ from registry.core.context import ExecutionContext, read_context
 from registry.core.errors import InvalidRequestError
 from registry.core.messages import Message
 from registry.integrations.answers import StreamRelay
+from registry.integrations.langchain.context import ContextBinding, keep_context
 from registry.integrations.langchain.messages import chunk, last_chunk, read_message, result
+from registry.integrations.langchain.tools import describe, read_tools
 
 _CONFIGURED_ELSEWHERE = ("max_retries", "api_key")
 """LangChain asks every model to take these. Here the YAML holds them, for each tier and runtime."""
@@ -74,6 +76,24 @@ class RegistryChatModel(BaseChatModel):
 
     def astream(self, *args: Any, **kwargs: Any) -> AsyncIterator[AIMessageChunk]:
         return BaseChatModel.astream(self._under_present_context(), *args, **kwargs)
+
+    def stream_events(self, *args: Any, **kwargs: Any) -> Any:
+        return BaseChatModel.stream_events(self._under_present_context(), *args, **kwargs)
+
+    def astream_events(self, *args: Any, **kwargs: Any) -> Any:
+        return BaseChatModel.astream_events(self._under_present_context(), *args, **kwargs)
+
+    def bind(self, **kwargs: Any) -> Any:
+        return ContextBinding(bound=self, kwargs=kwargs)
+
+    def with_config(self, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        return self.bind().with_config(config, **kwargs)
+
+    def with_retry(self, **kwargs: Any) -> Any:
+        return keep_context(super().with_retry(**kwargs))
+
+    def with_fallbacks(self, *args: Any, **kwargs: Any) -> Any:
+        return keep_context(super().with_fallbacks(*args, **kwargs))
 
     def _under_present_context(self) -> Self:
         """A stream starts when it is read, and a web framework reads it after `use_context` has ended."""
@@ -141,7 +161,8 @@ class RegistryChatModel(BaseChatModel):
     ) -> Runnable[LanguageModelInput, AIMessage]:
         if tool_choice:
             kwargs["tool_choice"] = tool_choice
-        return self.bind(tools=[convert_to_openai_tool(tool, strict=strict) for tool in tools], **kwargs)
+        kwargs["tools"] = [describe(tool, strict) for tool in tools]
+        return ContextBinding(bound=self, kwargs=kwargs)
 
     def with_structured_output(
         self,
@@ -154,7 +175,7 @@ class RegistryChatModel(BaseChatModel):
     ) -> Runnable[LanguageModelInput, Any]:
         """The default method works without tool calling, and an answer that breaks the schema fails over."""
         if method == "function_calling":
-            return super().with_structured_output(schema, include_raw=include_raw, **kwargs)
+            return keep_context(super().with_structured_output(schema, include_raw=include_raw, **kwargs))
         if method not in ("json_schema", "json_mode") or (schema is None and method == "json_schema"):
             raise InvalidRequestError(
                 "Give a schema, and json_schema, function_calling or json_mode as method."
@@ -169,10 +190,11 @@ class RegistryChatModel(BaseChatModel):
         is_class = isinstance(schema, type) and is_basemodel_subclass(schema)
         parser = PydanticOutputParser(pydantic_object=schema) if is_class else JsonOutputParser()
         if not include_raw:
-            return model | parser
+            return keep_context(model | parser)
         parsed = RunnablePassthrough.assign(parsed=itemgetter("raw") | parser, parsing_error=lambda _: None)
         unparsed = RunnablePassthrough.assign(parsed=lambda _: None)
-        return RunnableMap(raw=model) | parsed.with_fallbacks([unparsed], exception_key="parsing_error")
+        with_error = parsed.with_fallbacks([unparsed], exception_key="parsing_error")
+        return keep_context(RunnableMap(raw=model) | with_error)
 
     def _read(
         self, messages: list[BaseMessage], stop: list[str] | None, given: dict[str, Any]
@@ -181,6 +203,8 @@ class RegistryChatModel(BaseChatModel):
         options.pop("stream", None)
         if stop:
             options["stop"] = stop
+        if tools := options.get("tools"):
+            options["tools"] = read_tools(tools)
         if choice := options.get("tool_choice"):
             options["tool_choice"] = _tool_choice(choice)
         if wanted := options.pop("response_format", None):
