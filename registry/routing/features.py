@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from itertools import repeat
 from math import log, log1p
-from string import digits, punctuation
+from string import ascii_lowercase, digits, punctuation
 from typing import NamedTuple
 from unicodedata import normalize
 from zlib import crc32
@@ -13,20 +13,24 @@ from zlib import crc32
 _READ_AT_EACH_END = 2000
 _ZEROS = bytes.maketrans(digits.encode(), b"0" * len(digits))
 _SPACES = bytes.maketrans(punctuation.encode(), b" " * len(punctuation))
+_NO_LETTERS = bytes.maketrans(ascii_lowercase.encode(), b" " * len(ascii_lowercase))
 _KEYS = dict(zip("‘’“”–—", "''\"\"--", strict=True))
 _TYPESET = re.compile(f"[{''.join(_KEYS)}]")
 _TWO_SYLLABLES = re.compile("[\u0e00-\u0eff\u3040-\ud7a3]{1,2}")
 """Korean joins endings to its words, and Chinese, Japanese and Thai put no spaces between them."""
-_PROMPT, _ANSWER, _ENDING = range(3)
+_PROMPT, _ANSWER, _ENDING, _PROMPT_SHAPE, _ANSWER_SHAPE = range(5)
 """Seeds of the hash, so that a word has one weight in a prompt and another in an answer."""
-TEXT_MEASURES, CONFIDENCE_MEASURES = 4, 2
+_NUMBERS = bytes(byte if chr(byte) in digits else 32 for byte in range(256))
+_BAND_WIDTHS = (0.5, 1, 0.1, 0.1)
+"""One for each of a text's measures."""
+PROMPT_MEASURES, ANSWER_MEASURES, CONFIDENCE_MEASURES = 4, 6, 2
 
 
 class Features(NamedTuple):
     """What a policy sees of one request."""
 
     groups: tuple[set[int], ...]
-    """Hashes of words and word pairs: the prompt's, and for a cascade the answer's and its ending's."""
+    """Hashes of the prompt's words and shape, and for a cascade of the answer's words, ending and shape."""
     measures: tuple[float, ...]
 
 
@@ -46,7 +50,8 @@ def of_prompt(prompt: str) -> Features:
     text, syllables = _read(prompt)
     words = text.translate(_SPACES).split()
     hashes = _hashes(words, syllables, _PROMPT)
-    return Features((hashes,), _measures(text, words, hashes))
+    measures = _measures(text, words, hashes)
+    return Features((hashes, _symbols(text, _PROMPT_SHAPE) | _bands(text, measures)), measures)
 
 
 def of_answer(prompt: str, answer: str, confidence: float | None) -> Features:
@@ -57,9 +62,33 @@ def of_answer(prompt: str, answer: str, confidence: float | None) -> Features:
     hashes = _hashes(words, syllables, _ANSWER)
     last = b" ".join(words[-2:])
     ending = {crc32(last[-length:], _ENDING) for length in (1, 3, 6)}
+    # A sum goes wrong where it leaves a given number out, or takes many steps.
+    given, used = _numbers(prompt), _numbers(answer)
+    numbers = len(given - used) / (len(given) + 1), log1p(len(used - given))
     sureness = () if confidence is None else (confidence, log(max(1 - confidence, 1e-4)))
-    measures = (*asked.measures, *_measures(text, words, hashes), *sureness)
-    return Features((*asked.groups, hashes, ending), measures)
+    measures = (*asked.measures, *_measures(text, words, hashes), *numbers, *sureness)
+    return Features((*asked.groups, hashes, ending, _symbols(text, _ANSWER_SHAPE)), measures)
+
+
+def _symbols(text: bytes, seed: int) -> set[int]:
+    """Runs of digits and punctuation, such as `$0.00` or `);`, tell sums and code from prose."""
+    return set(map(crc32, text.translate(_NO_LETTERS).split(), repeat(seed)))
+
+
+def _bands(text: bytes, measures: tuple[float, ...]) -> set[int]:
+    """The bands that the measures and the outer lines' lengths are in, so that an effect may be a curve."""
+    lines = text.split(b"\n")
+    lengths = [len(line).bit_length() for line in (*lines[:3], *lines[:-4:-1])]
+    steps = [
+        int(value / width + shift)
+        for value, width in zip(measures, _BAND_WIDTHS, strict=True)
+        for shift in (0, 0.5)
+    ]
+    return {100 * place + band for place, band in enumerate(steps + lengths)}
+
+
+def _numbers(text: str) -> set[bytes]:
+    return set(both_ends(text).encode("ascii", "replace").translate(_NUMBERS).split())
 
 
 def _read(text: str) -> tuple[bytes, list[str]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from math import sqrt, tanh
 from operator import mul
 from pathlib import Path
@@ -10,7 +11,13 @@ from typing import Literal
 import msgspec
 
 from registry.core.errors import ConfigError
-from registry.routing.features import CONFIDENCE_MEASURES, TEXT_MEASURES, Features, of_answer, of_prompt
+from registry.routing.features import (
+    ANSWER_MEASURES,
+    CONFIDENCE_MEASURES,
+    PROMPT_MEASURES,
+    of_answer,
+    of_prompt,
+)
 
 FORMAT = 1
 Kind = Literal["router", "cascade"]
@@ -26,18 +33,15 @@ class Predictor(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     words: dict[int, float]
     """By the hash of a word or a pair of words."""
 
-    def chance(self, features: Features) -> float:
-        logit = self.bias + sum(map(mul, self.measures, features.measures))
-        for group in filter(None, features.groups):
-            logit += sum(filter(None, map(self.words.get, group))) / sqrt(len(group))
-        return logistic(logit)
+    def chance(self, measures: tuple[float, ...], from_words: float) -> float:
+        return logistic(self.bias + sum(map(mul, self.measures, measures)) + from_words)
 
 
 def logistic(logit: float) -> float:
     return (1 + tanh(logit / 2)) / 2
 
 
-class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, dict=True):
     """Tells which requests need the strong model. `modelreg tune` learns one."""
 
     modelreg_policy: int = FORMAT
@@ -51,7 +55,8 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     strong: Predictor
 
     def __post_init__(self) -> None:
-        due = TEXT_MEASURES * (1 + (self.kind == "cascade")) + CONFIDENCE_MEASURES * self.uses_confidence
+        due = PROMPT_MEASURES + ANSWER_MEASURES * (self.kind == "cascade")
+        due += CONFIDENCE_MEASURES * self.uses_confidence
         if not len(self.weak.measures) == len(self.strong.measures) == due:
             raise ValueError(f"such a {self.kind} has {due} measures")
 
@@ -63,8 +68,17 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
             return 1.0
         else:
             features = of_answer(prompt, answer, confidence if self.uses_confidence else None)
-        weak, strong = self.weak.chance(features), self.strong.chance(features)
+        weigh = self._weights.get
+        words = sum(sum(filter(None, map(weigh, each))) / sqrt(len(each)) for each in features.groups if each)
+        weak = self.weak.chance(features.measures, words.real)
+        strong = self.strong.chance(features.measures, words.imag)
         return strong * (1 - weak) - _WORTH_OF_A_GAIN * weak * (1 - strong)
+
+    @cached_property
+    def _weights(self) -> dict[int, complex]:
+        """Each word's two weights as one number, which halves the look-ups."""
+        weak, strong = self.weak.words, self.strong.words
+        return {word: complex(weak.get(word, 0), strong.get(word, 0)) for word in weak | strong}
 
     def needs_strong(self, score: float) -> bool:
         return score >= self.threshold

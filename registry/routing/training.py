@@ -19,7 +19,7 @@ MAX_WORDS = 20_000
 _PASSES = 8
 _WORD_VARIANCE = 0.38
 """The prior variance of a word's weight, before it is scaled by the word's rarity and the number of rows."""
-_MEASURE_VARIANCE = 0.02
+_MEASURE_VARIANCE = 0.06
 """The same for a measure, in units of its standard deviation."""
 _BIAS_VARIANCE = 0.5
 

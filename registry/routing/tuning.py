@@ -58,7 +58,7 @@ class Tuning(NamedTuple):
         return sum(not self.policy.needs_strong(score) for score, _ in self.held_out)
 
 
-def tune(outcomes: Iterable[Outcome], kind: Kind, max_harm: float) -> Tuning:
+def tune(outcomes: Sequence[Outcome], kind: Kind, max_harm: float) -> Tuning:
     rows = _distinct(outcomes)
     least = binomial.rows_needed(max_harm)
     if len(rows) < least + MIN_TRAINING_ROWS:
@@ -69,8 +69,11 @@ def tune(outcomes: Iterable[Outcome], kind: Kind, max_harm: float) -> Tuning:
     held = max(least, round(HELD_OUT_SHARE * len(rows)))
     policy = train(rows[held:], kind)
     held_out = scored(policy, rows[:held])
-    policy = structs.replace(policy, threshold=pick_threshold(held_out, max_harm))
-    return Tuning(policy, max_harm, len(rows) - held, held_out)
+    threshold = pick_threshold(held_out, max_harm)
+    if len(outcomes) > len(rows):
+        # A repeat is no evidence of safety, but a common prompt that is harmed is harmed each time.
+        threshold = min(threshold, pick_threshold(scored(policy, outcomes), max_harm))
+    return Tuning(structs.replace(policy, threshold=threshold), max_harm, len(rows) - held, held_out)
 
 
 def train(rows: Sequence[Outcome], kind: Kind) -> Policy:

@@ -1,4 +1,4 @@
-"""Learned policies and the keyword rules, on RouteLLM's public outcomes. It takes about a minute.
+"""Learned policies and the keyword rules, on RouteLLM's public outcomes. It takes about five minutes.
 
 python -m tests.benchmarks.routing [FOLDER]
 
@@ -10,21 +10,22 @@ import json
 import random
 import sys
 import time
-from bisect import bisect_left
+from hashlib import sha256
 from pathlib import Path
 from statistics import mean, median, stdev
 from tempfile import TemporaryDirectory
 from timeit import Timer
 
 from click.testing import CliRunner
+from msgspec.structs import replace
 
 from registry.cli.tune import command
 from registry.routing.curve import apgr, curve
 from registry.routing.intent import RuleBasedClassifier
-from registry.routing.tuning import Outcome, Scored, pick_threshold, scored, tune
+from registry.routing.tuning import Outcome, Scored, scored, tune
 
 ROOT = Path(__file__).parents[2]
-MAX_HARM, FOLDS, RESAMPLES = 0.05, 10, 500
+MAX_HARM, FOLDS, RESAMPLES, RESAMPLED_ROWS = 0.05, 10, 500, 480
 
 
 def read(folder, name):
@@ -32,11 +33,16 @@ def read(folder, name):
         return [Outcome(**json.loads(line)) for line in file]
 
 
+def is_reserved(row):
+    """Choose features and constants on the other rows alone, or the figures of these mean nothing."""
+    return sha256(b"dev" + row.prompt.encode()).digest()[0] % 2 == 1
+
+
 def unseen(rows, kind):
     """Each row scored by a policy that was tuned without it, and whether that policy kept it."""
     rows = random.Random(0).sample(rows, len(rows))
     for fold in range(FOLDS):
-        tuning = tune((row for n, row in enumerate(rows) if n % FOLDS != fold), kind, MAX_HARM)
+        tuning = tune([row for n, row in enumerate(rows) if n % FOLDS != fold], kind, MAX_HARM)
         for pair in scored(tuning.policy, rows[fold::FOLDS]):
             yield pair, not tuning.policy.needs_strong(pair.score)
 
@@ -55,12 +61,20 @@ def quality(name, pairs, kept=None):
     print(f"| {name} | {apgr(curve(ranked(pairs))):.3f} ± {1.96 * spread:.3f} | {shares} |")
 
 
-def broken_bounds(pairs):
-    """The scored rows are the population, so the true harm of each resample's threshold is known."""
-    dice, size = random.Random(0), round(0.3 * len(pairs))
-    harmful = sorted(score for score, row in pairs if row.harmed_if_kept)
-    thresholds = (pick_threshold(dice.choices(pairs, k=size), MAX_HARM) for _ in range(RESAMPLES))
-    return sum(bisect_left(harmful, threshold) / len(pairs) > MAX_HARM for threshold in thresholds)
+def broken_bounds(rows, kind):
+    """Tunes anew on each resample. The rows are the population, so each policy's true harm is known."""
+    dice, broken = random.Random(0), 0
+
+    def numbered(row):
+        """Makes each draw a different prompt with the same score, since a policy reads digits as 0."""
+        return replace(row, prompt=f"{dice.randrange(10**8, 10**9)} {row.prompt}")
+
+    harmful = [numbered(row) for row in rows if row.harmed_if_kept]
+    for _ in range(RESAMPLES):
+        policy = tune(list(map(numbered, dice.choices(rows, k=RESAMPLED_ROWS))), kind, MAX_HARM).policy
+        harmed = sum(not policy.needs_strong(score) for score, _ in scored(policy, harmful))
+        broken += harmed / len(rows) > MAX_HARM
+    return broken
 
 
 def microseconds(function, texts):
@@ -84,14 +98,15 @@ def main(folder):
         return print(f"Skipped: {folder} does not hold the public outcomes.")
     mmlu, gsm8k, rules = read(folder, "mmlu"), read(folder, "gsm8k"), RuleBasedClassifier({})
     print("| method | APGR | kept | harmed |\n| --- | --- | --- | --- |")
-    breaks = {}
-    for name, rows, kind in (("MMLU", mmlu, "router"), ("GSM8K", gsm8k, "cascade")):
-        shuffled = random.Random(0).sample(rows, len(rows))
-        quality(f"{name}, keyword rules", [Scored(rules.classify(row.prompt).tier, row) for row in shuffled])
-        pairs, kept = zip(*unseen(rows, kind), strict=True)
-        quality(f"{name}, {kind}", pairs, kept)
-        breaks[name] = broken_bounds(pairs)
-    print(f"\nThe bound broke in {breaks} of {RESAMPLES} resamples.")
+    sets = (("MMLU", mmlu, "router"), ("GSM8K", gsm8k, "cascade"))
+    for name, rows, kind in sets:
+        reserved = list(filter(is_reserved, random.Random(0).sample(rows, len(rows))))
+        quality(f"{name}, keyword rules", [Scored(rules.classify(row.prompt).tier, row) for row in reserved])
+        every = list(unseen(rows, kind))
+        quality(
+            f"{name}, {kind}", *zip(*(each for each in every if is_reserved(each[0].outcome)), strict=True)
+        )
+        quality(f"{name}, {kind}, development rows too", *zip(*every, strict=True))
     seconds, size = tuning_seconds(folder)
     print(f"tune took {seconds:.1f} s of CPU for {len(mmlu):,} rows, and wrote {size / 1000:.0f} kB.\n")
 
@@ -111,6 +126,8 @@ def main(folder):
             f"{language} {microseconds(function, each):.0f} µs" for language, each in texts.items()
         )
         print(f"500 characters, {name}: {times}")
+    for name, rows, kind in sets:
+        print(f"{name}: the bound broke in {broken_bounds(rows, kind)} of {RESAMPLES} resamples.")
     return None
 
 

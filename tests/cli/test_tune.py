@@ -38,7 +38,8 @@ def test_the_policy_holds_no_text_and_no_trace_of_a_rare_word(tune):
     write({**row, "prompt": f"{row['prompt']} Roe"} if n < 4 else row for n, row in enumerate(outcomes(300)))
     tune()
     assert "prove" not in Path("policy.json").read_text()
-    assert len(load_policy("policy.json").weak.words) == 2
+    bands = 10_000
+    assert sum(word > bands for word in load_policy("policy.json").weak.words) == 2
 
 
 def test_a_cascade_s_saving_counts_layer_1_s_cost_for_every_prompt(tune):

@@ -13,7 +13,7 @@ def write_policy(path, hard_words="prove", kind="router", **fields):
         hard = seen.groups[0]
     else:
         seen = features.of_answer("", hard_words, 1.0 if fields.get("uses_confidence") else None)
-        hard = seen.groups[1]
+        hard = seen.groups[2]
     zeros = (0.0,) * len(seen.measures)
     weak, strong = Predictor(3.0, zeros, dict.fromkeys(hard, -100.0)), Predictor(9.0, zeros, {})
     path.write_bytes(Policy(kind=kind, weak=weak, strong=strong, **{"threshold": 0.5, **fields}).encoded())

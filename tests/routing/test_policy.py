@@ -59,7 +59,7 @@ def test_a_file_that_an_editor_saved_again_is_the_same_policy(path):
     [
         ({"modelreg_policy": 2, "new": 1}, "has format 2"),
         ({"threshold": "high"}, "threshold"),
-        ({"kind": "cascade"}, "8 measures"),
+        ({"kind": "cascade"}, "10 measures"),
         ({"treshold": 1}, "treshold"),
     ],
 )

@@ -67,6 +67,20 @@ def test_neither_order_nor_repeats_change_the_policy():
     assert tune(once[::-1] * 3, "router", 0.05).policy == tune(once, "router", 0.05).policy
 
 
+def test_a_common_prompt_that_would_be_harmed_is_not_kept():
+    common = Outcome("greet everyone", False, True)
+    policy = tune(rows(800) + [common] * 200, "router", 0.05).policy
+    assert policy.needs_strong(policy.score(common.prompt))
+
+
+def test_a_router_learns_from_symbols_and_a_cascade_from_numbers_left_out():
+    policy = tune(rows(800, "sum up", "sum up $1.50"), "router", 0.05).policy
+    assert policy.score("$9.99") > policy.score("9 99")
+    sums = [Outcome(f"{r.prompt} 3 4", r.weak_ok, True, "3 4" if r.weak_ok else "3 5") for r in rows(600)]
+    policy = tune(sums, "cascade", 0.05).policy
+    assert policy.score("Add 6 7", "6 8") > policy.score("Add 6 7", "6 7") + 0.3
+
+
 def test_the_number_of_rows_that_it_asks_for_is_enough():
     with pytest.raises(InvalidRequestError, match="at least 122 different prompts, and there are 121"):
         tune(rows(121) * 2, "router", 0.05)
