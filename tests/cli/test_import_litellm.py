@@ -219,3 +219,35 @@ def test_no_damage_to_a_file_crashes_it_or_shows_a_secret(convert):
         part[key] = dice.choice([None, "", "*", "auto", "layer1", -1, 1e300, True, [], [[]], {"a": {}}, "${"])
         result = convert(damaged)
         assert (result.exit_code in (0, 2), "SECRET" in result.output) == (True, False)
+
+
+def test_included_files_are_merged_as_litellm_does_and_named_in_notes(convert):
+    Path("more").mkdir()
+    more = {"include": ["last.yaml", "../litellm.yaml"], "model_list": [deployment("b", api_key="SECRET")]}
+    Path("more/models.yaml").write_text(yaml.safe_dump(more))
+    Path("more/last.yaml").write_text("litellm_settings: {num_retries: 2}")
+    whole = {"model_list": [deployment("a")], "litellm_settings": {"request_timeout": 9}}
+    result = convert({"include": ["more/models.yaml"], **whole})
+    assert (list(result.settings["tiers"]), result.settings["retries"]) == (["a", "b"], 2)
+    assert "timeout-ms" not in result.settings
+    assert "line 3: last.yaml replaces this section" in result.stderr
+    assert "line 6 of models.yaml: Set LITELLM_OPENAI_KEY" in result.stderr
+    missing = convert({"include": ["budgets.yaml"], **whole})
+    assert (missing.exit_code, missing.stdout, "line 2: `include`" in missing.stderr) == (2, "", True)
+
+
+def test_numbers_in_variables_are_read_now_or_asked_for(convert, monkeypatch):
+    for name, value in {"RPM": "60", "PERIOD": "7d", "TPM": "SECRET"}.items():
+        monkeypatch.setenv(name, value)
+    numbers = {
+        "rpm": "RPM",
+        "tpm": "TPM",
+        "timeout": "WAIT",
+        "max_budget": "USD",
+        "budget_duration": "PERIOD",
+    }
+    big = deployment("big", **{key: f"os.environ/{name}" for key, name in numbers.items()})
+    result = convert({"model_list": [big], "environment_variables": {"USD": 70}})
+    model = result.settings["models"]["openai/gpt-4o"]
+    assert (model["rate-limit"], model["daily-usd"]) == ({"requests-per-minute": 60}, 10)
+    assert ("set WAIT, and import again" in result.stderr, "SECRET" in result.output) == (True, False)

@@ -44,7 +44,7 @@ def call_keys(section: Section) -> dict[str, Any]:
 
 def budget(section: Section, key: str, duration_key: str) -> dict[str, Decimal]:
     """Budgets here run by the calendar day or month. Any other period keeps its rate of spending."""
-    usd, duration = section.number(key), (section.text(duration_key) or "").lower()
+    usd, duration = section.number(key), (section.known_text(duration_key) or "").lower()
     if usd is None:
         return {}
     notes, line = section.source.notes, section.line_of(key)

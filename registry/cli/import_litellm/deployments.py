@@ -77,7 +77,7 @@ def read_deployments(source: Source) -> Iterator[Deployment]:
 
 
 def _deployment(group: str, entry: Section, params: Section, info: Section) -> Deployment:
-    mode, written = info.text("mode"), (params.text("model") or "").lower()
+    mode, written = info.text("mode"), (params.known_text("model") or "").lower()
     if mode not in (None, "chat", "responses", "embedding") or (not mode and _OTHER_KINDS.search(written)):
         raise NotMovableError("only chat and embedding models are served.")
     target = read_target(params)

@@ -10,7 +10,6 @@ _REASONS = {
     "database_url|store_model_in_db": "the keys, budgets and models in LiteLLM's database stay there.",
     ".*callbacks?": "use observers, OpenTelemetry or the gateway's /metrics.",
     "routing_strategy.*": "a pool balances by load and conversation, and backups are tried in order.",
-    "include": "import that file too, and merge the results.",
     "aws_.*": "Bedrock uses the AWS credential chain: variables, a profile or a role.",
     "vertex_credentials": "Vertex uses Application Default Credentials. Set GOOGLE_APPLICATION_CREDENTIALS.",
     "azure_ad_token|tenant_id|client_id|client_secret": "`auth: identity` uses DefaultAzureCredential.",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from typing import Any, NamedTuple
 
@@ -84,13 +83,9 @@ def read_target(params: Section) -> Target:
 
 def _split(params: Section) -> tuple[str, str]:
     """LiteLLM's name for the provider, and the model's name there."""
-    model, stated = params.text("model"), params.text("custom_llm_provider")
+    model, stated = params.known_text("model"), params.text("custom_llm_provider")
     if model is None:
-        raise NotMovableError("it has no `model`.")
-    if variable := (placeholder(model) or "").strip("${}"):
-        if not (model := os.environ.get(variable, "").strip()):
-            raise NotMovableError(f"its `model` decides its runtime. Set {variable}, and import again.")
-        params.source.notes.changed(params.line_of("model"), f"{variable} was read now, and written out.")
+        raise NotMovableError("it has no `model`, or only an unset variable.")
     if stated:
         return stated.lower(), model.removeprefix(f"{stated}/")
     prefix, slash, name = model.partition("/")

@@ -9,8 +9,8 @@ from decimal import Decimal
 from itertools import chain, count
 from pathlib import Path
 
+from registry.cli.import_litellm.includes import read_with_includes
 from registry.cli.import_litellm.notes import Notes
-from registry.settings.files import read_documents
 from registry.settings.nodes import Node, Pairs, leaves
 
 _VARIABLE = re.compile(r"os\.environ/([A-Za-z_]\w*)|\$\{([A-Za-z_]\w*)\}")
@@ -35,10 +35,7 @@ class Source:
     def __init__(self, path: Path) -> None:
         self.notes = Notes()
         self.sections: list[Section] = []
-        first, *others = read_documents(path) or [Node(None, path.name, 1)]
-        for document in others:
-            if document.value:
-                self.notes.not_moved(document.line, "a further YAML document: LiteLLM reads only one.")
+        first = read_with_includes(path, self.notes)
         self.root = Section(self, first, "")
         self.router = self.root.section("router_settings")
         self.litellm = self.root.section("litellm_settings")
@@ -55,6 +52,9 @@ class Source:
     def sets(self, variable: str) -> bool:
         """Whether the file or this process has the variable, which LiteLLM would read unasked."""
         return variable in self._own_variables.names() or bool(os.environ.get(variable))
+
+    def value_of(self, variable: str) -> str | None:
+        return os.environ.get(variable, "").strip() or self._own_variables.text(variable)
 
     def variable_for(self, secret: str, wanted: str, line: int) -> str:
         """The name of a variable that is to hold a secret which the file spells out."""
@@ -82,7 +82,7 @@ class Section:
         self._read: set[str] = set()
         source.sections.append(self)
         if node.value is not None and not isinstance(node.value, Pairs):
-            source.notes.not_moved(node.line, f"{path or 'the file'}: it should hold keys and values.")
+            source.notes.not_moved(node.line, f"{path}: it should hold keys and values.")
 
     def names(self) -> list[str]:
         return list(self._nodes)
@@ -125,6 +125,17 @@ class Section:
         self.refuse(key, "it should be one value, with no YAML tag.")
         return None
 
+    def known_text(self, key: str) -> str | None:
+        """For a value that has to be converted, so that a variable which holds it is read now."""
+        text = self.text(key)
+        if not (variable := (placeholder(text or "") or "").strip("${}")):
+            return text
+        if value := self.source.value_of(variable):
+            self.source.notes.changed(self.line_of(key), f"{variable} was read now, and written out.")
+        else:
+            self.refuse(key, f"set {variable}, and import again.")
+        return value
+
     def setting(self, key: str) -> str | None:
         """A text that is no secret, or the variable that holds it."""
         text = self.text(key)
@@ -138,7 +149,7 @@ class Section:
         )
 
     def number(self, key: str) -> Decimal | None:
-        if (text := self.text(key)) is None:
+        if (text := self.known_text(key)) is None:
             return None
         if _NUMBER.fullmatch(digits := text.replace("_", "")):
             return Decimal(digits)
@@ -146,7 +157,7 @@ class Section:
         return None
 
     def switch(self, key: str) -> bool | None:
-        text = self.text(key)
+        text = self.known_text(key)
         return None if text is None else text.lower() in ("true", "yes", "on", "1")
 
     def refuse(self, key: str, reason: str) -> None:
