@@ -122,10 +122,6 @@ def _document(document: Document, rules: ContentRules, role: str, notes: list[st
     return document
 
 
-def is_text(document: Document) -> bool:
-    return document.is_text
-
-
 def text_of(document: Document) -> str:
     try:
         return b64decode(document.data).decode("utf-8-sig")
