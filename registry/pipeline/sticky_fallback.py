@@ -83,14 +83,15 @@ class StickyFallback:
 
     def _answered(self, plan: Plan, tier: str, losses: Losses, model: str) -> None:
         usable = _usable(plan)
-        if len(usable) < 2:
+        if usable == [model]:
             return
         before = {**self._doubted.pop(tier, {}), **self._benched[tier], **losses}
         left = {other: cause for other, cause in before.items() if other != model and other in usable}
         for from_model, to_model in pairwise([*left, model]):
             self.switches.setdefault((from_model, to_model), left[from_model])
         if left and next(iter(left.values())) not in _OF_ONE_REQUEST:
-            self._models[tier] = model
+            # After an escalation, the tier's own model is the last one that the call left.
+            self._models[tier] = model if model in usable else [*left][-1]
 
 
 def _tier(plan: Plan) -> str:
@@ -119,4 +120,8 @@ def _losses(plan: Plan, record: CallRecord) -> Losses:
         # An attempt that lost to a hedge has not failed.
         if each.error_kind and (each.error_kind != "cancelled" or not record.model_id):
             causes[each.model_id] = each.error_kind
-    return {model: causes[model] for model in _usable(plan) if model in causes}
+    usable = _usable(plan)
+    if record.model_id in usable and "hedges" in dict(record.counts):
+        # A hedge that failed on a later model was never the call's model.
+        usable = usable[: usable.index(record.model_id)]
+    return {model: causes[model] for model in usable if model in causes}

@@ -6,6 +6,7 @@ from registry import AuthenticationError, ExecutionContext, ProviderError, Strea
 from registry.pipeline import RunStoppedError
 from registry.pipeline.stepper import MAX_REPEATS
 from registry.testing import ScriptedModel, faults
+from tests import fleet
 from tests.pipeline.sample import ask, asked, chain, credit, echo, settings_for
 
 
@@ -195,3 +196,20 @@ def test_a_total_outage_stops_the_run_and_it_resumes_on_the_new_model(start, pri
     outcome = start(settings)(credit())
     assert (asked(primary), asked(backup)) == (["collect"], ["collect", "verify", "decide"])
     assert outcome.receipt.trace_hash == start()(credit()).receipt.trace_hash
+
+
+def test_a_hedge_that_fails_is_no_switch(start, serve):
+    slow, failing = serve().always(faults.answer(delay=0.3)), serve().always(faults.error(503))
+    run = start(fleet.chain(slow, failing, layer={"hedge-after-ms": 30}))
+    assert switches(run(chain(lambda run: ask(run, "collect", tier=1))).receipt) == []
+
+
+def test_an_escalation_is_a_switch_but_the_tier_stays_on_its_own_backup(start, serve):
+    first, second = serve().script(faults.error(503)), serve().always(faults.answer(confidence=0.9))
+    second.script(faults.answer(confidence=0.1))
+    layer = {"backups": ["b"], "escalate": {"to": "layer2", "below-confidence": 0.6}}
+    run = start(fleet.chain(first, second, serve(), layer=layer, layer2={"model": "c"}))
+    outcome = run(chain(lambda run: ask(run, "collect", tier=1), lambda run: ask(run, "verify", tier=1)))
+
+    assert (models(outcome), len(first.requests)) == (["c", "b"], 1)
+    assert switches(outcome.receipt) == [("collect", "a", "b", "server"), ("collect", "b", "c", "escalated")]
