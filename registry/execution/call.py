@@ -184,9 +184,12 @@ class Call:
         candidate, schedule = attempt.reservation.candidate, self._stage.schedule
         self._last_error = error = InvalidOutputError(doubt.reason)
         self.recorder.attempted(_ended(settled, error.error_kind, doubt))
-        # Where the answer was a stored one, the model itself has not been asked yet.
-        asks_again = attempt.work.stand_in is not None and candidate not in schedule.setbacks
-        schedule.failed(candidate, error, attempt.lease.position, 1, asks_again)
+        schedule.failed(candidate, error, attempt.lease.position, 1, self._is_yet_to_ask(attempt))
+
+    def _is_yet_to_ask(self, attempt: RunningAttempt) -> bool:
+        """The answer that would not do was a stored one, so the model itself still gets its turn."""
+        setback = self._stage.schedule.setbacks.get(attempt.reservation.candidate)
+        return attempt.work.stand_in is not None and not (setback and setback.count)
 
     def _survive(self, attempt: RunningAttempt, error: ProviderError) -> bool:
         """Settles a failed attempt, and says whether the call goes on."""
@@ -197,7 +200,7 @@ class Call:
         outcome = False if kind == "timeout" and self._out_of_time() else error
         self.recorder.attempted(attempt.settle(outcome, kind, str(error)))
         self._job.ended_early(attempt.work, error)
-        mendable = self._job.can_mend(attempt.work, error, route)
+        mendable = self._job.can_mend(attempt.work, error, route) or self._is_yet_to_ask(attempt)
         schedule.failed(candidate, error, attempt.lease.position, len(route.pool.endpoints), mendable)
         return policy.fails_over_on(error) and self._job.recover(attempt.work, error, policy)
 

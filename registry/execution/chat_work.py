@@ -142,8 +142,8 @@ class ChatWork(ChatDemand):
 
             self.wants_correction = True
             self.found = find_json(completion.text, self.output, completion.reasoning)
-        # After tool results, a model may have nothing more to say.
-        elif is_empty and not self.given and self.request.messages[-1].role != "tool":
+        # After tool results, a model may have nothing more to say. A stored answer is held to the same rule.
+        elif is_empty and (self.stand_in or not self.given) and self.request.messages[-1].role != "tool":
             raise InvalidOutputError(
                 "the answer has reasoning, but no text" if completion.reasoning else "the answer has no text"
             )

@@ -99,6 +99,10 @@ class OverlapTrimmer:
     def _is_repeat(self, start: int) -> bool:
         """A short match may be chance, as in `10` + `0`, unless it is white space or whole words."""
         overlap = self._shown[start:]
+        if start < 2:  # All of the old text, however short.
+            if overlap.strip().isdigit():
+                raise InvalidOutputError("the continuation may have started over, in the middle of a number")
+            return True
         if overlap.isspace() or len(overlap) >= _SURELY_REPEATED:
             return True
         return (overlap[0].isspace() or self._shown[start - 1].isspace()) and self._has_word(overlap)

@@ -56,7 +56,9 @@ class Hedge:
             and self._reads
             and (attempt is second or policy.fails_over_on(result))
         ):
-            self._note_tried(first, attempt)
+            # Else a hedge's refusal, such as a content filter's, would let the call go on past that model.
+            if policy.fails_over_on(result):
+                self._note_tried(first, attempt)
             fail(attempt, result)
             attempt, result = await self._next_to_end()
             first_failed = first_failed or (attempt is first and isinstance(result, ProviderError))

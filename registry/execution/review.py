@@ -65,8 +65,9 @@ class AnswerReview:
     async def doubt(self, plan: Plan, work: Any, outcome: CallOutcome) -> Doubt | None:
         candidate, reply = work.candidate, work.reply(self._asked.messages, outcome)
         tier = self._tier_that_checks(plan, candidate)
-        # A call of a tool is a step on the way, and has no text to be confident of.
-        reason = self._tiers_doubt(plan, tier, reply) if tier and not reply.tool_calls else None
+        # A call of a tool, or an empty turn after one, has no answer to be confident of.
+        is_answer = reply.text.strip() and not reply.tool_calls
+        reason = self._tiers_doubt(plan, tier, reply) if tier and is_answer else None
         if refused := self._accept is not None and not await self._is_accepted(self._accept, reply):
             reason = "accept= refused the answer"
         if reason is None:
@@ -89,12 +90,12 @@ class AnswerReview:
             self.notes["routingScore"] = score = policy.score(self._asked.prompt, reply.text, confidence)
             if policy.needs_strong(score):
                 return f"the policy's score is {score:.3g}, and its threshold {policy.threshold:.3g}"
-        if least and confidence is None:
-            self.notes["escalationRefused"] = f"{reply.model_id} gave no log probabilities to judge by"
+        if not least:
+            return None
+        if confidence is None:
             _warn_of_no_confidence(reply.model_id, tier.name)
-        elif least and confidence is not None and confidence < least:
-            return f"its confidence is {confidence:.3g}, below {least:g}"
-        return None
+            return "it came with no log probabilities, so its confidence is unknown"
+        return f"its confidence is {confidence:.3g}, below {least:g}" if confidence < least else None
 
     def _tier_that_checks(self, plan: Plan, candidate: Candidate) -> Tier | None:
         rule = plan.tier.settings.escalate if plan.tier else None
@@ -115,4 +116,4 @@ class AnswerReview:
 @lru_cache(256)
 def _warn_of_no_confidence(model_id: str, tier: str) -> None:
     """Cached, so that it is said once."""
-    log.warning("%s gives no log probabilities, so %s's below-confidence cannot judge it", model_id, tier)
+    log.warning("%s gives no log probabilities, so %s escalates all of its answers", model_id, tier)

@@ -1,5 +1,6 @@
 """`escalate:` and `accept=`."""
 
+import asyncio
 from decimal import Decimal
 
 import pytest
@@ -132,9 +133,9 @@ def test_a_budget_or_an_outage_in_the_stronger_tier_is_an_error_that_keeps_the_a
     assert caught.value.raw_answer == "Maybe five."
 
 
-def test_an_answer_without_log_probabilities_stands_and_says_so(connect, serve):
+def test_an_answer_without_log_probabilities_is_escalated(connect, serve):
     reply = connect(layers(serve(), serve())).chat("hi")
-    assert reply.model_id == "a" and "log probabilities" in reply.metadata["escalationRefused"]
+    assert kinds(reply) == ESCALATED and "log probabilities" in reply.metadata["escalationReason"]
 
 
 def test_two_tiers_that_escalate_to_each_other_stop(connect, serve):
@@ -168,3 +169,24 @@ def test_in_a_tool_loop_accept_judges_only_the_final_answer(connect, serve):
     client = connect(layers(weak, serve(), rule={}))
     reply = client.run_tools("hi", tools=[count], accept=lambda reply: reply.text == "Five.")
     assert kinds(reply) == [("a", None)] * 2
+
+
+@pytest.mark.parametrize("masks", ["layer1", "layer2"])
+def test_an_escalated_stream_is_masked_where_either_tier_asks_for_it(connect, serve, masks):
+    strong = serve().always(lambda request: faults.answer(request.body["messages"][-1]["content"]))
+    settings = layers(serve().always(UNSURE), strong)
+    settings[masks]["identifiers"] = "mask"
+    with connect(settings).stream("Is Jane Roe well?", ExecutionContext(identifiers=["Jane Roe"])) as stream:
+        assert "".join(stream) == "Is Jane Roe well?"
+    assert "Jane" not in str(strong.requests[0].body)
+
+
+def test_an_async_accept_is_awaited_and_held_to_the_deadline(connect, serve):
+    async def judge(reply):
+        await asyncio.sleep(30 if reply.text == "Hard." else 0)
+        return is_sure(reply)
+
+    client = connect(layers(serve("Hard.").script(UNSURE), serve(), rule={}))
+    assert kinds(client.chat("hi", accept=judge)) == ESCALATED
+    with pytest.raises(registry.RequestTimeoutError):
+        client.chat("hi", ExecutionContext(timeout_ms=300), accept=judge)

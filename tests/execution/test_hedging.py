@@ -1,7 +1,9 @@
 """A second attempt beside a slow one."""
 
 import asyncio
+import socket
 from collections import Counter
+from threading import Event, current_thread
 
 import pytest
 
@@ -164,3 +166,30 @@ def test_a_hedge_does_not_wait_for_an_identical_call_that_the_cache_knows_of(ser
         return kinds(reply)
 
     assert asyncio.run(main()) == [("b", "cancelled"), ("a", None)]
+
+
+def test_a_filter_that_a_hedge_meets_stops_the_call_as_it_would_unhedged(connect, serve):
+    empty, last = faults.answer("", delay=0.3), serve()
+    client = connect(chain(serve().always(empty), serve().always(faults.content_filter()), last, layer=HEDGE))
+    with pytest.raises(registry.ContentFilterError):
+        client.chat("hi")
+    assert not last.requests
+
+
+def test_a_sync_loser_that_is_still_connecting_is_free_and_sends_nothing(serve, monkeypatch):
+    primary, lost, threads, create_connection = serve(), Event(), [], socket.create_connection
+
+    def connect_late(address, *args, **options):
+        if f":{address[1]}" in primary.url:
+            threads.append(current_thread())
+            lost.wait(10)
+        return create_connection(address, *args, **options)
+
+    monkeypatch.setattr(socket, "create_connection", connect_late)
+    models, top = {"a": {"price": {"input": 1, "output": 1}}}, {"health-interval-ms": 0, "state": "memory"}
+    settings = chain(primary, serve(), layer={"hedge-after-ms": 200}, models=models, **top)
+    reply = create_container(settings=settings).client().chat("hi")
+    lost.set()
+    threads[0].join(10)
+    assert (kinds(reply), reply.attempts[0].cost_nanos) == (WON, 0)
+    assert primary.wait_until_idle() and not primary.requests

@@ -193,6 +193,16 @@ def test_a_chance_match_at_the_seam_is_kept(shown, new, whole):
     assert joined(shown, new) == whole
 
 
+@pytest.mark.parametrize(("shown", "new"), [("I", "I think so"), ("1.", "1. Rest"), ("네", "네, 맞습니다")])
+def test_a_very_short_text_that_is_written_again_is_not_doubled(shown, new):
+    assert joined(shown, new) == joined(shown, [" " + new]) == new
+
+
+def test_a_number_that_may_be_written_again_or_go_on_is_not_guessed_at():
+    with pytest.raises(registry.InvalidOutputError, match="number"):
+        joined("1", "1 mg")
+
+
 @settings(derandomize=True, max_examples=200, deadline=None, database=None)
 @given(st.integers(1, 29), st.integers(0, 29), st.integers())
 def test_any_repeated_words_are_trimmed_however_they_arrive(cut, repeat, seed):

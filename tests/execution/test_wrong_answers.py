@@ -121,3 +121,10 @@ def test_system_replaces_only_what_an_earlier_system_put_there(connect, serve):
     reply = client.chat([*plain, Message("user", "more")], system="One.")
     assert [each.text for each in reply.messages if each.role == "system"] == ["One.", "Mine."]
     assert client.chat([*first.messages, Message("user", "more")]).messages[0].text == "One."
+
+
+def test_an_empty_answer_does_not_come_back_from_the_cache_as_a_success(connect, serve):
+    primary = serve("Five.").script(faults.answer("", reasoning="Let me see."))
+    client = connect(chain(primary, serve("Four."), cache={"ttl-ms": 60_000}))
+    assert [client.chat("hi").text for _ in range(3)] == ["Four.", "Five.", "Five."]
+    assert len(primary.requests) == 2
