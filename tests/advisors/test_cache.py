@@ -291,3 +291,13 @@ def test_a_stream_that_nobody_reads_holds_no_other_call_up(caching, cloud, monke
 def test_a_batch_asks_once_for_rows_that_repeat(caching, cloud):
     results = list(caching.container.client().batch(["a", "b"] * 10))
     assert (len(cloud.requests), sum(is_hit(each.reply) for each in results)) == (2, 18)
+
+
+def test_an_answer_that_failed_its_model_is_not_kept_though_a_backup_answered(connect, serve, cloud):
+    class Patient(BaseModel):
+        age: int
+
+    client = connect(fleet(cloud, serve('{"age": 2}'), cache=HOUR))
+    assert client.chat("Hi", output=Patient).model_id == "local"
+    cloud.always(faults.answer('{"age": 1}'))
+    assert client.chat("Hi", output=Patient).output.age == 1

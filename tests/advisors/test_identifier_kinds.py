@@ -150,6 +150,11 @@ def test_terms_match_whole_words_in_any_case_spacing_and_encoding():
     assert values == ["JANE\n roe", "홍길동", "홍길동", "Jose\u0301", "tom", "48213"]
 
 
+@pytest.mark.parametrize("form", ["jane_roe", "jane.roe", "Jane-Roe", "JANE^ROE", "Jane+Roe", "Jane%20Roe"])
+def test_a_term_matches_with_marks_for_its_spaces(form):
+    assert found(f"scans/{form}.pdf", terms=["Jane Roe", "_"]) == [("term", form)]
+
+
 def test_a_pattern_gives_its_name_as_the_kind():
     patterns = {"Patient ID": r"P-\d{3}-\d{4}", "empty": "z*"}
     assert found("P-555-0134 came", patterns=patterns) == [("patient_id", "P-555-0134")]

@@ -16,6 +16,7 @@ from registry.advisors.cache.keys import keys_of
 from registry.advisors.chain import AdvisedCall, DriverAdvisor
 from registry.budget.prices import Prices
 from registry.core.context import ExecutionContext
+from registry.core.errors import InvalidOutputError
 from registry.core.messages import Message
 from registry.core.reply import Completion, Embeddings, Reply, Usage
 from registry.core.request import ChatRequest, EmbeddingRequest
@@ -38,6 +39,7 @@ class CacheAdvisor:
 class _Lookup:
     """What one call has learnt about one request to one model."""
 
+    model_id: str
     keys: list[bytes]
     seconds: float
     found: list[Entry | None]
@@ -81,7 +83,8 @@ class _CallCache(DriverAdvisor):
         if name in self._lookups:  # A retry, perhaps because the stored answer would not do.
             attempt.state[_Lookup] = self._lookups[name]
             return
-        attempt.state[_Lookup] = lookup = self._lookups[name] = _Lookup(keys, seconds, [], None, {})
+        lookup = _Lookup(attempt.model_id, keys, seconds, [], None, {})
+        attempt.state[_Lookup] = self._lookups[name] = lookup
         await self._look_up(lookup, attempt)
         if isinstance(attempt.request, EmbeddingRequest):
             self._give_vectors(attempt, lookup.found)
@@ -111,8 +114,14 @@ class _CallCache(DriverAdvisor):
 
     def after(self, reply: Reply[Any], context: ExecutionContext) -> None:
         """Only now is the answer known to be the one that was asked for."""
-        if reply.finish_reason != "length":
-            self._store()
+        if reply.finish_reason == "length" or not any(each.new for each in self._lookups.values()):
+            return
+        # An answer that could not be used would else fail its model on every repeat.
+        failed = {each.model_id: each.error_kind for each in reply.attempts} | {reply.model_id: None}
+        for lookup in self._lookups.values():
+            if failed.get(lookup.model_id) == InvalidOutputError.error_kind:
+                lookup.new.clear()
+        self._store()
 
     def after_embedding(self, embeddings: Embeddings, context: ExecutionContext) -> None:
         for lookup in self._lookups.values():

@@ -10,7 +10,8 @@ from unicodedata import normalize
 from registry.advisors.identifiers.spans import SearchText, Span
 
 # Only Latin letters and digits make words: other scripts attach particles, or have no spaces at all.
-_TOKEN = re.compile(r"[A-Za-zÀ-ÖØ-öø-ɏ]+|\d+|\S")
+# File names and HL7 put marks where a name has a space, as in jane_roe, jane.roe and JANE^ROE.
+_TOKEN = re.compile(r"[A-Za-zÀ-ÖØ-öø-ɏ]+|\d+|[^\s_^](?!(?<=[A-Za-z][.+-])[A-Za-z])")
 
 
 class _Node:
