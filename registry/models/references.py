@@ -31,6 +31,11 @@ def check_references(snapshot: Snapshot) -> None:
                 raise snapshot.configuration.error(("gateway", "keys", name, "models"), problem)
         for tier in key.layers or ():
             tiers.require(tier_name(tier), ("gateway", "keys", name, "layers"))
+    for pattern in settings.gateway.wildcards:
+        runtime, _, name = pattern.partition("/")
+        if runtime not in settings.runtimes or not name.endswith("*") or "*" in name[:-1]:
+            problem = "a wildcard is RUNTIME/* or RUNTIME/START*, where RUNTIME is one of `runtimes`."
+            raise snapshot.configuration.error(("gateway", "wildcards"), problem)
     for name, model_id in snapshot.names.items():
         named = tiers.id_of(name)
         if named and named in tiers and tiers[named].chain[:1] != (model_id,):

@@ -23,6 +23,8 @@ class Tier:
     chain: tuple[str, ...]
     """The IDs of its primary and its backups."""
     canary: str | None
+    weights: dict[str, int]
+    """By ID, the models of the chain that share the load."""
 
     @property
     def models(self) -> tuple[str, ...]:
@@ -53,7 +55,8 @@ class Tiers(dict[TierId, Tier]):
         for tier_id, settings in configuration.settings.all_tiers.items():
             chain = tuple(dict.fromkeys(list_model(name, tier_id) for name in settings.chain))
             canary = list_model(settings.canary.model, tier_id) if settings.canary else None
-            self._add(Tier(tier_id, tier_name(tier_id), settings, chain, canary))
+            weights = {list_model(name, tier_id): weight for name, weight in settings.weights.items()}
+            self._add(Tier(tier_id, tier_name(tier_id), settings, chain, canary, weights))
 
     def id_of(self, name: str) -> TierId | None:
         return self._ids.get(name.strip().casefold())
@@ -80,6 +83,9 @@ class Tiers(dict[TierId, Tier]):
         if tier.canary and (not tier.chain or tier.canary == tier.chain[0]):
             problem = f"the canary of '{tier.name}' needs another model as that tier's primary."
             raise self._configuration.error((*path, "canary"), problem)
+        if tier.weights.keys() - tier.chain:
+            problem = f"the weights of '{tier.name}' can name only its `model` and `backups`."
+            raise self._configuration.error((*path, "weights"), problem)
         if isinstance(tier.id, str):
             if not TIER_NAME.fullmatch(tier.id) or tier.id.casefold() in self._ids:
                 raise self._configuration.error(

@@ -38,6 +38,8 @@ class SelectionRequest(NamedTuple):
     """The least strict rule on identifiers that the plan may have."""
     chosen: str | None = None
     """The choice of an application's own strategy."""
+    drawn: str | None = None
+    """The model that goes first, of those that share the tier's load."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -163,13 +165,20 @@ def _names(
         source = selection.tier_source if selection.tier == tier.id else f"tier:{tier.id}"
         if selection.canary and tier.canary:
             yield tier.canary, f"{source}:canary", tier
-        for position, name in enumerate(tier.chain if selection.model or selection.tier == tier.id else ()):
+        chain = _in_turn(tier, selection) if selection.model or selection.tier == tier.id else ()
+        for position, name in enumerate(chain):
             yield name, f"{source}{':backup' if position else ''}", tier
     if not selection.with_default:
         return
     layer1 = snapshot.tiers.get(1)
-    for name in (snapshot.default_model,) if snapshot.default_model else layer1.chain if layer1 else ():
-        yield name, "primary_chat_model", None if snapshot.default_model else layer1
+    if snapshot.default_model:
+        yield snapshot.default_model, "primary_chat_model", None
+    elif layer1:
+        yield from ((name, "primary_chat_model", layer1) for name in _in_turn(layer1, selection))
+
+
+def _in_turn(tier: Tier, selection: SelectionRequest) -> list[str]:
+    return sorted(tier.chain, key=lambda name: name != selection.drawn)
 
 
 def _group(selection: SelectionRequest, tier: Tier | None) -> tuple[str, str] | None:

@@ -184,6 +184,8 @@ class TierSettings(CallSettings):
     """Models to try next, in order."""
     aliases: tuple[str, ...] = ()
     """Other names that select this tier."""
+    weights: dict[str, PositiveInt] = {}
+    """Its models that share the load, each with its weight."""
     canary: CanarySettings | None = None
     """A model that gets a share of this tier's calls, with the tier's models behind it."""
     escalate: EscalateSettings | None = None
@@ -363,6 +365,8 @@ class GatewaySettings(Section):
     """Web pages that may call the gateway from a browser, such as https://app.example.org."""
     access_log: bool = True
     """Write one JSON line for each request."""
+    wildcards: tuple[str, ...] = ()
+    """Unlisted models that it serves too, each as `RUNTIME/*` or `RUNTIME/START*`."""
 
 
 class PerUserSettings(Section):

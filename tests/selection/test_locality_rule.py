@@ -154,11 +154,15 @@ def test_no_prompt_leaves_unless_chosen_and_explain_predicts_each_answer(serve, 
         os.utime(file, (next(moments),) * 2)
         clock.advance(2)
 
-    save(yaml.safe_dump(random_config(chance, near, far)))
+    save(yaml.safe_dump(config := random_config(chance, near, far)))
     container, earlier, left, stayed = create_container(clock=clock), {}, 0, 0
+    container.registry()
     for _ in range(12):
-        save(text := yaml.safe_dump(config := random_config(chance, near, far), sort_keys=False))
+        save(yaml.safe_dump(edit := random_config(chance, near, far), sort_keys=False))
         container.registry().snapshot()
+        if refused := container.registry().reload_error:
+            assert "'default-model' was set" in refused
+        text = yaml.safe_dump(config := config if refused else edit, sort_keys=False)
         if config["local-only"]:  # A save that stops short of a guard changes nothing.
             save(text.rpartition("\nlocal-only")[0])
         for _ in range(12):
