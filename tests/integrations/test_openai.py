@@ -61,7 +61,7 @@ def test_errors_keep_their_kind_and_the_sdk_adds_no_retry(build, serve, fault, r
     server = serve().always(fault)
     with pytest.raises(raised) as caught:
         sdk_client(build(chain(server))).chat.completions.create(**HI)
-    assert caught.value.code.startswith(code) and len(server.requests) == 1
+    assert caught.value.error_kind == code and len(server.requests) == 1
 
 
 def test_a_stream_arrives_as_it_is_written_and_closing_hangs_up(build, serve):
@@ -82,16 +82,28 @@ async def test_an_async_stream_likewise(build, serve):
     assert await asyncio.to_thread(server.wait_until_idle)
 
 
-def test_a_broken_stream_is_an_error(build, serve):
+@pytest.mark.parametrize("api", ["chat", "responses"])
+def test_a_broken_stream_is_an_error(build, serve, api):
     client = sdk_client(build(chain(serve().script(faults.cut(2)))))
-    with pytest.raises(openai.APIError, match="broke off"):
-        list(client.chat.completions.create(**HI, stream=True))
+    with pytest.raises(openai.APIError, match="broke off") as caught:
+        if api == "chat":
+            list(client.chat.completions.create(**HI, stream=True))
+        else:
+            list(client.responses.create(model="auto", input="hi", stream=True))
+    assert caught.value.error_kind == "connection"
 
 
-def test_the_sdks_timeout_ends_a_call(build, serve):
+@pytest.mark.parametrize(
+    ("fault", "stream"), [(faults.hang(), False), (faults.hang(), True), (faults.stall(after=2), True)]
+)
+async def test_the_sdks_timeout_ends_a_call(build, serve, fault, stream):
+    container = build(chain(serve().always(fault)))
     with pytest.raises(openai.APIError) as caught:
-        sdk_client(build(chain(serve().always(faults.hang())))).chat.completions.create(**HI, timeout=0.1)
-    assert caught.value.code == "upstream_timeout"
+        list(sdk_client(container).with_options(timeout=0.2).chat.completions.create(**HI, stream=stream))
+    with pytest.raises(openai.APIError) as async_caught:
+        create = async_sdk_client(container).chat.completions.create
+        [each async for each in await create(**HI, stream=stream, timeout=0.2)]
+    assert caught.value.error_kind == async_caught.value.error_kind == "timeout"
 
 
 async def test_requests_that_share_a_client_keep_their_own_rules(build, serve):
@@ -104,7 +116,7 @@ async def test_requests_that_share_a_client_keep_their_own_rules(build, serve):
 
     results = await asyncio.gather(*map(ask, [True, False] * 3), return_exceptions=True)
     assert [isinstance(each, openai.APIError) for each in results] == [True, False] * 3
-    assert len(cloud.requests) == 3
+    assert len(cloud.requests) == 3 and results[0].error_kind == "no_candidate"
 
 
 def test_a_wrong_context_is_named_at_once(build, serve):
