@@ -13,7 +13,7 @@ _REQUEST_KEYS = ("requestedModelId", "preferredModel", "runtimeModelId", "modelI
 _TWO_WAY_KEYS = ("requestedModelId", "runtimeModelId")
 _DISPLACED = "callerModelKeys"
 """In a context alone: each two-way key that held the caller's own request, with that and what replaced it."""
-_OUTCOME_KEYS = (
+_OUTCOME_KEYS = {
     _DISPLACED,
     "requestedModelSourceKey",
     "selectedModelId",
@@ -31,7 +31,7 @@ _OUTCOME_KEYS = (
     "safeModeReplacements",
     "streamSeams",
     "streamRestarts",
-)
+}
 
 
 class HasReason(Protocol):
@@ -55,7 +55,7 @@ def requested_model(context: ExecutionContext, snapshot: Snapshot) -> tuple[obje
 
 def describe(plan: Plan, chosen: Candidate | None, setbacks: Mapping[Candidate, HasReason]) -> dict[str, Any]:
     earlier = plan.candidates[: chosen.position] if chosen else tuple(setbacks)
-    considered = [candidate.entry.id for candidate in earlier]
+    considered = [candidate.entry.id for candidate in earlier] if earlier else []
     outcome: dict[str, Any] = {}
     if plan.selection.model:
         outcome["requestedModelId"] = plan.selection.model
@@ -78,6 +78,8 @@ def describe(plan: Plan, chosen: Candidate | None, setbacks: Mapping[Candidate, 
 
 def write_outcome(context: ExecutionContext, outcome: Mapping[str, Any], snapshot: Snapshot) -> None:
     metadata, update = context.metadata, outcome
+    if metadata == outcome:  # The call ended as the strategy said that it would.
+        return
     if metadata:
         before, update, displaced = dict(metadata), dict(outcome), {}
         for key in _TWO_WAY_KEYS:
@@ -94,8 +96,8 @@ def write_outcome(context: ExecutionContext, outcome: Mapping[str, Any], snapsho
     # One update, so that a thread which shares the context never reads an outcome as a request.
     had_an_outcome = "modelSelectionCandidates" in metadata
     metadata.update(update)
-    for key in _OUTCOME_KEYS if had_an_outcome else ():
-        if key not in update:
+    if had_an_outcome:
+        for key in _OUTCOME_KEYS.intersection(list(metadata)).difference(update):
             metadata.pop(key, None)
 
 

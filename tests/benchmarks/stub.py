@@ -83,7 +83,7 @@ class _Connection(asyncio.Protocol):
         length = _LENGTH.search(buffer, 0, start)
         if len(buffer) < start + (int(length[1]) if length else 0):
             return
-        route = self.routes[int(buffer[6 : buffer.index(b"/", 6)])] if length else self.listing
+        route = self.routes[int(buffer[6 : buffer.index(b"/", 6)])] if buffer[:4] == b"POST" else self.listing
         route.hits += 1
         route.last_request, self.buffer = buffer[start:], bytearray()
         if route.delay:
