@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from bisect import bisect
 from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import lru_cache
 from hashlib import sha256
+from itertools import accumulate
 
 from registry.core.context import AnalysisLevel, ExecutionContext, TierId
 from registry.core.errors import InvalidRequestError, did_you_mean
 from registry.core.ids import random_share
 from registry.core.request import ChatRequest
+from registry.health.affinity import Conversation
 from registry.models.model_registry import DynamicModelRegistry
 from registry.models.snapshot import REMEMBERED_NAMES, Snapshot, constant_name
 from registry.models.tiers import Tier, tier_name
@@ -72,6 +75,9 @@ class Planner:
             route = self._router.route(snapshot, request)
             selection = self._routed(snapshot, selection, route)
         plan = self._plan(snapshot, snapshot.revision, selection)
+        if plan.tier and plan.tier.weights and selection.model is None and request and request.messages:
+            selection = selection._replace(drawn=_drawn(plan.tier, context.user_id, request))
+            plan = self._changed(plan, selection)
         if plan.group and plan.tier and _goes_to_canary(plan.tier, context.user_id, canary):
             plan = self._changed(plan, selection._replace(canary=True))
         return replace(plan, routing_score=route.score) if route and route.score is not None else plan
@@ -145,6 +151,12 @@ def _goes_to_canary(tier: Tier, user_id: object, settled: bool | None) -> bool:
         return random_share() * 100 < percent if settled is None else settled
     digest = sha256(f"{tier.name}\n{tier.canary}\n{user_id}".encode(errors="replace")).digest()
     return int.from_bytes(digest[:6]) / 2**48 * 100 < percent
+
+
+def _drawn(tier: Tier, user_id: str | None, request: ChatRequest) -> str:
+    """By the conversation's opening, since a cached prompt and signed reasoning stay with their model."""
+    point = int.from_bytes(Conversation(request.messages, user_id).key) % sum(tier.weights.values())
+    return list(tier.weights)[bisect(list(accumulate(tier.weights.values())), point)]
 
 
 def _plan_at_revision(snapshot: Snapshot, _revision: int, selection: SelectionRequest) -> Plan:
