@@ -91,6 +91,8 @@ class ChatCall:
     drawn_canary: bool | None = None
     """Set where the strategy was asked beforehand."""
     _call: Call | None = None
+    _deadline: Deadline | None = None
+    _interrupted = False
     _accept: Callable[[Reply[Any]], object] | None = None
 
     def __init__(
@@ -139,11 +141,20 @@ class ChatCall:
         if self.job.advice:
             self.job.advice.end(GeneratorExit())
 
+    def interrupt(self) -> None:
+        """Makes a blocking `advance` on another thread run out of time."""
+        self._interrupted = True
+        if self._deadline:
+            self._deadline.end()
+
     async def _start(self) -> Call:
         dispatcher, job, context = self._dispatcher, self.job, self._context
         if reload := dispatcher.planner.reload_under_way():
             await dispatcher.driver.wait_until_done(reload, None)
         deadline, advice = dispatcher.begin(context)
+        self._deadline = deadline
+        if self._interrupted:
+            deadline.end()
         if advice:
             job.advice, context, advice.counts = advice, advice.context, job.counts
             job.request, job.given = await advice.before(job.request)

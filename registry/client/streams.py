@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterator, Sequence
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from registry.client.dispatcher import ChatCall
 from registry.core.blocking import run_blocking
-from registry.core.errors import InvalidRequestError
+from registry.core.errors import InvalidRequestError, RegistryError
 from registry.core.reply import Reply, StreamEvent, TextDelta
 from registry.execution.stream_view import Reading
 
@@ -15,12 +17,13 @@ if TYPE_CHECKING:
     from registry.output.streamed import PartialValues
 
 OutputT = TypeVar("OutputT")
+_CLOSED = "The stream was closed before its end."
 
 
-class _Stream(Generic[OutputT]):
+class _Stream(ABC, Generic[OutputT]):
     """The request goes out at the first read, and ends when the reading does."""
 
-    _started = _closed = False
+    _started = _closed = _in_read = False
     _partials: PartialValues | None = None
 
     def __init__(self, call: ChatCall) -> None:
@@ -38,8 +41,16 @@ class _Stream(Generic[OutputT]):
         return self._call.metadata
 
     def close(self) -> None:
-        self._started = self._closed = True
-        self._call.abandon()
+        """Also stops a read that another thread or task is waiting in."""
+        was_closed, self._started, self._closed = self._closed, True, True
+        if not self._in_read:
+            self._call.abandon()
+        elif not was_closed:
+            self._interrupt()
+
+    @abstractmethod
+    def _interrupt(self) -> None:
+        """Wakes the reader, who alone knows how far the request has come, and so settles it."""
 
     def _begin(self, reading: Reading) -> Callable[[Sequence[StreamEvent]], Sequence[Any]]:
         """Returns what turns events into the items that the caller reads."""
@@ -57,11 +68,6 @@ class _Stream(Generic[OutputT]):
 
     def _last_items(self) -> Sequence[Any]:
         return self._partials.finish(self.reply.output) if self._partials else ()
-
-    def _next(self) -> Coroutine[Any, Any, Sequence[StreamEvent] | None]:
-        if self._closed:
-            raise InvalidRequestError("The stream was closed before its end.")
-        return self._call.advance()
 
 
 class Stream(_Stream[OutputT]):
@@ -87,11 +93,26 @@ class Stream(_Stream[OutputT]):
     def _read(self, reading: Reading) -> Iterator[Any]:
         items = self._begin(reading)
         try:
-            while (events := run_blocking(self._next())) is not None:
+            while (events := self._next()) is not None:
                 yield from items(events)
             yield from self._last_items()
         finally:
             self.close()
+
+    def _next(self) -> Sequence[StreamEvent] | None:
+        self._in_read = True
+        try:
+            if not self._closed:
+                return run_blocking(self._call.advance())
+        except RegistryError:
+            if not self._closed:
+                raise
+        finally:
+            self._in_read = False
+        raise InvalidRequestError(_CLOSED)
+
+    def _interrupt(self) -> None:
+        self._call.interrupt()
 
 
 class AsyncStream(_Stream[OutputT]):
@@ -131,6 +152,22 @@ class AsyncStream(_Stream[OutputT]):
                 yield item
         finally:
             self.close()
+
+    async def _next(self) -> Sequence[StreamEvent] | None:
+        self._in_read = True
+        try:
+            if not self._closed:
+                async with asyncio.timeout(None) as self._read_limit:
+                    return await self._call.advance()
+        except TimeoutError:
+            if not self._read_limit.expired():
+                raise
+        finally:
+            self._in_read = False
+        raise InvalidRequestError(_CLOSED)
+
+    def _interrupt(self) -> None:
+        self._read_limit.reschedule(0)
 
 
 def _texts(events: Sequence[StreamEvent]) -> list[str]:

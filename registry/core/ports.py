@@ -58,8 +58,11 @@ class Deadline:
         self.at = self.latest = at
 
     def remaining(self) -> float:
-        # `latest` too: one thread may end the deadline just as another moves it.
-        return min(self.at, self.latest) - self.clock.monotonic()
+        return self.at - self.clock.monotonic()
+
+    def end(self) -> None:
+        """Ends the present blocking wait and all later ones, also from another thread."""
+        self.at = self.latest = self.clock.monotonic()
 
     def postpone(self, seconds: float) -> None:
         """Makes up for a delay of our own, but never past the moment that it was first set to."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, cast
 
-from registry.core.errors import InvalidRequestError, ProviderError
+from registry.core.errors import ProviderError
 from registry.core.ports import Driver, Pending
 from registry.core.refusal import Refusal
 from registry.execution.attempt import RunningAttempt
@@ -74,7 +74,7 @@ class Hedge:
         """Settles those that still run. It never waits, so it works during cancellation."""
         while self._reads:
             attempt, pending = self._reads.popitem()
-            attempt.timer.stop()
+            attempt.timer.deadline.end()
             pending.cancel()
             attempt.exchange = cast(Exchange, _StillReading(attempt.exchange, pending))
             self._recorder.attempted(attempt.settle(False, kind))
@@ -101,14 +101,11 @@ class Hedge:
                 yield NextAttempt(candidate)
 
     async def _next_to_end(self) -> tuple[RunningAttempt, ReadResult]:
-        if self._reads:
-            await self._driver.wait_for_first(list(self._reads.values()), None)
-        for attempt, pending in self._reads.items():
-            if pending.done():
-                result: ReadResult = pending.result()
-                del self._reads[attempt]
-                return attempt, result
-        raise InvalidRequestError("The stream was closed before its end.")
+        await self._driver.wait_for_first(list(self._reads.values()), None)
+        attempt = next(each for each, pending in self._reads.items() if pending.done())
+        result: ReadResult = self._reads[attempt].result()
+        del self._reads[attempt]
+        return attempt, result
 
     def _note_tried(self, first: RunningAttempt, attempt: RunningAttempt) -> None:
         if attempt.reservation.candidate is not first.reservation.candidate:

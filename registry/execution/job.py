@@ -18,22 +18,30 @@ if TYPE_CHECKING:
     from registry.execution.review import AnswerReview
 
 
+class _AttemptDeadline(Deadline):
+    __slots__ = ("_of_call",)
+
+    def __init__(self, of_call: Deadline) -> None:
+        self.clock, self._of_call = of_call.clock, of_call
+        self.at = self.latest = of_call.at
+
+    def remaining(self) -> float:
+        # Another thread may end either deadline, even just as this one moves `at`.
+        return min(self.at, self.latest, self._of_call.latest) - self.clock.monotonic()
+
+
 class AttemptTimer:
     """How long one attempt may wait: each wait has its own limit, and none passes the call's."""
 
     __slots__ = ("deadline", "policy")
 
     def __init__(self, call_deadline: Deadline, policy: CallPolicy) -> None:
-        self.deadline = Deadline(call_deadline.clock, call_deadline.at)
+        self.deadline: Deadline = _AttemptDeadline(call_deadline)
         self.policy = policy
 
     def allow(self, seconds: float) -> None:
         deadline = self.deadline
         deadline.at = min(deadline.clock.monotonic() + seconds, deadline.latest)
-
-    def stop(self) -> None:
-        """Ends the present wait and all later ones, also from another thread."""
-        self.deadline.at = self.deadline.latest = self.deadline.clock.monotonic()
 
 
 class Exchange(Protocol):

@@ -1,6 +1,7 @@
 import asyncio
 import random
 from itertools import pairwise
+from threading import Thread
 
 import pytest
 from hypothesis import given, settings
@@ -167,6 +168,51 @@ def test_cancelling_closes_the_socket(serve, fault):
         return task.cancelled(), await asyncio.to_thread(server.wait_until_idle)
 
     assert asyncio.run(main()) == (True, True)
+
+
+@pytest.mark.parametrize("hedge", ["off", 60_000])
+@pytest.mark.parametrize("fault", [faults.hang(), faults.stall(1)])
+def test_a_close_from_elsewhere_stops_the_reader_and_is_settled_once(connect, serve, fault, hedge):
+    def close_it(_):
+        if client.mode == "async":
+            loop.call_soon_threadsafe(stream.close)
+        else:
+            Thread(target=stream.close).start()
+        return fault
+
+    server, backup = serve().always(close_it), serve()
+    layer = {"hedge-after-ms": hedge, "stream-recovery": "continue"}
+    client = connect(chain(server, backup, layer=layer, breaker={"failure-threshold": 1}))
+    loop = client.run(running_loop()) if client.mode == "async" else None
+    with (
+        client.stream("hi", ExecutionContext(request_id="r")) as stream,
+        pytest.raises(registry.InvalidRequestError, match="closed"),
+    ):
+        list(stream)
+    [record] = client.container.usage().find("r")
+    assert len(record.attempts) == 1 and not backup.requests
+    server.always(faults.answer())
+    assert client.chat("hi").model_id == "a"
+
+
+async def running_loop():
+    return asyncio.get_running_loop()
+
+
+def test_a_stream_that_is_closed_while_it_waits_for_its_budget_sends_nothing(serve):
+    async def main():
+        stream = container.async_client().stream("hi", max_tokens=5)
+        reader = asyncio.ensure_future(anext(aiter(stream)))
+        await asyncio.sleep(0)
+        stream.close()
+        with pytest.raises(registry.InvalidRequestError, match="closed"):
+            await reader
+        await container.async_client().aclose()
+
+    server, models = serve(), {"a": {"price": {"input": 1, "output": 1}}}
+    container = create_container(settings=chain(server, models=models, **{"monthly-usd": 1}))
+    asyncio.run(main())
+    assert not server.requests
 
 
 def test_a_model_that_cannot_stream_is_asked_for_a_whole_reply(connect, serve):
