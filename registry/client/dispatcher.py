@@ -108,6 +108,7 @@ class ChatCall:
             self._accept, request = request.accept, request.plain()
         self._asked = request
         self._context = context
+        self.blocks = dispatcher.driver.blocks
         self.job = ChatJob(request, dispatcher.routes.of, output, streams)
 
     @property

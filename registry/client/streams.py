@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
@@ -17,10 +16,9 @@ if TYPE_CHECKING:
     from registry.output.streamed import PartialValues
 
 OutputT = TypeVar("OutputT")
-_CLOSED = "The stream was closed before its end."
 
 
-class _Stream(ABC, Generic[OutputT]):
+class _Stream(Generic[OutputT]):
     """The request goes out at the first read, and ends when the reading does."""
 
     _started = _closed = _in_read = False
@@ -45,12 +43,26 @@ class _Stream(ABC, Generic[OutputT]):
         was_closed, self._started, self._closed = self._closed, True, True
         if not self._in_read:
             self._call.abandon()
+        # Else the reader is woken to settle the call, since it alone knows how far the request has come.
+        elif self._call.blocks:
+            self._call.interrupt()
         elif not was_closed:
-            self._interrupt()
+            self._read_limit.reschedule(0)
 
-    @abstractmethod
-    def _interrupt(self) -> None:
-        """Wakes the reader, who alone knows how far the request has come, and so settles it."""
+    async def _next(self) -> Sequence[StreamEvent] | None:
+        self._in_read = True
+        try:
+            if not self._closed:
+                if self._call.blocks:
+                    return await self._call.advance()
+                async with asyncio.timeout(None) as self._read_limit:
+                    return await self._call.advance()
+        except (RegistryError, TimeoutError):
+            if not self._closed:
+                raise
+        finally:
+            self._in_read = False
+        raise InvalidRequestError("The stream was closed before its end.")
 
     def _begin(self, reading: Reading) -> Callable[[Sequence[StreamEvent]], Sequence[Any]]:
         """Returns what turns events into the items that the caller reads."""
@@ -93,26 +105,11 @@ class Stream(_Stream[OutputT]):
     def _read(self, reading: Reading) -> Iterator[Any]:
         items = self._begin(reading)
         try:
-            while (events := self._next()) is not None:
+            while (events := run_blocking(self._next())) is not None:
                 yield from items(events)
             yield from self._last_items()
         finally:
             self.close()
-
-    def _next(self) -> Sequence[StreamEvent] | None:
-        self._in_read = True
-        try:
-            if not self._closed:
-                return run_blocking(self._call.advance())
-        except RegistryError:
-            if not self._closed:
-                raise
-        finally:
-            self._in_read = False
-        raise InvalidRequestError(_CLOSED)
-
-    def _interrupt(self) -> None:
-        self._call.interrupt()
 
 
 class AsyncStream(_Stream[OutputT]):
@@ -152,22 +149,6 @@ class AsyncStream(_Stream[OutputT]):
                 yield item
         finally:
             self.close()
-
-    async def _next(self) -> Sequence[StreamEvent] | None:
-        self._in_read = True
-        try:
-            if not self._closed:
-                async with asyncio.timeout(None) as self._read_limit:
-                    return await self._call.advance()
-        except TimeoutError:
-            if not self._read_limit.expired():
-                raise
-        finally:
-            self._in_read = False
-        raise InvalidRequestError(_CLOSED)
-
-    def _interrupt(self) -> None:
-        self._read_limit.reschedule(0)
 
 
 def _texts(events: Sequence[StreamEvent]) -> list[str]:

@@ -154,6 +154,8 @@ END: Any = object()
 class Driver(Protocol):
     """How the engine waits. The blocking driver never suspends, so its coroutines need no event loop."""
 
+    blocks: bool
+
     @property
     def transport(self) -> Transport: ...
 

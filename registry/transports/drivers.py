@@ -42,6 +42,8 @@ class _Driver:
 class BlockingDriver(_Driver):
     """Waits on the calling thread."""
 
+    blocks = True
+
     async def sleep(self, seconds: float) -> None:
         time.sleep(self._clock.skip(seconds))  # noqa: ASYNC251
 
@@ -80,6 +82,8 @@ class BlockingDriver(_Driver):
 
 class AsyncioDriver(_Driver):
     """Waits on the running event loop."""
+
+    blocks = False
 
     def __init__(self, transport: Callable[[], Transport], clock: Clock, store_thread: StoreThread) -> None:
         super().__init__(transport, clock)
