@@ -138,6 +138,11 @@ def test_an_address_in_a_variable_that_litellm_reads_unasked_is_kept(convert):
     assert [each["base-url"] for each in result.settings["runtimes"].values()] == ["${OPENAI_API_BASE}"]
 
 
+def test_a_vendor_s_own_address_spelled_out_keeps_the_vendor_s_key(convert):
+    models = [deployment("big", "anthropic/claude-sonnet-4-5", api_base="https://api.anthropic.com/")]
+    assert convert({"model_list": models}).settings["runtimes"] == {"anthropic": {"provider": "anthropic"}}
+
+
 def test_fallbacks_of_fallbacks_and_defaults_are_followed_once(convert):
     models = [deployment(name, f"openai/{name}-model") for name in "abcd"]
     router = {"fallbacks": [{"a": ["b", "gone"]}, {"b": ["a", "c"]}], "default_fallbacks": ["d"]}

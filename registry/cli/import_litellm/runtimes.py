@@ -60,6 +60,8 @@ def read_target(params: Section) -> Target:
     if not written and provider == "openai" and prefix != "openai":
         raise NotMovableError("it has no `api_base`.")
     address, _, query = (written or "").partition("?")
+    if not found.self_hosted and address.rstrip("/") == found.base_url:
+        address = ""  # So that the vendor's own server gets the vendor's usual key.
     version = params.setting("api_version") if provider == "azure" else None
     if provider == "azure" and (call := _AZURE_CALL.search(address)):
         address, name = address[: call.start()], call[1]
