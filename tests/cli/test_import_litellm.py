@@ -65,7 +65,7 @@ def test_a_wildcard_serves_any_name_and_a_vendor_s_key_stays_with_the_vendor(con
     models = [deployment("lab/*", "openai/*", api_base=lab.url), deployment("main", api_base=lab.url)]
     result = convert({"model_list": models, "litellm_settings": {"fallbacks": [{"main": ["lab/other"]}]}})
     assert result.settings["tiers"]["main"]["backups"] == ["lab/other"]
-    assert "the gateway serves only" in result.stderr
+    assert result.settings["gateway"] == {"wildcards": ["lab/*"]}
     with create_container().client() as client:
         client.chat("Hello", ExecutionContext(preferred_model="lab/anything", allow_fallback=False))
     assert lab.requests[0].body["model"] == "anything"
@@ -256,3 +256,26 @@ def test_numbers_in_variables_are_read_now_or_asked_for(convert, monkeypatch):
     model = result.settings["models"]["openai/gpt-4o"]
     assert (model["rate-limit"], model["daily-usd"]) == ({"requests-per-minute": 60}, 10)
     assert ("set WAIT, and import again" in result.stderr, "SECRET" in result.output) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("east", "west", "weights"),
+    [
+        ({}, {}, [1, 1]),
+        ({"weight": 0.75, "rpm": 5}, {"weight": 0.25, "rpm": 50}, [3, 1]),
+        ({"rpm": 60}, {"rpm": 90}, [2, 3]),
+        ({"order": 1}, {"order": 2}, []),
+    ],
+)
+def test_deployments_with_their_own_keys_share_the_load(convert, east, west, weights):
+    models = [deployment("big", api_key=f"key-{n}", **more) for n, more in enumerate((east, west))]
+    convert({"model_list": models})
+    assert list(create_container().registry().snapshot().tiers["big"].weights.values()) == weights
+
+
+def test_a_wildcard_is_served_no_wider_than_before_and_never_without_its_budget(convert):
+    models = [deployment("claude-*", "anthropic/claude-*"), deployment("openai/*", "openai/*", max_budget=5)]
+    result = convert({"model_list": models})
+    assert result.settings["gateway"] == {"wildcards": ["anthropic/claude-*"]}
+    assert "clients of claude-* now ask for anthropic/claude-*" in result.stderr
+    assert "no wildcard with a budget" in result.stderr

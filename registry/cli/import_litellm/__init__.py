@@ -26,7 +26,7 @@ def command(file: Path) -> None:
     """
     source = Source(file)
     groups = Groups(source, read_deployments(source))
-    settings = general_settings(source) | groups.settings()
+    settings = general_settings(source, groups.served_wildcards) | groups.settings()
     if not groups.is_empty:
         check(settings, source)
         terminal.write(as_yaml(settings))

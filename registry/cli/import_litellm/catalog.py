@@ -31,23 +31,30 @@ class Catalog:
     def settings(self) -> dict[str, Any]:
         return {"models": self._models, "runtimes": self._runtimes}
 
-    def add_wildcard(self, pattern: str, wildcard: Deployment, notes: Notes) -> None:
-        """A runtime already serves any name that has its prefix."""
-        target, prefix = wildcard.target, pattern.removesuffix("/*").lower()
+    def add_wildcard(self, wildcard: Deployment, notes: Notes) -> str | None:
+        """A runtime serves any name that has its prefix. Gives what the gateway is to serve of it."""
+        pattern, target = wildcard.group, wildcard.target
+        prefix = pattern.removesuffix("/*").lower()
         vendor = find_provider(prefix)
         is_free = re.fullmatch(r"[a-z][\w-]*", prefix) and (vendor is None or vendor.name == target.provider)
         # As in LiteLLM, the vendor's names then reach this address, and not the vendor's own.
         wanted = prefix if is_free else target.provider if pattern == "*" else None
         runtime = self._runtime(target, [target.address], wanted)
-        notes.changed(
-            wildcard.line,
-            f"{pattern} became the runtime {runtime}. Code can ask for any {runtime}/NAME, "
-            "but the gateway serves only the models that `models` or a tier lists.",
-        )
+        served = f"{runtime}/{target.name}"
         if settings := [*wildcard.model, *wildcard.calls]:
             notes.not_moved(
                 wildcard.line, f"{pattern}: set {', '.join(settings)} on each model that you list."
             )
+        if wildcard.model.keys() & {"daily-usd", "monthly-usd"} or not re.fullmatch(r"[^*]*\*", target.name):
+            notes.not_moved(
+                wildcard.line,
+                f"{pattern}: the gateway serves no wildcard with a budget or a fixed model. "
+                f"List the models of the runtime {runtime} under `models`.",
+            )
+            return None
+        if served != pattern:
+            notes.changed(wildcard.line, f"clients of {pattern} now ask for {served}.")
+        return served
 
     def add_model(self, pool: Sequence[Deployment]) -> str:
         """Its ID. The limits and budgets of a pool's deployments add up."""

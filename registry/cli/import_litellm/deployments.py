@@ -52,6 +52,10 @@ class Deployment(NamedTuple):
     rank: tuple[Decimal, Decimal]
     """Its `order`, then its `weight` from the largest."""
 
+    def share(self, by: str) -> Decimal | int:
+        """`by` is `weight`, or a key of `rate-limit`."""
+        return -self.rank[1] if by == "weight" else int(self.model.get("rate-limit", {}).get(by, 0))
+
 
 def read_deployments(source: Source) -> Iterator[Deployment]:
     credentials = {}

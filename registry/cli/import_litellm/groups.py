@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
+from math import ceil, gcd
 from typing import Any
 
 from registry.cli.import_litellm.amounts import present
@@ -43,8 +45,9 @@ class Groups:
                 self._fallbacks["*"] = (section.line_of("default_fallbacks"), names)
         self._special = {key: self._read_fallbacks(key) for key in _SPECIAL_FALLBACKS}
         self._catalog = Catalog(reserved=spellings)
-        for pattern, each in self._wildcards.items():
-            self._catalog.add_wildcard(pattern, each, source.notes)
+        served = (self._catalog.add_wildcard(each, source.notes) for each in self._wildcards.values())
+        self.served_wildcards = list(dict.fromkeys(filter(None, served)))
+        self._weights: dict[str, dict[str, int]] = {}
         self._models = {name: self._add_models(members) for name, members in self._groups.items()}
 
     @property
@@ -85,6 +88,7 @@ class Groups:
             {
                 "model": primary,
                 "backups": backups,
+                "weights": self._weights[group],
                 "aliases": aliases,
                 **first.calls,
                 "fail-over-on": fail_over_on,
@@ -132,13 +136,9 @@ class Groups:
                 notes.not_moved(each.line, f"a deployment of {each.group}: embeddings take no backups.")
             else:
                 pools.setdefault(same, []).append(each)
-        if len({pool[0].rank[0] for pool in pools.values()}) < len(pools):
-            notes.changed(
-                members[0].line,
-                "a group's deployments differ in more than their address, so they do not share the load. "
-                "The next one takes a call when one fails or is at its limit.",
-            )
-        return [self._catalog.add_model(pool) for pool in pools.values()]
+        ids = [self._catalog.add_model(pool) for pool in pools.values()]
+        self._weights[members[0].group] = _weights(list(zip(ids, pools.values(), strict=True)))
+        return ids
 
     def _add_wildcard(self, each: Deployment) -> None:
         if "*" not in each.group[:-1] and each.group.endswith("*") and each.group not in self._wildcards:
@@ -175,3 +175,17 @@ class Groups:
                 else:
                     entry.refuse(written, "it is no chat model that moved.")
         return table
+
+
+def _weights(pools: list[tuple[str, list[Deployment]]]) -> dict[str, int]:
+    """LiteLLM shares calls among the deployments of the first `order`: by weight, rpm or tpm, else evenly."""
+    first = [
+        (model, each) for model, pool in pools for each in pool if each.rank[0] == pools[0][1][0].rank[0]
+    ]
+    keys = ("weight", "requests-per-minute", "tokens-per-minute")
+    by = next((key for key in keys if any(each.share(key) for _, each in first)), None)
+    weights = Counter[str]()
+    for model, each in first:
+        weights[model] += ceil(100 * each.share(by)) if by else 1
+    unit = gcd(*weights.values())
+    return {model: weight // unit for model, weight in (+weights).items()} if len(weights) > 1 else {}

@@ -9,7 +9,7 @@ _REASONS = {
     "drop_params": "not needed. A sampling option that a model can't take is left out and recorded.",
     "database_url|store_model_in_db": "the keys, budgets and models in LiteLLM's database stay there.",
     ".*callbacks?": "use observers, OpenTelemetry or the gateway's /metrics.",
-    "routing_strategy.*": "a pool balances by load and conversation, and backups are tried in order.",
+    "routing_strategy.*": "a pool balances by load and conversation, and other deployments by `weights`.",
     "aws_.*": "Bedrock uses the AWS credential chain: variables, a profile or a role.",
     "vertex_credentials": "Vertex uses Application Default Credentials. Set GOOGLE_APPLICATION_CREDENTIALS.",
     "azure_ad_token|tenant_id|client_id|client_secret": "`auth: identity` uses DefaultAzureCredential.",

@@ -11,7 +11,7 @@ _CACHE_TTL_MS = 60_000
 """LiteLLM's default for a Redis cache."""
 
 
-def general_settings(source: Source) -> dict[str, Any]:
+def general_settings(source: Source, wildcards: list[str]) -> dict[str, Any]:
     litellm, router = source.litellm, source.router
     master_key = source.general.secret("master_key", "LITELLM_MASTER_KEY")
     return present(
@@ -24,7 +24,9 @@ def general_settings(source: Source) -> dict[str, Any]:
             "per-user": budget(litellm, "max_end_user_budget", "budget_duration"),
             "cache": _cache(litellm),
             "state": _redis(router),
-            "gateway": master_key and {"keys": {"master": {"key": master_key}}},
+            "gateway": present(
+                {"keys": master_key and {"master": {"key": master_key}}, "wildcards": wildcards}
+            ),
         }
     )
 
