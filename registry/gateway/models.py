@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,8 @@ from registry.models.entry import ModelEntry
 from registry.models.snapshot import Snapshot
 
 MAX_USER_CHARACTERS = 256
+_PLAIN_NAME = re.compile(r"(?=.{,256}$)[\w.-]+(?:/\w[\w.:@+-]*)+", re.ASCII)
+"""Some providers take a model's name in the URL's path."""
 
 
 def context_for(
@@ -80,13 +83,22 @@ def _named(name: str, caller: Caller, snapshot: Snapshot, embedding: bool) -> Mo
             message = "There is no default embedding model. Name one from /v1/models."
             raise ApiError(404, "model_not_found", message, "model")
         name = snapshot.default_embedding_model
-    if (entry := snapshot.find(name)) is None:
+    if (entry := snapshot.find(name) or _behind_a_wildcard(name, snapshot)) is None:
         raise not_found(name)
     if not caller.may_use(entry, snapshot):
         raise _not_allowed(name)
     if entry.embedding and not embedding:
         raise invalid("model", f"'{name}' is an embedding model, so it cannot chat.")
     return entry
+
+
+def _behind_a_wildcard(name: str, snapshot: Snapshot) -> ModelEntry | None:
+    starts = tuple(pattern.removesuffix("*") for pattern in snapshot.settings.gateway.wildcards)
+    if not (name.startswith(starts) and _PLAIN_NAME.fullmatch(name)):
+        return None
+    entry = snapshot.resolve(name)
+    # A name such as openai/gpt-oss-20b only looks prefixed, and would be sent to another runtime.
+    return entry if entry.runtime_id == name.partition("/")[0] else None
 
 
 def listing(request: Request, snapshot: Snapshot) -> dict[str, dict[str, Any]]:
