@@ -16,6 +16,7 @@ _MODEL_REFUSED = "The model refused: "
 
 
 def answer_of(reply: Reply[Any], request: Request, question: Question) -> Answer:
+    turn = reply.messages[-1]
     request.answer = Answer(
         reply.model_id,
         reply.finish_reason,
@@ -28,6 +29,7 @@ def answer_of(reply: Reply[Any], request: Request, question: Question) -> Answer
         reply.annotations,
         reply.logprobs,
         {"annotations": reply.annotations} if reply.annotations else None,
+        sealing.signature_of(turn.thoughts, request.secret) if turn.thoughts and not reply.tool_calls else "",
     )
     return request.answer
 

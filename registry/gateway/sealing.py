@@ -2,6 +2,7 @@
 
 An ID is the one field that every client sends back, so nothing needs storing. Applications log IDs,
 so the contents are encrypted under the caller's API key. That also keeps them from any other caller.
+A turn without a call uses its protocol's own field for signed reasoning.
 """
 
 from __future__ import annotations
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
     from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 T = TypeVar("T")
+
+OURS = "modelreg"
+"""What our signatures begin with."""
 
 _MARK = "--mr1-"
 """The digit is the format's version."""
@@ -49,6 +53,22 @@ def unseal(given_id: str, secret: bytes, kind: type[T]) -> tuple[str, T | None]:
 
 def call_id(plain_id: str, secret: bytes, thoughts: Sequence[Thought]) -> str:
     return seal(plain_id, secret, thoughts) if thoughts else plain_id
+
+
+def is_sealed(given_id: str) -> bool:
+    return _MARK in given_id
+
+
+def signature_of(thoughts: Sequence[Thought], secret: bytes) -> str:
+    return seal(OURS, secret, thoughts) if thoughts else ""
+
+
+def thoughts_in(signature: object, secret: bytes, ignored: list[str]) -> list[Thought]:
+    """Another's signature has no known maker to go back to, so it is reported."""
+    thoughts = unseal(signature, secret, list[Thought])[1] if isinstance(signature, str) else None
+    if thoughts is None and signature != OURS:
+        ignored.append("signed reasoning")
+    return thoughts or []
 
 
 def sealed_calls(message: Message, secret: bytes) -> list[ToolCall]:

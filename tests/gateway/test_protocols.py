@@ -11,7 +11,19 @@ import pytest
 from registry.testing import faults
 from tests.fleet import chain
 from tests.gateway.support import ANSWER, CHAT, PAID, bearer, keys
-from tests.gateway.upstreams import SIGNATURE, SSE, THINKING, behind, chunk, claude, fragment, sse, whole
+from tests.gateway.upstreams import (
+    MAKERS,
+    SIGNATURE,
+    SSE,
+    THINKING,
+    behind,
+    chunk,
+    claude,
+    claude_says,
+    fragment,
+    sse,
+    whole,
+)
 
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -228,6 +240,46 @@ def test_signed_reasoning_opens_in_any_gateway_but_only_with_its_own_key(gateway
     assert sent_on(call_id, "ann-secret") == ([thinking, call], None)
     for given, key in ((call_id, "bob-secret"), (call_id[:40], "ann-secret"), (f"{call_id}é", "ann-secret")):
         assert sent_on(given, key) == ([call], "signed reasoning")
+
+
+@either_way
+@pytest.mark.parametrize("provider", MAKERS)
+def test_signed_reasoning_survives_a_responses_client_that_shortens_ids(gateway, serve, provider, stream):
+    stand_in, _, signed = MAKERS[provider]
+    upstream = serve().always(stand_in)
+    web = gateway(behind(upstream, upstream, provider, layer1={"model": "b"}))
+    output = by_sdk(web, RESPONSES, stream, tools=TOOLS[RESPONSES]).output
+    *earlier, call = [each.to_dict() for each in output]
+    result = {"type": "function_call_output", "call_id": "f" * 64, "output": "4"}
+
+    by_sdk(web, RESPONSES, stream, messages=[*HELLO, *earlier, call | {"call_id": "f" * 64}, result])
+
+    sent = json.dumps(upstream.requests[1].body)
+    assert (sent.count(signed), "f" * 64 in sent, "--mr1-" in sent) == (1, False, False)
+
+
+@pytest.mark.parametrize(
+    ("path", "stream", "fields"),
+    [
+        (RESPONSES, False, {}),
+        (RESPONSES, True, {}),
+        (RESPONSES, True, {"include": ["reasoning.encrypted_content"]}),
+        (MESSAGES, False, {"thinking": {"type": "enabled", "budget_tokens": 1024}}),
+    ],
+)
+def test_signed_reasoning_of_a_turn_with_no_call_goes_back(gateway, serve, path, stream, fields):
+    blocks = [
+        {"type": "thinking", "thinking": THINKING, "signature": SIGNATURE},
+        {"type": "text", "text": "Hi"},
+    ]
+    upstream = serve().always(lambda request: claude_says(request, blocks, "end_turn"))
+    web = gateway(behind(upstream, upstream, "anthropic", layer1={"model": "b"}))
+    answer = by_sdk(web, path, stream, "ann", **fields).to_dict()
+    turn = answer["output"] if path == RESPONSES else [{"role": "assistant", "content": answer["content"]}]
+
+    for key, wanted in (("ann", blocks), ("bob", blocks[1:])):
+        by_sdk(web, path, stream, key, messages=[*HELLO, *turn, *HELLO], **fields)
+        assert upstream.requests[-1].body["messages"][1]["content"] == wanted
 
 
 @each_protocol

@@ -29,7 +29,11 @@ def claude(request):
         if has_result
         else [thinking, {"type": "text", "text": PREAMBLE}, call]
     )
-    stop = {"stop_reason": "end_turn" if has_result else "tool_use"}
+    return claude_says(request, blocks, "end_turn" if has_result else "tool_use")
+
+
+def claude_says(request, blocks, stop_reason):
+    stop = {"stop_reason": stop_reason}
     usage = {
         "input_tokens": 10,
         "output_tokens": 5,
@@ -40,8 +44,8 @@ def claude(request):
         return whole({"type": "message", "content": blocks, "usage": usage, **stop})
     events = []
     for index, block in enumerate(blocks):
-        is_call = block is call
-        start = call | {"input": {}} if is_call else block
+        is_call = block["type"] == "tool_use"
+        start = block | {"input": {}} if is_call else block
         events.append({"type": "content_block_start", "index": index, "content_block": start})
         deltas = [{"type": "input_json_delta", "partial_json": each} for each in FRAGMENTS if is_call]
         events += [{"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas]

@@ -46,6 +46,8 @@ class Answer(Struct):
     logprobs: Sequence[TokenLogprob] = ()
     notes: Json | None = None
     """What the protocol has no field for. It is written as `modelreg`."""
+    signature: str = ""
+    """The sealed reasoning of an answer with no call."""
 
     def with_notes(self, written: Json) -> Json:
         if self.notes:

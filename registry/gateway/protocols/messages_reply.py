@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from registry.gateway.errors import ApiError
 from registry.gateway.protocols.base import Answer, Json, Writer, named_event
-
-SIGNATURE = "modelreg"
-"""Clients send a thinking block that has no signature back as plain text."""
+from registry.gateway.sealing import OURS
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _ERROR_TYPES = {
@@ -33,8 +31,10 @@ class MessagesWriter(Writer):
 
     def whole(self, answer: Answer) -> Json:
         content: list[Json] = []
-        if answer.reasoning:
-            content.append({"type": "thinking", "thinking": answer.reasoning, "signature": SIGNATURE})
+        if answer.reasoning or (answer.signature and self._question.shows_reasoning):
+            # Clients send a thinking block that has no signature back as plain text.
+            signature = answer.signature or OURS
+            content.append({"type": "thinking", "thinking": answer.reasoning, "signature": signature})
         if answer.text or not (answer.calls or answer.refusal):
             content.append({"type": "text", "text": answer.text})
             if answer.annotations and (citations := _citations(answer)):
@@ -102,9 +102,7 @@ class MessagesWriter(Writer):
 
     def _close(self) -> bytes:
         kind, self._open = self._open, ""
-        signed = (
-            self._delta({"type": "signature_delta", "signature": SIGNATURE}) if kind == "thinking" else b""
-        )
+        signed = self._delta({"type": "signature_delta", "signature": OURS}) if kind == "thinking" else b""
         return signed + named_event({"type": "content_block_stop", "index": self._index}) if kind else b""
 
 

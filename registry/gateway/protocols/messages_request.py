@@ -8,11 +8,11 @@ from msgspec import structs
 
 from registry.core.messages import Document, Message, Part, ToolCall
 from registry.core.prompts import cache_marker, media_part, read_media
+from registry.gateway import sealing
 from registry.gateway.errors import invalid
 from registry.gateway.exchange import Request
 from registry.gateway.protocols import fields, parts
 from registry.gateway.protocols.base import Json, Question
-from registry.gateway.protocols.messages_reply import SIGNATURE
 from registry.gateway.protocols.response_format import read_format
 
 _FIELDS = fields.COMMON.union(
@@ -41,6 +41,8 @@ def read(request: Request, body: Json) -> Question:
             messages.append(Message(role, content))
         elif role == "user" and type(content) is list:
             messages += _user_turn(question, content)
+        elif role == "assistant" and type(content) is list:
+            messages.append(_answer(request, question, content))
         else:
             messages.append(Message(role, _PARTS.content(question, content)))
     if marker := cache_marker(body):
@@ -71,6 +73,17 @@ def _read_settings(question: Question, body: Json) -> None:
             question.options["parallel_tool_calls"] = False
 
 
+def _answer(request: Request, question: Question, blocks: list[Json]) -> Message:
+    content = _PARTS.content(question, blocks)
+    thoughts = [
+        thought
+        for block in blocks
+        if block.get("type") in ("thinking", "redacted_thinking")
+        for thought in sealing.thoughts_in(block.get("signature"), request.secret, question.ignored)
+    ]
+    return Message("assistant", (*thoughts, *parts.as_parts(content)) if thoughts and content else content)
+
+
 def _user_turn(question: Question, blocks: list[object]) -> list[Message]:
     """Each tool result is a message of its own."""
     messages = []
@@ -97,16 +110,13 @@ def _tool_result(question: Question, block: Json) -> Message:
     return Message("tool", content, (), call_id)
 
 
-def _part(question: Question, block: Json) -> Part | None:
+def _part(_: Question, block: Json) -> Part | None:
     match block:
         case {"type": "text", "text": str(text)}:
             return text
         case {"type": "tool_use", "id": str(call_id), "name": str(name), "input": dict(arguments)}:
             return ToolCall(call_id, name, arguments)
         case {"type": "thinking" | "redacted_thinking"}:
-            # Ours is in the ID of a tool call. Another's has no known maker to go back to.
-            if block.get("signature") != SIGNATURE:
-                question.ignored.append("messages.content.thinking")
             return None
         case {"type": "image", "source": {"type": "url", "url": str(url)}}:
             return read_media(url)

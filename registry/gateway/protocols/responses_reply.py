@@ -21,6 +21,7 @@ class ResponsesWriter(Writer):
     _open = ""
     """The kind of the last item's content, while more of it may come."""
     _sequence = -1
+    _calls = 0
 
     def __init__(self, request: Request, question: Question, created: int) -> None:
         super().__init__(request, question, created)
@@ -31,11 +32,15 @@ class ResponsesWriter(Writer):
     def whole(self, answer: Answer) -> Json:
         if answer.reasoning:
             self._add_reasoning()["summary"] = [_summary(answer.reasoning)]
+        if answer.signature:
+            self._signed(answer.signature)
         if answer.refusal:
             self._add_message("completed")["content"] = [_refusal(answer.refusal)]
         elif answer.text or not answer.calls:
             self._add_message(_status(answer))["content"] = [_text(answer.text, answer)]
         for call in answer.calls:
+            if spare := self._spare_id(call.id):
+                self._signed(spare)
             self._add_call(call.id, call.name, "completed")["arguments"] = json_text(call.arguments)
         self._carrier()
         return self._final(answer)
@@ -58,7 +63,8 @@ class ResponsesWriter(Writer):
         return opening + self._delta(piece, logprobs=())
 
     def call(self, call_id: str, name: str, piece: str) -> bytes:
-        closing = self._close()
+        spare = self._spare_id(call_id)
+        closing = self._close_signed(spare) if spare else self._close()
         opening = self._start("function_call_arguments", self._add_call(call_id, name, "in_progress"))
         return closing + opening + self._delta(piece)
 
@@ -72,6 +78,13 @@ class ResponsesWriter(Writer):
         elif not self._items:
             events = self._start_message("output_text", _text(""))
         events += self._close(answer)
+        if answer.signature:
+            # The reasoning's item was done before its signature was known. Clients that read only the
+            # items' events ask for the signature by name, and get it in an item of its own.
+            if "reasoning.encrypted_content" in (self._question.body.get("include") or ()):
+                events += self._close_signed(answer.signature)
+            elif self._items[0]["type"] == "reasoning":
+                self._items[0]["encrypted_content"] = answer.signature
         if carrier := self._carrier():
             events += self._start("", carrier) + self._item_event("done")
         response = self._final(answer)
@@ -84,6 +97,24 @@ class ResponsesWriter(Writer):
         event = nested["error"] | nested | {"type": "error", "sequence_number": self._sequence}
         failed = self._response("failed") | {"error": {"code": "server_error", "message": str(error)}}
         return named_event(event) + self._event("failed", response=failed)
+
+    def _spare_id(self, call_id: str) -> str:
+        """OpenAI takes IDs of 64 characters, so some clients shorten ours. A reasoning item has a copy."""
+        self._calls += 1
+        return f"{self._calls - 1}:{call_id}" if sealing.is_sealed(call_id) else ""
+
+    def _signed(self, signature: str) -> None:
+        follows_reasoning = self._items and self._items[-1]["type"] == "reasoning"
+        item = self._items[-1] if follows_reasoning else self._add_reasoning()
+        item["encrypted_content"] = signature
+
+    def _close_signed(self, signature: str) -> bytes:
+        if self._open == "reasoning_summary_text":
+            self._signed(signature)
+            return self._close()
+        closing, item = self._close(), self._add_reasoning()
+        item["encrypted_content"] = signature
+        return closing + self._start("", item) + self._item_event("done")
 
     def _carrier(self) -> Json | None:
         """The Vercel AI SDK sends an answer back as its items' IDs alone, so one last ID holds the texts."""

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterator
+
 from registry.core.messages import Message, Part, Role, ToolCall
 from registry.core.prompts import past_arguments, read_file, read_media
 from registry.gateway import sealing
@@ -24,6 +27,8 @@ _FIELDS = fields.COMMON.union(
     )
 )
 _TOOL_FIELDS = frozenset(("type", "name", "description", "parameters", "strict"))
+_SPARE_ID = re.compile(r"(\d{1,4}):(.+)")
+_OPENAI_ID_CHARACTERS = 64
 _ROLES: dict[str, Role] = {
     "user": "user",
     "assistant": "assistant",
@@ -75,7 +80,7 @@ def _conversation(request: Request, question: Question, items: list[Json]) -> li
     messages: list[Message] = []
     turn: list[Part] = []  # The items of one answer make one message.
     texts: dict[str, str] | None = None
-    for item in items:
+    for item in _with_whole_ids(items):
         kind, role = item.get("type"), item.get("role")
         if type(role) is str and role in _ROLES and kind in (None, "message"):
             message = Message(_ROLES[role], _PARTS.content(question, item.get("content")))
@@ -87,7 +92,9 @@ def _conversation(request: Request, question: Question, items: list[Json]) -> li
             continue
         elif kind == "function_call_output" and isinstance(call_id := item.get("call_id"), str):
             message = Message("tool", _PARTS.content(question, item.get("output")), (), call_id)
-        elif kind == "reasoning":  # What its maker wants back is in the ID of a tool call.
+        elif kind == "reasoning":
+            if (signature := item.get("encrypted_content")) and not _spare_id(item):
+                turn[:0] = sealing.thoughts_in(signature, request.secret, question.ignored)
             continue
         elif kind == "item_reference" and isinstance(item_id := item.get("id"), str):
             texts = _carried_texts(request, items) if texts is None else texts
@@ -103,6 +110,29 @@ def _conversation(request: Request, question: Question, items: list[Json]) -> li
             turn = []
         messages.append(message)
     return [*messages, _answer(turn)] if turn else messages
+
+
+def _spare_id(item: Json) -> re.Match[str] | None:
+    given = item.get("encrypted_content")
+    return _SPARE_ID.fullmatch(given) if isinstance(given, str) else None
+
+
+def _with_whole_ids(items: list[Json]) -> Iterator[Json]:
+    """Gives back the IDs that a client shortened. See `ResponsesWriter._spare_id`."""
+    spares: dict[int, str] = {}
+    restored: dict[str, str] = {}
+    place = 0
+    for item in items:
+        kind, call_id = item.get("type"), item.get("call_id")
+        if kind == "reasoning" and (spare := _spare_id(item)):
+            spares[int(spare[1])] = spare[2]
+        elif kind == "function_call" and isinstance(call_id, str):
+            whole = spares.get(place, call_id)
+            is_shortened = len(call_id) <= _OPENAI_ID_CHARACTERS and sealing.is_sealed(whole)
+            restored[call_id], place = whole if is_shortened else call_id, place + 1
+        elif kind == "function_call_output" or item.get("role") == "user":
+            spares, place = {}, 0
+        yield item | {"call_id": restored.get(call_id, call_id)} if isinstance(call_id, str) else item
 
 
 def _answer(turn: list[Part]) -> Message:
