@@ -20,12 +20,13 @@ import psutil
 from registry import Allowance, create_container
 from registry.core.runtime import Runtime
 from tests.benchmarks.soak import audit
-from tests.benchmarks.soak.load import SHIFT_SECONDS, Load, configure
-from tests.benchmarks.soak.stub import stub
+from tests.benchmarks.soak.load import SHIFT_SECONDS, USERS, Load, configure
+from tests.benchmarks.soak.stub import PLANTED, stub
 
 GROWTH_ALLOWED = {"memory, MB": 4, "objects": 5000, "runtimes": 6, "sockets": 8, "threads": 4}
-ALLOWANCE_USD_A_MINUTE = Decimal("0.02")
-"""About half of what its calls would spend."""
+BUDGET_USD_A_MINUTE = Decimal("0.02")
+"""For the allowance, and for all users together. About half of what their calls would spend."""
+FEATURES = ["canary", "cache_hits", "hedges", "escalations", "identifiers:email"]
 
 
 def measure():
@@ -41,17 +42,17 @@ def measure():
     return dict(zip(GROWTH_ALLOWED, held, strict=True))
 
 
-def soak(folder, minutes, state, allowance):
+def soak(folder, minutes, state, allowance, user_usd):
     """The closed container, what the process held after each shift, and how many edits took effect."""
     file, samples, edits = folder / "application.yml", [], 0
     with stub(folder / "served") as urls, (folder / "outcomes").open("ab", buffering=0) as sink:
-        configure(file, urls, 0)
+        configure(file, urls, 0, user_usd)
         container = create_container(file, settings={"state": state, "application-name": folder.name})
         load = Load(container, allowance, sink)
         for edition in range(1, math.ceil(minutes * 60 / SHIFT_SECONDS) + 1):
             before, workers = container.registry().snapshot(), load.start_shift()
             time.sleep(1)
-            configure(file, urls, edition)
+            configure(file, urls, edition, user_usd)
             for worker in workers:
                 worker.join()
             edits += container.registry().snapshot() is not before
@@ -63,8 +64,9 @@ def soak(folder, minutes, state, allowance):
 
 def checks(folder, minutes, state):
     """Yields each check's name, its figure, and whether it holds."""
-    allowance = Allowance("team", monthly_usd=ALLOWANCE_USD_A_MINUTE * minutes)
-    container, (*samples, closed), edits = soak(folder, minutes, state, allowance)
+    allowance = Allowance("team", monthly_usd=BUDGET_USD_A_MINUTE * minutes)
+    user_usd = allowance.monthly_usd / len(USERS)
+    container, (*samples, closed), edits = soak(folder, minutes, state, allowance, user_usd)
     outcomes, requests = audit.read_lines(folder / "outcomes"), audit.read_lines(folder / "served")
     tally = Counter(outcome for _, outcome in outcomes)
     sound = tally.keys() <= {"answered", "left", "failed"} and tally["failed"] < len(outcomes) / 20
@@ -88,8 +90,31 @@ def checks(folder, minutes, state):
     )
     totals = f"{len(records):,} records, ${report.total.cost:.4f}"
     yield "report and spend equal the records", totals, audit.totals_agree(records, report, spend)
-    spent, cap = Decimal(sum(r.cost_nanos for r in records if r.allowance)) / 10**9, allowance.monthly_usd
-    yield "a budget that runs out", f"${spent:.4f} of ${cap:.4f}", cap * Decimal("0.9") < spent <= cap
+    for name, cap, spender in [
+        ("a caller's monthly budget", allowance.monthly_usd, lambda r: r.allowance),
+        ("a user's daily budget", user_usd, lambda r: r.user_id and (r.user_id, r.started_at // 86_400)),
+    ]:
+        spent = audit.most_spent(records, spender)
+        yield f"{name} runs out", f"${spent:.4f} of ${cap:.4f}", cap * Decimal("0.9") < spent <= cap
+    used = audit.features_used(records)
+    yield "calls by feature", ", ".join(f"{used[n]:,} {n}" for n in FEATURES), all(map(used.get, FEATURES))
+    yield from leaks(folder, requests, records, report)
+
+
+def leaks(folder, requests, records, report):
+    seen = Counter(model == "free" for _, model, _, planted in requests if planted)
+    yield "requests with the address: local, cloud", f"{seen[True]:,}, {seen[False]}", seen.keys() == {True}
+    lines = (folder / "log").read_text().splitlines()
+    for name, texts in [
+        ("lines of logs and errors", lines),
+        ("ledger records", map(repr, [*records, report])),
+    ]:
+        found = Counter(PLANTED in text for text in texts)
+        yield (
+            f"{name} with the key or the address",
+            f"{found[True]} of {found.total():,}",
+            found.keys() == {False},
+        )
 
 
 def main():
@@ -97,8 +122,9 @@ def main():
     parser.add_argument("--minutes", type=int, default=10)
     parser.add_argument("--state", help="by default, a new SQLite file")
     arguments = parser.parse_args()
-    logging.getLogger("modelreg").setLevel(logging.CRITICAL)
     with tempfile.TemporaryDirectory(prefix="soak-") as folder:
+        logging.basicConfig(filename=f"{folder}/log")
+        logging.getLogger("modelreg").setLevel(logging.DEBUG)
         results = list(checks(Path(folder), arguments.minutes, arguments.state or f"{folder}/state.db"))
     print("| check | figure | holds |\n| --- | --- | --- |")
     for name, figure, holds in results:

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
+from decimal import Decimal
 
 from registry.core.limits import TOTAL_SCOPE
 from registry.core.money import to_nanos
@@ -16,7 +17,7 @@ def mismatches(records, outcomes, requests):
     recorded, served = defaultdict(list), defaultdict(list)
     for record in records:
         recorded[record.request_id].append(record)
-    for request_id, model, usage in requests:
+    for request_id, model, usage, _ in requests:
         served[request_id].append((model, usage))
     for request_id, outcome in outcomes:
         if problem := _mismatch(outcome, recorded[request_id], served[request_id]):
@@ -41,12 +42,26 @@ def _mismatch(outcome, records, served):
     if not any(attempt.usage.estimated for attempt in attempts):
         return None if charged == owed else f"charged {charged} for {owed}"
     # What was never read can only be estimated, and only a budget promises an estimate from above.
-    budgeted = all(record.allowance for record in records)
+    budgeted = all(record.allowance or record.user_id for record in records)
     return f"charged {charged} under a budget for {owed}" if budgeted and charged < owed else None
 
 
 def _nanos(model, input_tokens, output_tokens):
     return 0 if model == "free" else 1000 * (input_tokens * PRICE["input"] + output_tokens * PRICE["output"])
+
+
+def most_spent(records, spender):
+    """The most dollars that one `spender(record)` spent."""
+    nanos = Counter()
+    for record in records:
+        nanos[spender(record)] += record.cost_nanos
+    return Decimal(max(spent for name, spent in nanos.items() if name)) / 10**9
+
+
+def features_used(records):
+    used = Counter(name for record in records for name, count in record.counts if count)
+    used["canary"] = sum(record.group is not None and record.group[0] == "canary" for record in records)
+    return used
 
 
 def totals_agree(records, report, spend):

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import logging
 import random
 import time
 from contextlib import contextmanager
@@ -12,20 +13,36 @@ import yaml
 
 from registry import ExecutionContext, RegistryError
 from tests.benchmarks.soak import calls
+from tests.benchmarks.soak.stub import PLANTED
 
 PRICE = {"input": 1, "output": 2}
 THREADS, LOOPS, TASKS = 6, 2, 6
 SHIFT_SECONDS = 5
+USERS = ["ann", "bob", "cy", "di"]
 _PAUSE_SECONDS = 0.07
 
 
-def configure(file, urls, edition):
+def configure(file, urls, edition, user_usd):
     """Each edition changes the layers and a runtime, and every fifth is invalid."""
-    cloud = {"provider": "openai", "api-key": "soak", "headers": {"x-edition": str(edition)}}
+    cloud = {
+        "provider": "openai",
+        "api-key": f"sk-{PLANTED}-0123456789",
+        "headers": {"x-edition": str(edition)},
+    }
     order = ["paid", "capped"] if edition % 2 else ["capped", "paid"]
     content = {
-        "layer1": {"model": "free", "backups": order},
-        "layer2": {"model": order[0], "backups": [order[1], "free"]},
+        "layer1": {"model": "free", "backups": order, "canary": {"model": order[1], "percent": 20}},
+        "layer2": {"model": order[0], "backups": [order[1], "free"], "hedge-after-ms": 100},
+        "tiers": {
+            "cached": {"model": order[0], "backup": "free", "cache": {"ttl-ms": 20_000}},
+            "cascade": {
+                "model": "free",
+                "backups": order,
+                "escalate": {"to": "layer2", "below-confidence": 0.4},
+            },
+        },
+        "identifiers": "mask",
+        "per-user": {"daily-usd": float(user_usd)},
         "timeout-ms": "soon" if edition % 5 == 4 else 1000,
         "stream-recovery": "continue",
         "options": {"max-tokens": 30},
@@ -39,7 +56,7 @@ def configure(file, urls, edition):
         "models": {
             "free": {"runtime": "pool"},
             "paid": {"runtime": "east", "price": PRICE},
-            "capped": {"runtime": "west", "price": PRICE, "monthly-usd": 1000},
+            "capped": {"runtime": "west", "price": PRICE, "daily-usd": 1000},
             "vectors": {"runtime": "west", "price": PRICE, "type": "embedding", "primary": True},
         },
     }
@@ -86,7 +103,8 @@ class Load:
     def _recorded(self, call):
         context = ExecutionContext(
             request_id=f"call-{next(self._numbers)}",
-            tier=random.choice([1, 2]),
+            tier=random.choice([1, 2, "cached", "cascade"]),
+            user_id=random.choice(USERS) if random.random() < 0.2 else None,
             allowance=self._allowance if random.random() < 0.2 else None,
         )
         results = []
@@ -94,6 +112,7 @@ class Load:
             yield context, results
             outcome = {True: "answered", False: "wrong", None: "left"}[results[0]]
         except RegistryError:
+            logging.exception("%s failed", context.request_id)  # So that errors are searched with the log.
             outcome = "failed"
         except Exception as error:
             outcome = f"{call.__name__} raised {error!r}"

@@ -11,8 +11,11 @@ from tests.benchmarks.availability import ANSWER, FAULTS
 
 MODELS = ["free", "paid", "capped", "vectors"]
 FAULT_RATE = 0.06
+PLANTED = "zebrafinch"
+"""Part of the API key, and of an email address in each prompt."""
 _SECONDS_UP_OR_DOWN = 7
 _REQUEST_ID = re.compile(r"call-\d+")
+_ECHO = re.compile(r"echo ([^']+)")
 
 
 @contextmanager
@@ -33,10 +36,11 @@ def _serve(log, pipe):
     with log.open("ab", buffering=0) as sink:
 
         def cue(request):
-            act = _act(request.body)
+            act = _act(request)
             whole = act.mishap is None and act.packets is None
             usage = (len(request.body["input"]), 0) if "input" in request.body else act.usage
-            entry = [_REQUEST_ID.search(str(request.body))[0], request.body["model"], whole and usage]
+            body = str(request.body)
+            entry = [_REQUEST_ID.search(body)[0], request.body["model"], whole and usage, PLANTED in body]
             sink.write(json.dumps(entry).encode() + b"\n")
             return act
 
@@ -50,12 +54,14 @@ def _serve(log, pipe):
                 server.requests.clear()
 
 
-def _act(body):
+def _act(request):
+    body = request.body
     if random.random() < FAULT_RATE:
-        return random.choice(FAULTS)
+        return random.choice([*FAULTS, faults.error(500, f"Failed on {request.headers} {body}")])
     usage = random.randint(1, 8), random.randint(1, 30)
     if "tools" in body and body["messages"][-1]["role"] != "tool":
         return faults.answer("", tool_calls=[("double", {"number": 21})], usage=usage)
     if "staging" in str(body):
         return faults.answer('{"stage": "T2"}' if random.random() > FAULT_RATE else "No.", usage=usage)
-    return faults.answer(usage=usage, word_delay=0.002)
+    echo = _ECHO.search(str(body))
+    return faults.answer(echo and echo[1], usage=usage, word_delay=0.002, confidence=random.random())
