@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import signal
 import socket
 import sys
 import time
@@ -89,6 +90,9 @@ def run(
         respawn_failed_workers=True,
         workers_kill_timeout=DRAIN_SECONDS,
     )
+    if sys.platform != "win32":
+        # granian would replace the workers, and a bad edit that they had refused would then end the gateway.
+        server.on_startup(partial(signal.signal, signal.SIGHUP, signal.SIG_IGN))
     Thread(target=_await_listener, args=(address, on_ready), daemon=True).start()
     with ExitStack() as stack:
         if workers > 1:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import re
 import signal
 import socket
@@ -81,6 +82,16 @@ def test_sigterm_lets_a_stream_finish_and_be_recorded(launch, serve, workers):
     assert json.loads(logged)["request_id"] == response.headers["x-request-id"]
     found = CliRunner().invoke(main, ["usage", "--request", response.headers["x-request-id"]])
     assert found.exit_code == 0
+
+
+def test_sighup_after_a_bad_edit_ends_nothing(launch, serve):
+    web = launch(chain(serve()))
+    workers = psutil.Process(web.process.pid).children()
+    write_config(web.config, "layer1: [")
+    os.killpg(web.process.pid, signal.SIGHUP)
+
+    until(lambda: web.chat().is_success and "not valid YAML" in web.log.read_text())
+    assert psutil.Process(web.process.pid).children() == workers
 
 
 def test_metrics_add_up_over_workers(launch, serve):
