@@ -19,9 +19,8 @@ from registry.models.snapshot import Snapshot
 _FEMTOS_A_NANO = 10**6
 _PERIOD_SECONDS = 900
 """Published prices change by date or by time of day, so each is looked up again every quarter hour."""
-_DEARER_TIERS = ("priority", "fast", "ultrafast")
-_UNLISTED_TIER_FACTOR = Decimal(2)
-"""For a dearer tier that the table has no price for. The listed ones mostly cost 1.7 to 2 times as much."""
+_DEARER_TIERS = {"priority": 2, "fast": 2, "ultrafast": 6}
+"""How many times the standard price each costs, where the table has no price for it."""
 _REGIONAL_FACTOR = Decimal("1.1")
 _REGIONAL_ON_VERTEX = re.compile(r"gemini-(?!1|2|embedding)|claude-[a-z]+-(4-[5-9]|[5-9])")
 
@@ -74,6 +73,10 @@ class Price(Struct, frozen=True):
         )
         femtos = bound.input_tokens * prompt + bound.output_tokens * rates.output
         return -(-femtos // _FEMTOS_A_NANO) + self.request_nanos
+
+    def answer_tokens(self, nanos: int) -> int:
+        """How long an answer to a short prompt this pays for."""
+        return nanos * _FEMTOS_A_NANO // (self.tiers[-1].output or 1)
 
     def _rates(self, usage: Usage) -> Rates:
         for rates in self.tiers:
@@ -160,7 +163,7 @@ def _published(
         listed = model.get_prices(moment, {"service_tier": tier, "speed": tier})
         # Anthropic's priority tier is capacity that is bought beforehand.
         unlisted = listed == standard and tier != "flex" and (source, tier) != ("anthropic", "priority")
-        by_tier[tier] = _price(listed, factor * _UNLISTED_TIER_FACTOR if unlisted else factor)
+        by_tier[tier] = _price(listed, factor * _DEARER_TIERS[tier] if unlisted else factor)
     return structs.replace(by_tier[expected_tier or "default"], by_service_tier=by_tier)
 
 

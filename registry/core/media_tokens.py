@@ -11,12 +11,13 @@ MOST_IMAGE_TOKENS = 50_000
 """For a model that is not listed. gpt-4o-mini counts the most: 2,833, and 5,667 for each of 8 tiles."""
 _IMAGE_TOKENS = (
     (r"gpt-4o-mini", MOST_IMAGE_TOKENS),
-    # Up to 1,536 patches, each of up to 2.46 tokens.
-    (r"gpt-(4\.1|5)-(mini|nano)|\bo4-mini", 3_800),
+    # Up to 6,144 patches, each of 1.2 to 2.46 tokens.
+    (r"gpt-(4\.1|5)-(mini|nano)|\bo4-mini", 15_200),
     # Up to 8 tiles of 170 tokens, and 85.
     (r"gpt-4o|gpt-4\.[15]|gpt-4-turbo|gpt-5(-|$)|gpt-5\.1|\bo[13](-|$)", 1_445),
-    # Up to 10,000 patches at the original detail.
-    (r"gpt-5\.[2-5]", 25_000),
+    # Up to 10,000 patches of 1.2 tokens at the original detail, and 30,000 on later models.
+    (r"gpt-5\.[2-5]", 12_100),
+    (r"gpt-(5\.6|6)", 36_100),
     # About 1,600, and 4,784 on the models that take high resolutions.
     (r"claude", 5_000),
     # 258 for each tile of 768 pixels, in at most 3,072 by 3,072; Gemini 3 counts up to 2,240.
