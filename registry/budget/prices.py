@@ -23,6 +23,7 @@ _DEARER_TIERS = {"priority": 2, "fast": 2, "ultrafast": 6}
 """How many times the standard price each costs, where the table has no price for it."""
 _REGIONAL_FACTOR = Decimal("1.1")
 _REGIONAL_ON_VERTEX = re.compile(r"gemini-(?!1|2|embedding)|claude-[a-z]+-(4-[5-9]|[5-9])")
+_REGIONAL_ON_OPENAI = re.compile(r"gpt-(5\.[4-9]|[6-9])")
 
 
 class Rates(Struct, frozen=True):
@@ -110,6 +111,8 @@ class Prices:
             regional = extra.get("inference_geo") not in (None, "global")
         if runtime.provider.name == "vertex" and (runtime.location or "").lower() != "global":
             regional = _REGIONAL_ON_VERTEX.search(entry.name) is not None
+        elif source == "openai" and any(".api.openai.com" in server.url for server in runtime.servers):
+            regional = _REGIONAL_ON_OPENAI.search(entry.name) is not None
         return _published(source, entry.name, int(self._clock.now() // _PERIOD_SECONDS), tier, regional)
 
     def note_service_tier(self, entry: ModelEntry, tier: str) -> None:

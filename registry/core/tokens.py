@@ -80,7 +80,7 @@ def has_pdf(request: ChatRequest) -> bool:
 
 
 def _is_pdf(document: Document) -> bool:
-    return not document.media_type.startswith("text/")
+    return not document.is_text
 
 
 def answer_size(completion: Completion) -> Size:

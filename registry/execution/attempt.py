@@ -9,7 +9,6 @@ from registry.core.ports import Deadline, Driver
 from registry.core.reply import NO_USAGE, Attempt, Usage
 from registry.execution.job import AttemptTimer, Work
 from registry.execution.services import Services
-from registry.selection.answer_limit import FIRST_TRY_TOKENS
 from registry.selection.demand import ChatDemand
 from registry.selection.guards import AttemptReservation, Outcome
 
@@ -17,7 +16,6 @@ _TOKENS_AFTER_CLOSING = 300
 """What a model may write before it notices that its stream was closed."""
 _FAST_TOKENS_A_SECOND = 200
 """For what a slow reader had not yet taken from the connection."""
-_FASTEST_TOKENS_A_SECOND = 1000
 
 
 class RunningAttempt:
@@ -85,13 +83,9 @@ class RunningAttempt:
         prompt, answer = min(estimate.input_tokens, worst.input_tokens), estimate.output_tokens
         if not self.exchange.whole:
             # A model goes on with a whole answer that nobody waits for, but stops when its stream is closed.
-            if not (isinstance(work, ChatDemand) and work.is_streamed(route)):
+            if not (outcome is False and isinstance(work, ChatDemand) and work.is_streamed(route)):
                 return None
-            if outcome is False and not work.may_think_unseen(route):
-                answer = max(answer, int(seconds * _FAST_TOKENS_A_SECOND)) + _TOKENS_AFTER_CLOSING
-            elif work.own_tokens:
-                # This reservation may be all that the budget has, which no model can write in a moment.
-                answer += FIRST_TRY_TOKENS + int(seconds * _FASTEST_TOKENS_A_SECOND)
-            else:
+            if work.may_think_unseen(route):
                 return None
+            answer = max(answer, int(seconds * _FAST_TOKENS_A_SECOND)) + _TOKENS_AFTER_CLOSING
         return structs.replace(worst, input_tokens=prompt, output_tokens=answer)

@@ -12,6 +12,8 @@ LONGEST_ANSWER_TOKENS = 131_072
 """Taken for a model whose own limit is unknown, and for reasoning that `max_tokens` does not bound."""
 FIRST_TRY_TOKENS = 16_384
 """A whole call can be asked again, so it first reserves no more than nearly every answer needs."""
+FIRST_STREAM_TOKENS = 32_768
+"""A stream of text can be continued, but that leaves a seam, which should be rarer still."""
 _SHORTER_ANSWERS = (
     (re.compile(r"gpt-4o|gpt-4-|gpt-3"), 16_384),
     (re.compile(r"gpt-4\.1"), 32_768),

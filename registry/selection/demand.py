@@ -14,7 +14,12 @@ from registry.core.reply import Usage
 from registry.core.request import ChatRequest
 from registry.core.tokens import request_size
 from registry.health.routes import Route
-from registry.selection.answer_limit import FIRST_TRY_TOKENS, LONGEST_ANSWER_TOKENS, AnswerLimit
+from registry.selection.answer_limit import (
+    FIRST_STREAM_TOKENS,
+    FIRST_TRY_TOKENS,
+    LONGEST_ANSWER_TOKENS,
+    AnswerLimit,
+)
 from registry.selection.plan import Candidate
 
 __all__ = ["SHORTEST_ANSWER_TOKENS", "AnswerLimit", "ChatDemand", "Demand"]
@@ -50,6 +55,10 @@ class ChatDemand:
     """The longest answer that the reservation covers, where we chose it."""
     affordable_tokens = LONGEST_ANSWER_TOKENS * 100
     """Lowered by the guard to what the budget can pay for."""
+    fair_tokens = affordable_tokens
+    """Lowered by the guard to what leaves room in a small budget for other calls."""
+    recent_tokens = 0
+    """The longest of the model's recent answers, as the guard remembers them."""
     limit = AnswerLimit()
     _could_be_higher = False
     too_small = 0
@@ -137,8 +146,12 @@ class ChatDemand:
 
     def _choose_limit(self, route: Route) -> int:
         most = self.own_tokens = min(self.limit.longest(route)[0], self.affordable_tokens)
-        if not (self.outlasts_timeout or self.limit.is_long):
-            self.own_tokens = min(most, FIRST_TRY_TOKENS + (self.request.options.reasoning_budget or 0))
+        if not self.limit.is_long:
+            request, first = self.request, FIRST_TRY_TOKENS
+            if self.outlasts_timeout:  # Tool calls and JSON can't be continued once a part has been shown.
+                first = most if request.tools or request.output else FIRST_STREAM_TOKENS
+            first = max(min(max(first, 2 * self.recent_tokens), self.fair_tokens), FIRST_TRY_TOKENS)
+            self.own_tokens = min(most, first + (request.options.reasoning_budget or 0))
         self._could_be_higher = self.own_tokens < most
         return self.own_tokens
 

@@ -19,6 +19,7 @@ from registry.core.money import day_of, month_of, to_usd
 from registry.core.ports import Clock, Driver
 from registry.core.refusal import Refusal
 from registry.core.reply import Usage
+from registry.selection.answer_limit import FIRST_TRY_TOKENS
 from registry.selection.attempt_reservation import AttemptReservation, Guard
 from registry.selection.demand import SHORTEST_ANSWER_TOKENS, ChatDemand
 from registry.stores.contract import LOCK_WAIT_SECONDS, Denial, Reservation, Settlement, StoreBusyError
@@ -28,6 +29,8 @@ _GRACE_SECONDS = 30
 _LONG_JOB_SECONDS = 900
 _LOCK_TURN_SECONDS = 0.25
 """The longest that one more try at a locked store takes."""
+_CALLS_A_BUDGET = 4
+"""A limit of our own leaves room for this many at once, where that makes it no shorter than a first try's."""
 
 callers_wait: ContextVar[bool] = ContextVar("modelreg_callers_wait", default=True)
 """Whether a call waits for its own caller's rate limit. A server tells its callers when to retry instead."""
@@ -43,6 +46,7 @@ class LimitGuard(Guard):
         self._meter = meter
         self._usage_writer = usage_writer
         self._clock = clock
+        self._long_answers: dict[str, int] = {}
 
     def check(self, attempt: AttemptReservation) -> Refusal | None:
         while isinstance(needed := self._needed(attempt), Reservation):
@@ -94,6 +98,14 @@ class LimitGuard(Guard):
             self._usage_writer.count_spend(charge, nanos)
             if usage.service_tier:
                 self._prices.note_service_tier(entry, usage.service_tier)
+            if not usage.estimated:
+                self._note_answer(entry.id, usage.output_tokens)
+
+    def _note_answer(self, model_id: str, tokens: int) -> None:
+        """So that a run of long answers is not cut and asked for again each time. The memory fades."""
+        tokens = max(tokens, self._long_answers.pop(model_id, 0) * 49 // 50)
+        if tokens > FIRST_TRY_TOKENS // 2:
+            self._long_answers[model_id] = tokens
 
     def _needed(self, attempt: AttemptReservation) -> Reservation | Refusal | None:
         """What the store must hold for this attempt; `None` where no budget or limit binds it."""
@@ -108,6 +120,9 @@ class LimitGuard(Guard):
             limits += caller_limits(context.allowance, not (attempt.waiter and attempt.waiter.was_admitted))
         if not (attempt.caps or limits):
             return None
+        if attempt.caps and price and isinstance(demand, ChatDemand):
+            demand.fair_tokens = price.answer_tokens(min(attempt.caps.values()) // _CALLS_A_BUDGET)
+            demand.recent_tokens = self._long_answers.get(route.entry.id, 0)
         attempt.worst, expected_tokens = demand.forecast(route, attempt.under_budget)
         nanos, least = 0, None
         if attempt.caps:

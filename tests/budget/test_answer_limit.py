@@ -1,5 +1,6 @@
 """A limit that modelreg chose never cuts an answer that the budget can pay for."""
 
+from contextlib import ExitStack, suppress
 from decimal import Decimal
 
 import pytest
@@ -77,3 +78,46 @@ def test_a_server_whose_own_limit_is_lower_is_asked_without_ours(connect, serve,
 def test_our_limit_does_not_count_against_tokens_a_minute(connect, serve):
     model = MODEL | {"rate-limit": {"tokens-per-minute": 1000}}
     assert connect(chain(serve(), models={"a": model}, **{"monthly-usd": 9})).chat("hi").model_id == "a"
+
+
+@pytest.mark.parametrize("mishap", [faults.cut(), faults.error_event(1), faults.stall(1)])
+def test_a_model_that_writes_all_it_may_behind_unfinished_streams_never_passes_the_cap(
+    connect, serve, state, mishap
+):
+    server, model = serve().always(mishap), MODEL | {"name": "gpt-5"}
+    settings = {"daily-usd": 1, "breaker": {"failure-threshold": 99}, "timeout-ms": 300}
+    client = connect(chain(server, models={"a": model}, state=state, **settings))
+    for _ in range(7):
+        with suppress(registry.RegistryError), client.stream("hi") as stream:
+            for _ in stream:
+                if mishap == faults.stall(1):
+                    break
+    assert [limit_of(each) for each in server.requests] == [25_000] * 4
+
+
+def test_one_users_streams_run_side_by_side_under_a_dollar_a_day(connect, serve, state):
+    server = serve().always(faults.stall(1))
+    client = connect(chain(server, models={"a": MODEL}, state=state, **{"per-user": {"daily-usd": 1}}))
+    context = registry.ExecutionContext(user_id="ann", timeout_ms=5000)
+    with ExitStack() as streams:
+        for _ in range(4):
+            next(iter(streams.enter_context(client.stream("hi", context))))
+    assert len(server.requests) == 4
+
+
+def test_a_run_of_long_answers_is_asked_for_twice_only_once_and_then_forgotten(connect, serve):
+    server = serve().always(writes(20_000))
+    client = connect(chain(server, models={"a": MODEL}, **{"monthly-usd": 99}))
+    assert [len(client.chat("hi").attempts) for _ in range(3)] == [2, 1, 1]
+    server.always(writes(10))
+    for _ in range(50):
+        client.chat("hi")
+    assert limit_of(server.requests[-1]) == 16_384
+
+
+def test_no_other_model_finishes_a_stream_that_our_limit_cut(connect, serve):
+    first, backup = serve().always(writes(60_000)), serve()
+    client = connect(chain(first, backup, models={"a": MODEL}, **{"monthly-usd": "0.165"}))
+    with pytest.raises(registry.StreamInterruptedError) as caught:
+        ask(client, streams=True)
+    assert (caught.value.partial_text, len(backup.requests)) == ("The dose is", 0)

@@ -11,7 +11,7 @@ import pytest
 
 import registry
 from registry import CacheMarker, Document, ExecutionContext, Image, Message, create_container
-from registry.core.media_tokens import most_pdf_tokens
+from registry.core.media_tokens import most_image_tokens, most_pdf_tokens
 from registry.core.reply import Usage
 from registry.testing import faults
 from tests.budget.support import spent
@@ -139,12 +139,12 @@ def test_a_stopped_stream_costs_what_was_seen_unless_its_model_thinks_unseen(
     assert Decimal(least) <= spent(client)["total"] <= Decimal(most)
 
 
-def test_stopping_a_thinking_model_does_not_spend_all_that_we_reserved_for_its_longest_answer(connect, serve):
+def test_stopping_a_thinking_model_leaves_most_of_a_small_budget(connect, serve):
     model = {"name": "gpt-5", "price": {"input": 0, "output": 10}}
     client = connect(chain(serve().always(faults.stall(1)), models={"a": model}, **{"daily-usd": 1}))
     with client.stream("hi") as stream:
         next(iter(stream))
-    assert Decimal("0.16384") < spent(client)["total"] < Decimal("0.3")
+    assert spent(client)["total"] == Decimal("0.25")
 
 
 def test_an_attempt_that_is_still_connecting_costs_nothing(connect):
@@ -161,3 +161,26 @@ def test_an_attempt_that_is_still_connecting_costs_nothing(connect):
         with pytest.raises(registry.RequestTimeoutError):
             client.chat("hi", ExecutionContext(timeout_ms=300))
     assert spent(client) == {"total": 0}
+
+
+@pytest.mark.parametrize(
+    ("provider", "name", "tier", "factor"),
+    [("openai", "gpt-6-astra", "ultrafast", 6), ("anthropic", "claude-opus-4-8", "fast", 2)],
+)
+def test_a_dearer_tier_that_the_table_lacks_has_the_vendors_factor(serve, provider, name, tier, factor):
+    price = price_of(serve(), provider, name)
+    assert price.nanos(Usage(**TOKENS, service_tier=tier)) == factor * published(name, provider)
+
+
+@pytest.mark.parametrize(
+    ("name", "billed"),
+    [("gpt-4.1-mini", 6636), ("gpt-5.5", 12_000), ("gpt-6-astra", 36_000), ("claude-sonnet-5-5", 4787)],
+)
+def test_the_largest_image_is_within_what_is_reserved(name, billed):
+    assert billed <= most_image_tokens(name) < 3 * billed
+
+
+@pytest.mark.parametrize(("name", "factor"), [("gpt-5.4", "1.1"), ("gpt-4.1", "1")])
+def test_openais_regional_addresses_charge_more_for_newer_models(serve, name, factor):
+    price = price_of(serve(), "openai", name, **{"base-url": f"{serve().url}/eu.api.openai.com/v1"})
+    assert price.nanos(Usage(**TOKENS)) == Decimal(factor) * published(name, "openai")
