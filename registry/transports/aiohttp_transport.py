@@ -83,11 +83,12 @@ class _Exchange:
                 await turn
                 if queue.unreachable_at > queued_at:
                     raise http.connect_timed_out(request)
+            body, headers = _body_and_headers(request)
             self._response = response = await self._session.request(
                 request.method,
                 _parse(request.url),
-                data=request.body or None,
-                headers=request.headers,
+                data=body,
+                headers=headers,
                 allow_redirects=False,
                 proxy=request.server.proxy,
                 ssl=http.tls_context_for(request),
@@ -166,7 +167,8 @@ class AiohttpTransport:
         self._loops: dict[asyncio.AbstractEventLoop, tuple[LoopState, AsyncGenerator[None]]] = {}
 
     async def send(self, request: HttpRequest, deadline: Deadline) -> HttpResponse:
-        state = await self.loop_state()
+        opened = self._loops.get(asyncio.get_running_loop())
+        state = opened[0] if opened else await self.loop_state()
         if (proxy := request.server.proxy) and not proxy.startswith(("http:", "https:")):
             return await state.send_by_socks(request, deadline)
         wait = state.wait_for(request, deadline)
@@ -200,6 +202,18 @@ class AiohttpTransport:
             if opened := self._loops.pop(loop, None):
                 _unclosed.pop(opened[1], None)
             await state.close()
+
+
+def _body_and_headers(request: HttpRequest) -> tuple[Any, Mapping[str, str]]:
+    """A large body goes in pieces. Whole, it would be copied to join the headers, and again to be queued."""
+    if len(request.body) <= http.PIECE_BYTES:
+        return request.body or None, request.headers
+
+    async def pieces() -> AsyncGenerator[bytes]:
+        for piece in http.pieces_of(request.body):
+            yield piece
+
+    return pieces(), {**request.headers, "content-length": str(len(request.body))}
 
 
 @lru_cache(256)

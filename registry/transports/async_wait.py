@@ -16,6 +16,8 @@ from registry.transports.server_queue import ServerQueue
 T = TypeVar("T")
 
 _TICK_SECONDS = 0.025
+_NEAR_SECONDS = 2.0
+"""Only a deadline this near gets a timer. Most are never reached, and a timer costs more than a read."""
 _FILES_RETRY_SECONDS = 0.1
 
 
@@ -24,15 +26,15 @@ class LoopLag:
 
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
-        self.waits = 0
-        self._total = 0.0
+        self.waits: set[AsyncWait] = set()
+        self._total = self._next_look = 0.0
         self._late_from = inf
 
     def total(self, now: float) -> float:
         return self._total + now - self._late_from if now > self._late_from else self._total
 
-    def watch(self) -> None:
-        self.waits += 1
+    def watch(self, wait: AsyncWait) -> None:
+        self.waits.add(wait)
         if self._late_from == inf:
             self._tick()
 
@@ -42,6 +44,10 @@ class LoopLag:
         if self.waits:
             self._late_from = now + 2 * _TICK_SECONDS
             self.loop.call_later(_TICK_SECONDS, self._tick)
+        if now >= self._next_look:
+            self._next_look = now + _NEAR_SECONDS / 2
+            for wait in self.waits:
+                wait.set_timer_if_near()
 
 
 class AsyncWait:
@@ -106,6 +112,12 @@ class AsyncWait:
             self.queue.connected_at, self._connect_by = monotonic(), inf
         self.request.sent = self._written = True
 
+    def set_timer_if_near(self) -> None:
+        """One timer serves for as long as the deadline only moves away."""
+        deadline = self.deadline
+        if deadline.remaining() < _NEAR_SECONDS and (deadline.at < self._timer_at or not self._timer):
+            self._set_timer()
+
     def close(self) -> None:
         if self._timer:
             self._timer.cancel()
@@ -115,16 +127,14 @@ class AsyncWait:
         self._task = task = asyncio.current_task()
         assert task is not None
         self._cancellations = task.cancelling()
-        self._lag.watch()
+        self._lag.watch(self)
         self._excused_until = now = monotonic()
         self._lag_seen = self._lag.total(now)
-        # A timer costs more than a read, so one serves for as long as the deadline only moves away.
-        if self.deadline.at < self._timer_at or not self._timer:
-            self._set_timer()
+        self.set_timer_if_near()
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         task, self._task = self._task, None
-        self._lag.waits -= 1
+        self._lag.waits.discard(self)
         self._excuse_own_delay()
         if error := self._expired:
             self._expired = None
@@ -135,8 +145,8 @@ class AsyncWait:
 
     def _excuse_own_delay(self) -> None:
         lag = self._lag.total(monotonic())
-        delay, self._lag_seen = lag - self._lag_seen, lag
-        self._connect_by += delay
+        if delay := lag - self._lag_seen:
+            self._lag_seen, self._connect_by = lag, self._connect_by + delay
         # Without a connection that we know of, the transport is one that does not tell when it sends.
         if not self._written and self.queue.connected_at > -inf:
             delay = max(delay, self.queue.answered_at - self._excused_until)

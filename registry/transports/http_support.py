@@ -15,6 +15,8 @@ from registry.core.ports import Deadline, HttpRequest
 KEEP_ALIVE_SECONDS = 30.0
 """How long an idle connection is kept for the next call."""
 
+PIECE_BYTES = 256 << 10
+
 # A NAT gateway or load balancer forgets a silent connection after a few minutes, and tells neither end.
 _PROBE_TIMES = {"TCP_KEEPIDLE": 60, "TCP_KEEPALIVE": 60, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 4}
 """Each system has some of these names."""
@@ -57,6 +59,11 @@ def _tls_context(ca_file: str | None) -> ssl.SSLContext:
 
         context.load_verify_locations(certifi.where())
     return context
+
+
+def pieces_of(body: bytes) -> Iterator[bytes]:
+    for start in range(0, len(body), PIECE_BYTES):
+        yield body[start : start + PIECE_BYTES]
 
 
 def timed_out() -> RequestTimeoutError:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import logging
 import socket
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import httpx
 
@@ -68,11 +68,7 @@ class _Exchange:
                 self._response = response = send(self._request, {"timeout": limits, "trace": self._trace})
         except (self._library.RequestError, self._library.InvalidURL) as failure:
             raise our_error(self._library, failure, self._request, wait.deadline) from None
-        self.status, self.headers, self._pieces = (
-            response.status_code,
-            response.headers,
-            response.iter_bytes(),
-        )
+        self.status, self.headers, self._pieces = response.status_code, response.headers, self._body(response)
         stream = response.extensions.get("network_stream")
         # HTTP/2 calls share a socket, so there httpx's own limit for each read must do.
         wait.socket = (
@@ -95,6 +91,17 @@ class _Exchange:
     def close(self) -> None:
         self._response.close()
 
+    def _body(self, response: httpx.Response) -> Iterator[bytes]:
+        return response.iter_bytes()
+
+    def _sending(self, sent: Any) -> None:
+        # Marked before the check, since another thread may end the deadline and then read the mark.
+        self._request.sent = True
+        if self._wait.deadline.remaining() <= 0:
+            self._request.sent = self._written
+            raise http.timed_out()
+        self._written = True
+
     def _trace(self, event: str, details: dict[str, Any]) -> None:
         if event not in _TRACED:
             return
@@ -104,12 +111,7 @@ class _Exchange:
             self._wait.socket = details["return_value"].get_extra_info("socket")
             keep_alive(details["return_value"])
         elif is_sending(event, details):
-            # Marked before the check, since another thread may end the deadline and then read the mark.
-            self._request.sent = True
-            if self._wait.deadline.remaining() <= 0:
-                self._request.sent = self._written
-                raise http.timed_out()
-            self._written = True
+            self._sending(details["request"])
             if event.startswith("http2."):
                 self._wait.socket = None
 
@@ -155,6 +157,16 @@ class _PooledExchange(_Exchange):
                 self._idle.append(connection)
             else:
                 connection.transport.close()
+
+    def _body(self, response: httpx.Response) -> Iterator[bytes]:
+        """A body that needs no decoding skips two layers, which each piece of a stream would pass."""
+        if "content-encoding" in response.headers:
+            return response.iter_bytes()
+        return filter(None, cast("httpx.SyncByteStream", response.stream))
+
+    def _sending(self, sent: Any) -> None:
+        super()._sending(sent)
+        del sent.extensions["trace"]  # Our own transport sends once, so no later event matters.
 
 
 class HttpxTransport:
