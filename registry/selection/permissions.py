@@ -26,6 +26,8 @@ def allowed_tiers(allowance: Allowance | None) -> AllowedTiers:
 
 def may_use_tier(tier: TierId | None, snapshot: Snapshot, allowed: AllowedTiers) -> bool:
     """A caller with a list of models may ask a tier that holds one of them."""
+    if not allowed:
+        return True
     members = set(snapshot.tiers[tier].models) if tier and tier in snapshot.tiers else set()
     return all(
         tier in _tier_ids(tiers, snapshot) or members & _model_ids(models, snapshot)
