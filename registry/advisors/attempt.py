@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from registry.core.refusal import Refusal
@@ -19,6 +20,8 @@ class ModelAttempt:
     """Set by `before_attempt` to pass this model over. Later advisors then don't see the attempt."""
     answer: Completion | None = None
     """Set by `before_attempt` to an earlier answer of this model, which is then not asked or paid."""
+    mask_error: Callable[[str], str] | None = None
+    """Set by `before_attempt` to rewrite the server's error message, which may quote the request."""
 
     def __init__(self, plan: Plan, candidate: Candidate, request: ChatRequest | EmbeddingRequest) -> None:
         self.plan = plan

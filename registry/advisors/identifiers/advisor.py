@@ -47,6 +47,8 @@ class _CallIdentifiers(DriverAdvisor):
         # Also of the models before this one, which may have been passed over without an attempt.
         reached = attempt.plan.candidates[: attempt.position + 1]
         self._rule = rule = strictest(self._rule, *[each.identifiers for each in reached])
+        if rule != "off" and attempt.local:
+            attempt.mask_error = self._mask_error
         if rule == "off" or (rule == "mask" and attempt.local):
             return None
         request = attempt.request
@@ -81,6 +83,10 @@ class _CallIdentifiers(DriverAdvisor):
     @cached_property
     def _finder(self) -> Finder:
         return Finder(self._rules, self._call)
+
+    def _mask_error(self, message: str) -> str:
+        """A local server has the real values, and its errors end up in logs."""
+        return self._finder.without_identifiers(message)
 
     async def _mask_chat(
         self, request: ChatRequest, attempt: ModelAttempt, is_sent: bool

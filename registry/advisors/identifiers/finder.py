@@ -71,6 +71,12 @@ class Finder:
 
         await self.compute(search, texts)
 
+    def without_identifiers(self, message: str) -> str:
+        """Asks no detector, since it can't wait."""
+        text = SearchText(message)
+        spans = merged([*self._given.find(text), *self._rules.find(text, "")])
+        return text.replaced((span, f"[{span.kind.upper()}]") for span in spans)
+
     async def compute(self, work: Callable[[], T], keys: Iterable[TextKey]) -> T:
         """Runs work whose time grows with these texts."""
         is_long = sum([len(text) for text, _ in keys]) > _ON_THE_LOOP
