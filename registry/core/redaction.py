@@ -1,7 +1,7 @@
 """Keeps secrets and control characters out of text that came from a server or a library."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 _MAX_LENGTH = 600
@@ -14,15 +14,15 @@ _LONG_WORD = re.compile(rf"\S{{{_TELLING_LENGTH},}}")
 _UNPRINTABLE = re.compile(r"[\s\x00-\x1f\x7f-\x9f\ud800-\udfff]+")
 
 
-def redact(text: str, secrets: Iterable[str] = ()) -> str:
-    """One short line that is safe to log or show."""
+def redact(text: str, secrets: Iterable[str] = (), mask: Callable[[str], str] | None = None) -> str:
+    """One short line that is safe to log or show. `mask` hides more, before the line is shortened."""
     secrets = sorted(filter(None, secrets), key=len, reverse=True)
     for secret in secrets:
         # A dummy key such as "x" would otherwise be blanked out of every word.
         text = text.replace(secret, "***") if len(secret) > 5 else _as_word(secret).sub("***", text)
     text = _KEY_SHAPED.sub("***", _URL_CREDENTIALS.sub("***@", text[: _MAX_LENGTH * 8]))
     text = _LONG_WORD.sub(partial(_unless_part_of, "\n".join(secrets)), text)
-    text = _UNPRINTABLE.sub(" ", text).strip()
+    text = _UNPRINTABLE.sub(" ", mask(text) if mask else text).strip()
     return text if len(text) <= _MAX_LENGTH else f"{text[:_MAX_LENGTH]}…"
 
 

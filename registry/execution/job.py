@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
+from registry.advisors.attempt import ModelAttempt
 from registry.core.errors import ProviderError, RegistryError
 from registry.core.ports import Deadline, Driver
 from registry.core.reply import StreamEvent, Usage
@@ -69,6 +70,7 @@ class Work(Demand, Protocol):
     """Some of the answer has come, whether or not the caller has seen it."""
     stand_in: ModelEntry | None
     """Set where an advisor has this model's answer already, so that no server or budget is needed."""
+    advised: ModelAttempt | None
 
     def exchange(self, route: Route, under_budget: bool) -> Exchange: ...
 

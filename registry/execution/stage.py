@@ -46,4 +46,7 @@ async def read(attempt: RunningAttempt, driver: Driver) -> ReadResult:
     try:
         return await attempt.exchange.read(driver, attempt.lease.position, attempt.timer)
     except ProviderError as error:
-        return cleaned(error, attempt.reservation.candidate.entry.runtime)
+        advised = attempt.work.advised
+        # A failure to connect quotes no prompt, and its addresses are the server's.
+        mask = advised.mask_error if advised and error.error_kind != "connection" else None
+        return cleaned(error, attempt.reservation.candidate.entry.runtime, mask)

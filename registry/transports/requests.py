@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -77,9 +77,11 @@ async def fetch(
         response.close()
 
 
-def cleaned(error: ProviderError, runtime: Runtime | None) -> ProviderError:
+def cleaned(
+    error: ProviderError, runtime: Runtime | None, mask: Callable[[str], str] | None = None
+) -> ProviderError:
     """A copy with no secret in its text, and no cause or traceback that could hold one."""
     clean = type(error).__new__(type(error))
     clean.__dict__.update(error.__dict__)
-    clean.args = (redact(str(error), runtime.secrets if runtime else ()),)
+    clean.args = (redact(str(error), runtime.secrets if runtime else (), mask),)
     return clean
