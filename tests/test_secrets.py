@@ -14,9 +14,11 @@ import pytest
 import yaml
 from click.testing import CliRunner
 
-from registry import RegistryError, create_container
+from registry import ExecutionContext, RegistryError, create_container
 from registry.cli import main
 from registry.pipeline import Pipeline, RunStoppedError
+from registry.testing import faults
+from tests.advisors.support import fleet
 from tests.fleet import chain
 
 # No vendor's prefix, so that only knowing a secret can hide it, and characters that JSON and URLs escape.
@@ -192,3 +194,14 @@ def test_nothing_shows_the_password_of_redis(serve, redis_server, monkeypatch, c
     with pytest.raises(RegistryError) as caught:
         create_container().usage().report()
     assert not leaks(*outputs, *exposed(caught.value), caplog.text, *files_written())
+
+
+@pytest.mark.parametrize("rule", ["mask", "keep-local"])
+def test_an_error_in_which_a_local_server_quotes_the_prompt_holds_no_identifier(connect, serve, rule):
+    cloud = serve().always(faults.error(400))
+    local = serve().always(lambda request: faults.error(400, f"bad {request.body['messages']}"))
+    client = connect(fleet(cloud, local, identifiers=rule))
+    with pytest.raises(RegistryError) as raised:
+        client.chat("Jane Roe is at jane@example.org", ExecutionContext(identifiers=["Jane Roe"]))
+    assert "[TERM] is at [EMAIL]" in raised.value.attempts[-1].error
+    assert "jane" not in "".join(traceback.format_exception(raised.value, limit=0)).lower()

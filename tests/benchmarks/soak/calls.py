@@ -1,6 +1,7 @@
 """Each kind of call, sync and async. One returns whether its answer was right, or `None` if it left early."""
 
 import asyncio
+import logging
 import random
 
 from pydantic import BaseModel
@@ -26,8 +27,16 @@ def prompt(context):
     return f"{context.request_id} for {email('jane')}"
 
 
+def logged(reply):
+    """Few calls fail outright, so the errors that they survive are searched with the log too."""
+    for attempt in reply.attempts:
+        if attempt.error:
+            logging.warning(attempt.error)
+    return reply
+
+
 def whole(client, context):
-    return client.chat(prompt(context), context).text == ANSWER
+    return logged(client.chat(prompt(context), context)).text == ANSWER
 
 
 def streamed(client, context):
@@ -68,7 +77,7 @@ def embedded(client, context):
 
 
 async def async_whole(client, context):
-    return (await client.chat(prompt(context), context)).text == ANSWER
+    return logged(await client.chat(prompt(context), context)).text == ANSWER
 
 
 async def async_streamed(client, context):

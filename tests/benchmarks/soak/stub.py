@@ -57,7 +57,8 @@ def _serve(log, pipe):
 def _act(request):
     body = request.body
     if random.random() < FAULT_RATE:
-        return random.choice([*FAULTS, faults.error(500, f"Failed on {request.headers} {body}")])
+        sent = request.headers.get("authorization"), body.get("messages") or body["input"]
+        return random.choice(FAULTS) if random.random() < 0.75 else faults.error(500, f"Failed on {sent}")
     usage = random.randint(1, 8), random.randint(1, 30)
     if "tools" in body and body["messages"][-1]["role"] != "tool":
         return faults.answer("", tool_calls=[("double", {"number": 21})], usage=usage)
