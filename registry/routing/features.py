@@ -16,8 +16,10 @@ _SPACES = bytes.maketrans(punctuation.encode(), b" " * len(punctuation))
 _NO_LETTERS = bytes.maketrans(ascii_lowercase.encode(), b" " * len(ascii_lowercase))
 _KEYS = dict(zip("‘’“”–—", "''\"\"--", strict=True))
 _TYPESET = re.compile(f"[{''.join(_KEYS)}]")
-_TWO_SYLLABLES = re.compile("[\u0e00-\u0eff\u3040-\ud7a3]{1,2}")
+_NOT_A_SYLLABLE = re.compile("[^\0-\x7f\u0e00-\u0eff\u3040-\ud7a3]")
 """Korean joins endings to its words, and Chinese, Japanese and Thai put no spaces between them."""
+_TWO_SYLLABLES = re.compile(rb"[\x80-\xff][\x80-\xff]{2,5}")
+"""Each syllable is three bytes of UTF-8. With its first byte apart, `re` skips quickly over ASCII."""
 _PROMPT, _ANSWER, _ENDING, _PROMPT_SHAPE, _ANSWER_SHAPE = range(5)
 """Seeds of the hash, so that a word has one weight in a prompt and another in an answer."""
 _NUMBERS = bytes(byte if chr(byte) in digits else 32 for byte in range(256))
@@ -91,19 +93,19 @@ def _numbers(text: str) -> set[bytes]:
     return set(both_ends(text).encode("ascii", "replace").translate(_NUMBERS).split())
 
 
-def _read(text: str) -> tuple[bytes, list[str]]:
+def _read(text: str) -> tuple[bytes, list[bytes]]:
     """As bytes, which Python splits and hashes fastest, with every digit made 0."""
     text = as_typed(both_ends(text))
-    if not text.isascii() and (syllables := _TWO_SYLLABLES.findall(text)):
+    if not text.isascii() and (syllables := _TWO_SYLLABLES.findall(_NOT_A_SYLLABLE.sub(" ", text).encode())):
         return text.encode("ascii", "ignore").lower().translate(_ZEROS), syllables
     return text.lower().encode(errors="replace").translate(_ZEROS), []
 
 
-def _hashes(words: list[bytes], syllables: list[str], seed: int) -> set[int]:
+def _hashes(words: list[bytes], syllables: list[bytes], seed: int) -> set[int]:
     """Going on from one word's hash over the next word gives the hash of the pair."""
     seeds = repeat(seed)
     singles = list(map(crc32, words, seeds))
-    return {*singles, *map(crc32, words[1:], singles), *map(crc32, map(str.encode, syllables), seeds)}
+    return {*singles, *map(crc32, words[1:], singles), *map(crc32, syllables, seeds)}
 
 
 def _measures(text: bytes, words: list[bytes], hashes: set[int]) -> tuple[float, ...]:
