@@ -17,6 +17,7 @@ from pydantic_core.core_schema import ErrorType
 
 from registry.core.errors import InvalidRequestError
 from registry.core.request import OutputSpec
+from registry.providers.common.wire import allowed_name
 
 _CACHED = 256
 _MAX_REASONS = 10
@@ -42,7 +43,7 @@ class OutputType(ABC):
 
     def __init__(self, schema: dict[str, Any] | None) -> None:
         title = str(schema.get("title", "")) if schema else ""
-        self.spec = OutputSpec(re.sub(r"[^A-Za-z0-9_-]", "_", title)[:64] or "output", schema)
+        self.spec = OutputSpec(allowed_name(title) or "output", schema)
 
     @abstractmethod
     def validate(self, value: Any, text: str) -> Any:

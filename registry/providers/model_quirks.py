@@ -82,7 +82,13 @@ class ModelQuirks(Struct, frozen=True, kw_only=True):
     system_instruction: bool = True
     """Google's API takes a system prompt for it."""
 
+    # On Ollama alone.
+    ollama_levels: bool = False
+    """Its `think` takes a level, where other models take only true or false."""
+
     # On Bedrock alone.
+    bedrock_embeddings: Literal["", "cohere", "titan"] = ""
+    """Whose format its embedding requests have."""
     bedrock_unsupported: tuple[str, ...] = ()
     bedrock_effort: Literal["", "reasoning_effort", "reasoning.effort"] = ""
     bedrock_schemas: bool = False
@@ -144,6 +150,7 @@ _ROWS = (
     _row(r"openai\.gpt-\d", bedrock_effort="reasoning.effort", bedrock_unsupported=SAMPLING),
     _row(r"openai\.gpt-", bedrock_forced_tools=True, bedrock_unsupported=("stop",), cache_ttls=()),
     _row(r"gpt-oss", efforts=_LOW_TO_HIGH, reasoning_levels=True, bedrock_effort="reasoning_effort"),
+    _row(r"gpt-oss", ollama_levels=True),
     # Anthropic
     _row(_CLAUDE, family="claude", max_output=4096, shared_window=200_000, schemas=False, prefill=True),
     _row(_CLAUDE, cache_ttls=("5m",), caches_tools=True, bedrock_forced_tools=True),
@@ -204,6 +211,8 @@ _ROWS = (
     _row(r"amazon[./]nova", think_tag="thinking", inline_references=True, bedrock_forced_tools=True),
     _row(r"amazon\.nova", cache_ttls=("5m",), bedrock_bare_schemas=True),
     _row(r"nova-micro", documents=False),
+    _row(r"titan", bedrock_embeddings="titan"),
+    _row(r"cohere", bedrock_embeddings="cohere"),
 )  # fmt: skip
 USUAL = ModelQuirks()
 

@@ -18,7 +18,7 @@ from registry.providers.common.content import (
     Block,
     ContentRules,
     cache_control,
-    spoken_parts,
+    parts_to_send,
     text_of,
     turns,
 )
@@ -122,7 +122,7 @@ def _tool_choice(choice: str, one_call: bool) -> Block:
 def _blocks(message: Message) -> list[Block]:
     blocks: list[Block] = []
     result: Block = {"type": "tool_result", "tool_use_id": message.tool_call_id}
-    for part in spoken_parts(message):
+    for part in parts_to_send(message):
         if isinstance(part, CacheMarker):
             (result if message.role == "tool" else blocks[-1]).update(cache_control(part))
         else:

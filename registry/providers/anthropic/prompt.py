@@ -24,8 +24,8 @@ from registry.providers.common.portable_schema import Schema
 from registry.providers.common.reader import Reader
 from registry.providers.common.schemas import (
     ask_for_json,
-    declared,
     note_tool_markers,
+    tool_declaration,
 )
 from registry.providers.common.strict_schemas import CLAUDE_RULES, StrictSchemas
 from registry.providers.model_quirks import ModelQuirks
@@ -87,7 +87,7 @@ def fit_prompt(
         tools = tuple([structs.replace(tool, cache=None) for tool in tools])
     marked, messages = with_allowed_markers(tools, messages, ttls, notes)
     declarations = [
-        declared(tool, "input_schema", schemas, model.inline_references, notes) for tool in marked
+        tool_declaration(tool, "input_schema", schemas, model.inline_references, notes) for tool in marked
     ]
     renames = rename_arguments(declarations, notes) if model.family == "claude" else {}
     if renames:

@@ -23,7 +23,7 @@ from registry.providers.common.options import OptionProfile, same_names
 from registry.providers.common.reader import Reader
 from registry.providers.common.schemas import chosen_tools, forces_tool, may_call_tools, schema_name
 from registry.providers.common.tool_history import tools_as_text, with_paired_calls
-from registry.providers.common.wire import encode_json, segment
+from registry.providers.common.wire import encode_json, url_segment
 from registry.providers.model_quirks import quirks_of
 
 _INFERENCE_NAMES = {
@@ -92,7 +92,7 @@ class BedrockCodec(JsonCodec):
         if (first := prompt.messages[0]).role == "system":
             body["system"] = writer.blocks(first)
         body["messages"] = writer.messages(prompt.messages)
-        path = f"/model/{segment(target.name)}/{'converse-stream' if stream else 'converse'}"
+        path = f"/model/{url_segment(target.name)}/{'converse-stream' if stream else 'converse'}"
         return self.chat_request(path, body, request.options.max_tokens is not None, notes, target, own_limit)
 
     def reader(self, target: Target, request: ChatRequest, stream: bool) -> Reader:
@@ -146,24 +146,24 @@ class BedrockCodec(JsonCodec):
         return f"https://bedrock.{region}.amazonaws.com" if is_usual else ""
 
     def embedding_batch(self, target: Target) -> int:
-        return self.embedding_batch_size if "cohere" in target.name else 1
+        return self.embedding_batch_size if quirks_of(target.name).bedrock_embeddings == "cohere" else 1
 
     def encode_embedding(self, target: Target, texts: Sequence[str], dimensions: int | None) -> WireRequest:
         body: dict[str, Any]
-        if "cohere" in target.name:
+        if quirks_of(target.name).bedrock_embeddings == "cohere":
             body = {"texts": list(texts), "input_type": "search_document", "truncate": "NONE"}
             size_name = "output_dimension"
-        elif "titan" in target.name:
+        elif quirks_of(target.name).bedrock_embeddings == "titan":
             (text,) = texts
             body, size_name = {"inputText": text}, "dimensions"
         else:
             raise BadRequestError("On Bedrock, embeddings work with Amazon Titan and Cohere models.")
         if dimensions:
             body[size_name] = dimensions
-        return WireRequest(f"/model/{segment(target.name)}/invoke", encode_json(body))
+        return WireRequest(f"/model/{url_segment(target.name)}/invoke", encode_json(body))
 
     def decode_embedding(self, target: Target, body: bytes) -> Vectors:
-        if "cohere" in target.name:
+        if quirks_of(target.name).bedrock_embeddings == "cohere":
             found = decode_body(body, _CohereEmbeddings).embeddings
             return checked_vectors(found.get("float", []) if isinstance(found, dict) else found, None)
         reply = decode_body(body, _TitanEmbedding)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from registry.core.errors import BadRequestError
 from registry.core.messages import CacheMarker, Document, Image, Message, Thought, ToolCall
-from registry.providers.common.content import Block, inline_data, spoken_parts, turns
+from registry.providers.common.content import Block, inline_data, parts_to_send, turns
 from registry.providers.common.portable_schema import Schema
 
 _IMAGE_FORMATS = ("png", "jpeg", "gif", "webp")
@@ -25,7 +25,7 @@ class BlockWriter:
         return [{"role": role, "content": blocks} for role, blocks in turns(messages, self.blocks)]
 
     def blocks(self, message: Message) -> list[Block]:
-        blocks = [self._part(part) for part in spoken_parts(message)]
+        blocks = [self._part(part) for part in parts_to_send(message)]
         if message.role == "tool":
             content = [block for block in blocks if "cachePoint" not in block] or [{"text": "(empty)"}]
             markers = [block for block in blocks if "cachePoint" in block]

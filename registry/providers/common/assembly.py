@@ -55,8 +55,8 @@ class Assembly:
     _thoughts_shown = 0
     _annotations: list[dict[str, Any]] | None = None
     _logprobs: list[TokenLogprob] | None = None
-    _aside = 0
-    """About how many bytes those two hold."""
+    _extra_bytes = 0
+    """About how many bytes the annotations and log probabilities hold."""
 
     def __init__(self, maker: str, turn: int, thinking_expected: bool, think_tag: str = "think") -> None:
         self._maker = maker
@@ -96,12 +96,12 @@ class Assembly:
         for annotation in annotations:
             self._annotations = self._annotations or []
             self._annotations.append(annotation)
-            self._aside += len(str(annotation))
+            self._extra_bytes += len(str(annotation))
 
     def add_logprobs(self, tokens: Sequence[TokenLogprob]) -> None:
         self._logprobs = self._logprobs or []
         self._logprobs += tokens
-        self._aside += sum([len(each.token) + 16 * (1 + len(each.top)) for each in tokens])
+        self._extra_bytes += sum([len(each.token) + 16 * (1 + len(each.top)) for each in tokens])
 
     def add_call(self, call_id: str, name: str, arguments: Any, signature: str = "") -> None:
         self._calls = self._calls or ToolCalls()

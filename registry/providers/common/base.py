@@ -15,7 +15,7 @@ from registry.providers.codec import Codec, ListedModel, ModelPage, WireRequest
 from registry.providers.common.extra_body import ExtraBody
 from registry.providers.common.failures import classify, error_in_success
 from registry.providers.common.reader import Reader
-from registry.providers.common.wire import UNREADABLE, encode_json, segment
+from registry.providers.common.wire import UNREADABLE, encode_json, url_segment
 from registry.providers.model_quirks import quirks_of
 
 T = TypeVar("T")
@@ -94,7 +94,7 @@ def decode_body(body: bytes, shape: type[T]) -> T:
 
 
 def page_of(models: list[ListedModel], next_path: str, token: str | None) -> ModelPage:
-    return ModelPage(models, WireRequest(next_path + segment(token), method="GET") if token else None)
+    return ModelPage(models, WireRequest(next_path + url_segment(token), method="GET") if token else None)
 
 
 def checked_vectors(vectors: list[list[float]], tokens: int | None) -> Vectors:

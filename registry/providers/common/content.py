@@ -68,7 +68,7 @@ def _fitted_parts(
         elif isinstance(part, Image):
             part = _image(part, rules, notes)
         if isinstance(part, Image | Document) and message.role not in ("user", "tool"):
-            raise BadRequestError(f"This provider takes no image or PDF in a {message.role} message.")
+            raise BadRequestError(f"This provider takes no image or document in a {message.role} message.")
         if isinstance(part, Thought) and rules.maker not in (
             part.maker,
             rules.bound and part.maker.rpartition("#")[0],
@@ -141,12 +141,12 @@ def _is_content(part: Part) -> bool:
     return not isinstance(part, Thought | CacheMarker) and not _is_blank(part)
 
 
-def said(message: Message) -> bool:
+def has_content(message: Message) -> bool:
     """Whether it holds anything but blank text, reasoning and markers."""
     return any(map(_is_content, message.parts))
 
 
-def spoken_parts(message: Message) -> list[Part]:
+def parts_to_send(message: Message) -> list[Part]:
     """Without blank text, which several protocols refuse."""
     return [part for part in message.parts if not _is_blank(part)]
 

@@ -162,7 +162,7 @@ def classify(status: int, headers: Mapping[str, str], body: bytes, now: float) -
     said = _read(body)
     if amazon_type := headers.get("x-amzn-errortype"):
         said.codes.add(amazon_type.partition(":")[0].lower())
-    return _sorted(status, f"HTTP {status}", said, headers, now)
+    return _as_error(status, f"HTTP {status}", said, headers, now)
 
 
 def error_in_success(body: bytes) -> ProviderError:
@@ -175,7 +175,7 @@ def error_in_success(body: bytes) -> ProviderError:
     if not (said.message or said.status):
         said.message = "the reply holds no answer"
     status = said.status or _by_code(_STATUS_BY_CODE, said) or 500
-    error = _sorted(status, "Error inside HTTP 200", said, {}, 0)
+    error = _as_error(status, "Error inside HTTP 200", said, {}, 0)
     error.status = said.status
     return error
 
@@ -197,7 +197,7 @@ def _row_of(table: tuple[tuple[object, str], ...], code: str) -> int | None:
     return next((row for row, (_, pattern) in enumerate(table) if re.fullmatch(pattern, code)), None)
 
 
-def _sorted(
+def _as_error(
     status: int, heading: str, said: ErrorBody, headers: Mapping[str, str], now: float
 ) -> ProviderError:
     words = said.message.lower()

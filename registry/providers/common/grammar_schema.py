@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 
-from registry.providers.common.portable_schema import Schema, with_children, with_told
+from registry.providers.common.portable_schema import Schema, with_children, with_rules_in_description
 
 _ATOM = r"(?:[A-Za-z0-9 _:/@,#-]|\[[A-Za-z0-9 _.:/@,#+-]+\])"
 _REPEAT = r"(?:[*+?]|\{\d\d?(?:,\d?\d?)?\})?"
@@ -21,16 +21,16 @@ _ANY_TYPE = ["string", "number", "boolean", "null", "object", "array"]
 
 def for_grammar(node: Schema) -> Schema:
     """With the rules that it cannot compile moved into descriptions."""
-    told = {key: node[key] for key in _REPETITIONS if _is_too_many(node.get(key))}
+    described = {key: node[key] for key in _REPETITIONS if _is_too_many(node.get(key))}
     if "pattern" in node and not _SAFE_PATTERN.fullmatch(str(node["pattern"])):
-        told["pattern"] = node["pattern"]
-    kept = with_children({key: value for key, value in node.items() if key not in told}, for_grammar)
+        described["pattern"] = node["pattern"]
+    kept = with_children({key: value for key, value in node.items() if key not in described}, for_grammar)
     # It reads `items` in place of `prefixItems`, and a schema with no type as any object.
     if "prefixItems" in node and not node.get("items"):
         kept.pop("items", None)
     if _TYPED_BY.isdisjoint(node):
         kept["type"] = _ANY_TYPE
-    return with_told(kept, told)
+    return with_rules_in_description(kept, described)
 
 
 def _is_too_many(count: object) -> bool:

@@ -13,9 +13,12 @@ from msgspec import Struct, structs
 
 from registry.core.messages import Message, Part, Thought
 from registry.core.runtime import Target
-from registry.providers.common.content import ContentRules, fit_content, said
+from registry.providers.common.content import ContentRules, fit_content, has_content
 from registry.providers.common.tool_history import with_paired_calls
 from registry.providers.model_quirks import ModelQuirks
+
+SHORT_TOOL_ID = r"[a-zA-Z0-9]{9}"
+"""The only IDs of tool calls that Mistral takes."""
 
 _PLAIN_ORDER = re.compile("s?(?:ua)*u")
 _OPENING, _BRIDGE, _CLOSING = Message("user", "."), Message("assistant", "OK."), Message("user", "Continue.")
@@ -38,7 +41,7 @@ class HistoryRules(Struct, frozen=True, kw_only=True):
         """The protocol's rules, with those of the model's family."""
         return structs.replace(
             self,
-            tool_id=r"[a-zA-Z0-9]{9}" if model.short_tool_ids else self.tool_id,
+            tool_id=SHORT_TOOL_ID if model.short_tool_ids else self.tool_id,
             one_system_message=self.one_system_message or model.one_system_message,
             strict_turns=self.strict_turns or model.strict_turns,
             prefill=self.prefill or model.prefill,
@@ -112,7 +115,7 @@ def _with_one_system_message(messages: Sequence[Message], notes: list[str]) -> S
 def _alternating(messages: Sequence[Message], notes: list[str]) -> list[Message]:
     runs: list[list[Message]] = []
     for message in messages:
-        if message.role != "tool" and not said(message):
+        if message.role != "tool" and not has_content(message):
             notes.append("left out an empty message")
         elif runs and message.role == runs[-1][0].role != "tool":
             notes.append(f"joined {message.role} messages that came in a row")

@@ -46,11 +46,11 @@ def with_children(node: Schema, change: Callable[[Any], Any]) -> Schema:
     return copy
 
 
-def with_told(node: Schema, told: Schema) -> Schema:
+def with_rules_in_description(node: Schema, described: Schema) -> Schema:
     """Says in the description what the vendor would refuse or ignore as keywords."""
-    if not told:
+    if not described:
         return node
-    return node | {"description": f"{node.get('description', '')} {encode_json(told).decode()}".lstrip()}
+    return node | {"description": f"{node.get('description', '')} {encode_json(described).decode()}".lstrip()}
 
 
 def types_of(node: Schema) -> list[Any]:
@@ -60,18 +60,20 @@ def types_of(node: Schema) -> list[Any]:
 
 def as_parameters(schema: Schema) -> Schema:
     """A tool's schema must be an object, with no choice at its top. A choice's keys are all offered."""
-    told = {key: schema[key] for key in _NOT_AT_THE_ROOT if key in schema}
+    described = {key: schema[key] for key in _NOT_AT_THE_ROOT if key in schema}
     offered: dict[str, list[Any]] = {}
     for key in ("anyOf", "oneOf", "allOf"):
-        if isinstance(branches := told.get(key), list):
-            told[key] = [_defined(branch, schema) for branch in branches]
-            for branch in told[key]:
+        if isinstance(branches := described.get(key), list):
+            described[key] = [_defined(branch, schema) for branch in branches]
+            for branch in described[key]:
                 for name, child in _properties(branch).items():
                     if child not in offered.setdefault(name, []):
                         offered[name].append(child)
     properties = {name: each[0] if len(each) == 1 else {"anyOf": each} for name, each in offered.items()}
-    kept = {key: value for key, value in schema.items() if key not in told}
-    return with_told(kept | {"type": "object", "properties": properties | _properties(schema)}, told)
+    kept = {key: value for key, value in schema.items() if key not in described}
+    return with_rules_in_description(
+        kept | {"type": "object", "properties": properties | _properties(schema)}, described
+    )
 
 
 def _defined(node: Any, root: Schema) -> Any:
@@ -121,7 +123,7 @@ class _Rewriter:
             own = _merged(self._node(part, inside, depth + 1, merging), own)
         if isinstance(reference, str):
             if (target := self._target(reference)) is None:
-                own = with_told(own, {"$ref": reference})
+                own = with_rules_in_description(own, {"$ref": reference})
             elif (inline or self._inline) and reference not in inside:
                 own = _merged(self._node(target, (*inside, reference), depth + 1, inline), own)
             else:

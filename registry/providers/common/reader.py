@@ -117,7 +117,7 @@ class Reader(Assembly, ABC):
                 self.read_event(event)
                 if self.done:
                     break
-            if self.progress + self._aside > MAX_BODY_BYTES:
+            if self.progress + self._extra_bytes > MAX_BODY_BYTES:
                 raise ServerError(_TOO_LONG)
         except ProviderError as error:
             self._fail(error)

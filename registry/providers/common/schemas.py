@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 
@@ -15,7 +14,7 @@ from registry.providers.common.portable_schema import (
     portable,
 )
 from registry.providers.common.strict_schemas import StrictSchemas
-from registry.providers.common.wire import ANY_JSON, encode_json
+from registry.providers.common.wire import ANY_JSON, allowed_name, encode_json
 
 
 def ask_for_json(messages: Sequence[Message], output: OutputSpec, notes: list[str]) -> Sequence[Message]:
@@ -40,10 +39,10 @@ def chosen_tools(request: ChatRequest) -> Sequence[ToolSpec]:
 
 
 def schema_name(output: OutputSpec) -> str:
-    return re.sub(r"[^a-zA-Z0-9_-]", "_", output.name)[:64] or "output"
+    return allowed_name(output.name) or "output"
 
 
-def declared(
+def tool_declaration(
     tool: ToolSpec,
     schema_key: str,
     strict: StrictSchemas | None,

@@ -13,7 +13,7 @@ from registry.providers.common.portable_schema import (
     portable,
     types_of,
     with_children,
-    with_told,
+    with_rules_in_description,
 )
 from registry.providers.common.wire import ANY_JSON, encode_json
 
@@ -98,19 +98,23 @@ def _fit(rules: SchemaRules, node: Schema, depth: int, counts: Counter[str]) -> 
         raise _UnfitError
     if rules.closed and (_TYPED_BY.isdisjoint(node) or "prefixItems" in node):
         raise _UnfitError
-    kept, told = {}, {}
+    kept, described = {}, {}
     for key, value in plain_choices(node).items():
         enforced = key in rules.keywords and not (key == "pattern" and _LOOKAROUND.search(str(value)))
         if enforced or key in _EVERYWHERE or key in _STRUCTURE or (key == "format" and value in _FORMATS):
             kept[key] = value
         elif key != "$ref":
-            told[key] = value
+            described[key] = value
     if "$ref" in node:
         # Nothing may stand beside a reference.
         reference = {"$ref": node["$ref"]}
-        described = with_told({"description": kept["description"]} if "description" in kept else {}, told)
-        return {"anyOf": [reference], **described} if described else reference
-    fitted = with_told(with_children(kept, lambda child: _fit(rules, child, depth, counts)), told)
+        description = with_rules_in_description(
+            {"description": kept["description"]} if "description" in kept else {}, described
+        )
+        return {"anyOf": [reference], **description} if description else reference
+    fitted = with_rules_in_description(
+        with_children(kept, lambda child: _fit(rules, child, depth, counts)), described
+    )
     if rules.closed:
         _close(rules, fitted, counts)
     return fitted

@@ -10,9 +10,8 @@ from itertools import count
 from msgspec.structs import replace
 
 from registry.core.messages import INVALID_JSON, Message, Part, Thought, ToolCall
-from registry.providers.common.wire import encode_json
+from registry.providers.common.wire import allowed_name, encode_json
 
-_NOT_IN_A_NAME = re.compile(r"[^a-zA-Z0-9_-]")
 _NO_RESULT = "[The tool gave no result.]"
 
 
@@ -76,7 +75,7 @@ def _fitted(call: ToolCall, call_id: str, notes: list[str]) -> ToolCall:
     if INVALID_JSON in call.arguments:
         notes.append(f"sent an earlier call's unreadable arguments as the value of {INVALID_JSON}")
     # A model may have made up a name that no provider takes back.
-    if (name := _NOT_IN_A_NAME.sub("_", call.name)[:64] or "tool") != call.name:
+    if (name := allowed_name(call.name) or "tool") != call.name:
         notes.append("changed the tool's name in an earlier call")
     return ToolCall(call_id, name, call.arguments)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from typing import Any, TypeVar
 from urllib.parse import quote
 
@@ -69,7 +70,12 @@ def _too_deep(value: object) -> bool:
     return True
 
 
-def segment(name: str) -> str:
+def allowed_name(name: str) -> str:
+    """A tool's or a schema's name in the characters and length that every provider takes."""
+    return re.sub(r"[^a-zA-Z0-9_-]", "_", name)[:64]
+
+
+def url_segment(name: str) -> str:
     """A name as one piece of a path or query, from which it cannot break out."""
     if not name.strip("."):
         raise BadRequestError(f"'{name}' cannot be a name in an address.")

@@ -15,13 +15,18 @@ from registry.core.request import ChatRequest
 from registry.core.runtime import Target
 from registry.providers.codec import ListedModel, ModelPage, WireRequest
 from registry.providers.common.base import JsonCodec, Vectors, checked_vectors, decode_body, page_of
-from registry.providers.common.content import Block, ContentRules, spoken_parts, turns
+from registry.providers.common.content import Block, ContentRules, parts_to_send, turns
 from registry.providers.common.history import HistoryRules
 from registry.providers.common.options import OptionProfile
 from registry.providers.common.reader import Reader
-from registry.providers.common.schemas import ask_for_json, declared, may_call_tools, note_tool_markers
+from registry.providers.common.schemas import (
+    ask_for_json,
+    may_call_tools,
+    note_tool_markers,
+    tool_declaration,
+)
 from registry.providers.common.strict_schemas import GEMINI_RULES, StrictSchemas
-from registry.providers.common.wire import FOREIGN_SIGNATURE, encode_json, segment
+from registry.providers.common.wire import FOREIGN_SIGNATURE, encode_json, url_segment
 from registry.providers.gemini.reply import GeminiReader
 from registry.providers.model_quirks import ModelQuirks, quirks_of
 
@@ -101,7 +106,7 @@ class GeminiCodec(JsonCodec):
     passes_pdfs = True
 
     def model_path(self, target: Target) -> str:
-        return f"/v1beta/models/{segment(target.name.removeprefix('models/'))}"
+        return f"/v1beta/models/{url_segment(target.name.removeprefix('models/'))}"
 
     def encode(self, target: Target, request: ChatRequest, stream: bool) -> WireRequest:
         notes: list[str] = []
@@ -151,7 +156,7 @@ class GeminiCodec(JsonCodec):
         if model.signs_calls and message.tool_calls:
             signatures.setdefault(message.tool_calls[0].id, FOREIGN_SIGNATURE)
         parts: list[Block] = []
-        for part in spoken_parts(message):
+        for part in parts_to_send(message):
             if isinstance(part, ToolCall):
                 parts.append({"functionCall": self._named(part.id, part.name) | {"args": part.arguments}})
                 if signature := signatures.get(part.id):
@@ -221,7 +226,7 @@ def _tool_name(name: str) -> str:
 
 def _tool_fields(request: ChatRequest, notes: list[str]) -> Block:
     note_tool_markers(request.tools, notes)
-    tools = [declared(tool, "parametersJsonSchema", None, True, notes) for tool in request.tools]
+    tools = [tool_declaration(tool, "parametersJsonSchema", None, True, notes) for tool in request.tools]
     for tool in tools:
         if (name := _tool_name(tool["name"])) != tool["name"]:
             notes.append(f"offered the tool {tool['name']} as {name}")
@@ -244,5 +249,8 @@ def _part(part: str | Image | Document) -> Block:
         return {"inlineData": {"mimeType": part.media_type, "data": part.data}}
     media_type = part.media_type or mimetypes.guess_type(part.url.partition("?")[0])[0]
     if not media_type:
-        raise BadRequestError("Gemini needs the media type of an image URL. Give Image(url=, media_type=).")
+        raise BadRequestError(
+            "Gemini needs an image's media type, and this URL does not show it. "
+            "Give the type, or send the image's bytes."
+        )
     return {"fileData": {"mimeType": media_type, "fileUri": part.url}}

@@ -10,7 +10,7 @@ from registry.core.errors import ContextLengthError
 from registry.core.runtime import Target
 from registry.providers.codec import ListedModel, ModelPage, WireRequest
 from registry.providers.common.base import Vectors, checked_vectors, decode_body, page_of
-from registry.providers.common.wire import encode_json, segment
+from registry.providers.common.wire import encode_json, url_segment
 from registry.providers.gemini.codec import GeminiCodec, TokenCount, Vector
 
 _LIST = "/v1beta1/publishers/google/models?pageSize=100"
@@ -57,9 +57,9 @@ class VertexCodec(GeminiCodec):
     sends_call_ids = False
 
     def model_path(self, target: Target) -> str:
-        project, location = segment(self.runtime.project or ""), segment(self.runtime.location or "")
+        project, location = url_segment(self.runtime.project or ""), url_segment(self.runtime.location or "")
         name = target.name.removeprefix("publishers/google/").removeprefix("models/").removeprefix("google/")
-        return f"/v1/projects/{project}/locations/{location}/publishers/google/models/{segment(name)}"
+        return f"/v1/projects/{project}/locations/{location}/publishers/google/models/{url_segment(name)}"
 
     def list_request(self) -> WireRequest:
         return WireRequest(_LIST, method="GET")

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, ClassVar
+from typing import Any
 
 from msgspec import Struct
 
@@ -14,27 +14,23 @@ from registry.core.messages import Message
 from registry.core.request import ChatRequest
 from registry.core.runtime import Target
 from registry.providers.codec import ListedModel, ModelPage, WireRequest
-from registry.providers.common.assembly import Ending
 from registry.providers.common.base import JsonCodec, Vectors, checked_vectors, decode_body
 from registry.providers.common.content import ContentRules, inline_data, reasoning_of
-from registry.providers.common.failures import error_in_success
-from registry.providers.common.framing import JsonLines
 from registry.providers.common.grammar_schema import for_grammar
 from registry.providers.common.history import HistoryRules
-from registry.providers.common.logprobs import Logprob, token_logprobs
 from registry.providers.common.options import OptionProfile, same_names
 from registry.providers.common.portable_schema import portable
-from registry.providers.common.reader import Reader
 from registry.providers.common.schemas import (
     ask_for_json,
     chosen_tools,
-    declared,
     forces_tool,
     may_call_tools,
     note_tool_markers,
+    tool_declaration,
 )
-from registry.providers.common.wire import decoder, encode_json
+from registry.providers.common.wire import encode_json
 from registry.providers.model_quirks import LOGPROBS, PENALTIES, SAMPLING, quirks_of
+from registry.providers.ollama.reply import OllamaReader
 from registry.providers.ollama.tool_schema import for_ollama
 
 _THINKING = OptionProfile(
@@ -44,32 +40,6 @@ _THINKING = OptionProfile(
 )
 _NOT_THINKING = _THINKING.without(["reasoning_effort"])
 _CLOUD_TAGS = ("-cloud", ":cloud")
-
-
-class _Function(Struct, gc=False):
-    name: str = ""
-    arguments: Any = None
-
-
-class _Call(Struct, gc=False):
-    function: _Function
-    id: str | None = None
-
-
-class _Message(Struct, gc=False):
-    content: str | None = None
-    thinking: str | None = None
-    tool_calls: list[_Call] | None = None
-
-
-class _Line(Struct, gc=False):
-    message: _Message | None = None
-    done: bool = False
-    done_reason: str | None = None
-    prompt_eval_count: int | None = None
-    eval_count: int | None = None
-    logprobs: list[Logprob] | None = None
-    error: Any = None
 
 
 class _Details(Struct):
@@ -115,40 +85,6 @@ class _Embeddings(Struct):
     prompt_eval_count: int | None = None
 
 
-_LINE = decoder(_Line)
-
-
-class OllamaReader(Reader):
-    """Reads one reply of Ollama's chat API."""
-
-    framing = JsonLines
-    endings: ClassVar[Mapping[str, Ending]] = {"stop": "stop", "length": "length"}
-    keeps_reasoning = True
-
-    def read_event(self, data: bytes) -> None:
-        line = self.decode(_LINE, data)
-        if line.error or not (line.message or line.done):
-            raise error_in_success(data)
-        if line.done:
-            self.done = True
-            self.end(line.done_reason or "stop")
-        if message := line.message:
-            if message.thinking:
-                self.add_reasoning(message.thinking)
-            self.add_text(message.content or "")
-            for call in message.tool_calls or ():
-                self.add_call(call.id or "", call.function.name, call.function.arguments)
-        if line.logprobs:
-            self.add_logprobs(token_logprobs(line.logprobs))
-        # Ollama leaves out a count of zero.
-        if line.eval_count is not None or line.prompt_eval_count is not None:
-            self.set_usage(line.prompt_eval_count or 0, line.eval_count or 0)
-
-    def read_whole(self, data: bytes) -> bool:
-        self.read_event(data)
-        return self.done
-
-
 class OllamaCodec(JsonCodec):
     """Writes requests for Ollama's own API."""
 
@@ -164,8 +100,7 @@ class OllamaCodec(JsonCodec):
         # With `shift` on, a long answer pushes the start of the prompt out of the window.
         body = _body(target, options) | {"stream": stream, "shift": False} | beside
         if effort:
-            # Only gpt-oss has levels; other models think or don't.
-            body["think"] = effort != "none" and (effort if "gpt-oss" in target.name.lower() else True)
+            body["think"] = effort != "none" and (effort if quirks_of(target.name).ollama_levels else True)
         messages = _rules(self.runtime.id, target.name).fit(request.messages, target, notes)
         if may_call_tools(request):
             body["tools"] = _tools(request, notes)
@@ -253,5 +188,7 @@ def _tools(request: ChatRequest, notes: list[str]) -> list[dict[str, Any]]:
     if forces_tool(request):
         notes.append("dropped tool_choice")
     note_tool_markers(request.tools, notes)
-    tools = [declared(tool, "parameters", None, True, notes, for_ollama) for tool in chosen_tools(request)]
+    tools = [
+        tool_declaration(tool, "parameters", None, True, notes, for_ollama) for tool in chosen_tools(request)
+    ]
     return [{"type": "function", "function": tool} for tool in tools]

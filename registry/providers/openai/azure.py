@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from registry.providers.common.wire import segment
+from registry.providers.common.wire import url_segment
 from registry.providers.openai.codec import OpenAICodec
 from registry.providers.openai.profiles import Quirks
 
@@ -29,9 +29,9 @@ class AzureCodec(OpenAICodec):
             return f"/openai/v1{operation}"
         # The Responses API names the deployment in its body, and older versions lack it.
         if operation == "/responses" and version != "preview":
-            dated = f"/openai/responses?api-version={segment(version)}"
+            dated = f"/openai/responses?api-version={url_segment(version)}"
             return dated if version >= "2025-03" else "/openai/v1/responses"
         if version == "preview":
             return f"/openai/v1{operation}?api-version=preview"
-        deployment = "" if model is None else f"/deployments/{segment(model)}"
-        return f"/openai{deployment}{operation}?api-version={segment(version)}"
+        deployment = "" if model is None else f"/deployments/{url_segment(model)}"
+        return f"/openai{deployment}{operation}?api-version={url_segment(version)}"

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from registry.core.errors import BadRequestError
 from registry.core.messages import CacheMarker, Document, Image, Message, Thought, ToolCall
-from registry.providers.common.content import Block, cache_control, data_url, reasoning_of, spoken_parts
+from registry.providers.common.content import Block, cache_control, data_url, parts_to_send, reasoning_of
 from registry.providers.common.wire import FOREIGN_SIGNATURE, encode_json, parse_arguments
 
 _FOREIGN_CALL = {"google": {"thought_signature": FOREIGN_SIGNATURE}}
@@ -49,7 +49,7 @@ class MessageWriter(Struct, frozen=True):
         if all(isinstance(part, str | Thought | ToolCall) for part in message.content):
             return message.text
         blocks: list[Block] = []
-        for part in spoken_parts(message):
+        for part in parts_to_send(message):
             if isinstance(part, str):
                 blocks.append({"type": "text", "text": part})
             elif isinstance(part, Image):

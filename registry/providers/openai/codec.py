@@ -16,7 +16,7 @@ from registry.providers.codec import ListedModel, ModelPage, WireRequest
 from registry.providers.common.base import JsonCodec, Vectors, decode_body
 from registry.providers.common.cache_markers import with_allowed_markers
 from registry.providers.common.content import Block, ContentRules
-from registry.providers.common.history import HistoryRules
+from registry.providers.common.history import SHORT_TOOL_ID, HistoryRules
 from registry.providers.common.reader import Reader
 from registry.providers.common.schemas import ask_for_json
 from registry.providers.common.wire import encode_json
@@ -186,7 +186,7 @@ class OpenAICodec(JsonCodec):
         tool_id = r"[\w-]{1,40}" if model.family == "claude" else r"[\w.:-]{1,40}"
         rules = HistoryRules(
             content=content,
-            tool_id=r"[a-zA-Z0-9]{9}" if quirks.short_tool_ids else tool_id,
+            tool_id=SHORT_TOOL_ID if quirks.short_tool_ids else tool_id,
             # Such a server's name for a model may be any alias, and many chat templates take only one.
             one_system_message=self.runtime.provider.self_hosted,
             strict_turns=quirks.strict_turns,

@@ -8,7 +8,7 @@ from typing import Any
 
 from registry.core.errors import BadRequestError
 from registry.core.messages import CacheMarker, Document, Image, Message, Thought, ToolCall
-from registry.providers.common.content import Block, data_url, said, spoken_parts
+from registry.providers.common.content import Block, data_url, has_content, parts_to_send
 from registry.providers.common.wire import encode_json
 from registry.providers.openai.chat_messages import cache_breakpoint, file_fields, kept_json
 from registry.providers.openai.profiles import SMALLEST_RESPONSES_LIMIT
@@ -51,11 +51,11 @@ def _items(message: Message, phases: bool) -> list[Block]:
         ]
     if message.role != "assistant":
         return [{"role": message.role, "content": _content(message)}]
-    if not said(message):
+    if not has_content(message):
         return []
     items: list[Block] = []
     phase = {"phase": "commentary" if message.tool_calls else "final_answer"} if phases else {}
-    for kind, run in groupby(spoken_parts(message), type):
+    for kind, run in groupby(parts_to_send(message), type):
         if issubclass(kind, str):
             items.append({"role": "assistant", "content": "\n".join(map(str, run)), **phase})
             continue
@@ -77,7 +77,7 @@ def _content(message: Message) -> str | list[Block]:
     if isinstance(message.content, str):
         return message.content
     blocks: list[Block] = []
-    for part in spoken_parts(message):
+    for part in parts_to_send(message):
         if isinstance(part, str):
             blocks.append({"type": "input_text", "text": part})
         elif isinstance(part, Image):

@@ -8,11 +8,11 @@ from registry.providers.common.grammar_schema import for_grammar
 from registry.providers.common.portable_schema import portable
 from registry.providers.common.schemas import (
     chosen_tools,
-    declared,
     forces_tool,
     may_call_tools,
     note_tool_markers,
     schema_name,
+    tool_declaration,
 )
 from registry.providers.common.strict_schemas import CLAUDE_RULES, OPENAI_RULES, StrictSchemas
 from registry.providers.openai.profiles import Profile
@@ -37,7 +37,7 @@ def tools_and_choice(
     note_tool_markers(tools, notes)
     strict, inline = _strict_schemas(profile), model.inline_references or profile.grammars
     rewrite = for_grammar if profile.llama_grammars else dict
-    return [declared(tool, "parameters", strict, inline, notes, rewrite) for tool in tools], choice
+    return [tool_declaration(tool, "parameters", strict, inline, notes, rewrite) for tool in tools], choice
 
 
 def response_format(
@@ -46,7 +46,7 @@ def response_format(
     if may_call_tools(request) and not profile.formats_with_tools:
         return None
     schema = None if output.schema is None else portable(output.schema)
-    if schema is not None and (schema.get("type") != "object" or _is_choice(schema)):
+    if schema is not None and (schema.get("type") != "object" or _has_choice_at_the_top(schema)):
         return None
     if schema is None or not profile.schemas:
         return {"type": "json_object"} if profile.json_mode else None
@@ -77,5 +77,5 @@ def _strict_schemas(profile: Profile) -> StrictSchemas:
     return StrictSchemas(CLAUDE_RULES if profile.model.family == "claude" else OPENAI_RULES)
 
 
-def _is_choice(schema: Block) -> bool:
+def _has_choice_at_the_top(schema: Block) -> bool:
     return not schema.keys().isdisjoint(("anyOf", "oneOf", "allOf", "not", "enum"))
