@@ -5,6 +5,7 @@ from __future__ import annotations
 import click
 
 from registry.cli import terminal
+from registry.cli.figures import counted
 from registry.cli.invocation import Invocation
 
 
@@ -25,4 +26,4 @@ def clear(invocation: Invocation) -> None:
             "yellow",
         )
     count = store.cache.clear()
-    terminal.show(terminal.styled(f"Deleted {count} cached answer{'' if count == 1 else 's'} from {store}."))
+    terminal.show(terminal.styled(f"Deleted {counted(count, 'cached answer')} from {store}."))

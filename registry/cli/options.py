@@ -1,4 +1,4 @@
-"""The options that `chat`, `explain` and `batch` share."""
+"""The options that several commands share."""
 
 from __future__ import annotations
 

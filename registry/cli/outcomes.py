@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from decimal import Decimal
 from typing import Any
 
 from msgspec import structs
@@ -18,6 +19,12 @@ def priced(record: Attempt | CallRecord) -> dict[str, Any]:
     fields = structs.asdict(record)
     nanos = fields.pop("cost_nanos")
     return {**fields, "cost": None if nanos is None else to_usd(nanos)}
+
+
+def cost_of(error: RegistryError) -> Decimal | None:
+    """What a failed call's attempts cost. `None` where a price is unknown."""
+    costs: list[Any] = [attempt.cost_nanos for attempt in error.attempts]
+    return None if None in costs else to_usd(sum(costs))
 
 
 def error_fields(error: RegistryError) -> dict[str, Any]:

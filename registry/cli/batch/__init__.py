@@ -9,14 +9,13 @@ from typing import Any
 import click
 
 from registry.cli import terminal
-from registry.cli.batch.job import BatchRun
+from registry.cli.batch.job import BatchRun, concurrency_option
 from registry.cli.batch.output import JobId, Output
 from registry.cli.batch.output_lock import lock_output
 from registry.cli.batch.progress import Progress
 from registry.cli.batch.spool import Spool
 from registry.cli.invocation import Invocation
 from registry.cli.options import max_tokens_option, selection_options, system_option
-from registry.client.batch import DEFAULT_CONCURRENCY, MAX_CONCURRENCY
 from registry.container import RegistryContainer
 from registry.core.context import ExecutionContext
 from registry.core.errors import InvalidRequestError
@@ -42,13 +41,7 @@ _JOB_FIELDS = (
 @click.option(
     "--column", metavar="NAME", help="The column or key that holds the prompt. The others are then data."
 )
-@click.option(
-    "--concurrency",
-    type=click.IntRange(1, MAX_CONCURRENCY),
-    metavar="N",
-    default=DEFAULT_CONCURRENCY,
-    help=f"Calls at once. Default: {DEFAULT_CONCURRENCY}.",
-)
+@concurrency_option
 @selection_options
 @system_option
 @max_tokens_option
@@ -83,7 +76,7 @@ def command(
         with output, Progress(output) as progress:
             job = BatchRun(container.async_client(), spool, output, progress, context, concurrency, **options)
             asyncio.run(job.run())
-            output.tidy()
+            output.sort_rows()
         if job.stopped_by:
             terminal.complain(f"Stopped, since row after row was failing. {job.stopped_by}")
         if output.answered < spool.count:

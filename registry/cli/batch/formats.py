@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
 from typing import TextIO
@@ -20,6 +21,15 @@ _TOO_LONG = f"The row is longer than {MAX_ROW_CHARACTERS:,} characters."
 _NOT_UTF8 = "The row is not UTF-8 text. Save the file as UTF-8."
 _OPENS_ARRAY = re.compile(r"\s*\[\s*(\{|$)")
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
+
+
+@contextmanager
+def naming_the_file(path: Path) -> Iterator[None]:
+    """Puts the file's name before any complaint about its content."""
+    try:
+        yield
+    except InvalidRequestError as error:
+        raise InvalidRequestError(f"{path}: {error}") from None
 
 
 def read_rows(path: Path, reader: RowReader) -> Iterator[Row]:

@@ -9,21 +9,30 @@ from contextlib import aclosing
 from itertools import count, islice
 from typing import Any, Protocol
 
+import click
+
 from registry.cli import outcomes, terminal
 from registry.cli.batch.output import FAILED, NEW, Output
 from registry.cli.batch.progress import Progress
 from registry.cli.batch.rows import Row
-from registry.client.batch import BatchPrompt
+from registry.client.batch import DEFAULT_CONCURRENCY, MAX_CONCURRENCY, BatchPrompt
 from registry.client.clients import AsyncClient
 from registry.core.context import ExecutionContext
 from registry.core.errors import ConfigError, InvalidRequestError, ModelSelectionError, RegistryError
-from registry.core.money import to_usd
 from registry.core.reply import Reply
 
 FAILURES_IN_A_ROW = 10
-_KINDS_OF_THE_ROW = ("invalid_request", "bad_request", "context_length", "content_filter", "invalid_output")
+_ERRORS_OF_ONE_ROW = ("invalid_request", "bad_request", "context_length", "content_filter", "invalid_output")
 
 Numbered = tuple[int, Row]
+
+concurrency_option = click.option(
+    "--concurrency",
+    type=click.IntRange(1, MAX_CONCURRENCY),
+    metavar="N",
+    default=DEFAULT_CONCURRENCY,
+    help=f"Calls at once. Default: {DEFAULT_CONCURRENCY}.",
+)
 
 
 class RowSource(Protocol):
@@ -126,11 +135,14 @@ class BatchRun:
     def _failed(self, each: Numbered, error: RegistryError) -> None:
         if isinstance(error, ConfigError):
             raise error
-        costs: list[Any] = [attempt.cost_nanos for attempt in error.attempts]
-        cost = None if None in costs else to_usd(sum(costs))
-        self._write(each, cost=cost, request_id=error.request_id, error=outcomes.error_fields(error))
+        self._write(
+            each,
+            cost=outcomes.cost_of(error),
+            request_id=error.request_id,
+            error=outcomes.error_fields(error),
+        )
         self._progress.report(each[1].line, error)
-        if not _lies_in_the_row(each[1], error):
+        if not _is_caused_by_the_row(each[1], error):
             self._streak += 1
             if self._streak >= FAILURES_IN_A_ROW:
                 self.stopped_by = error
@@ -148,9 +160,9 @@ _BLANK = {
 }
 
 
-def _lies_in_the_row(row: Row, error: RegistryError) -> bool:
+def _is_caused_by_the_row(row: Row, error: RegistryError) -> bool:
     if not isinstance(error, ModelSelectionError):
-        return error.error_kind in _KINDS_OF_THE_ROW
+        return error.error_kind in _ERRORS_OF_ONE_ROW
     chooses = bool(row.model or row.tier or row.local_only)
     of_its_content = not error.causes.isdisjoint({"capability", "context_length"})
     return of_its_content or (chooses and error.causes <= {"unknown", "local_only"})

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO, Literal, NamedTuple, Self
 import msgspec
 
 from registry.cli.batch.formats import MAX_ROW_CHARACTERS
-from registry.cli.batch.output_lock import ELSEWHERE, beside
+from registry.cli.batch.output_lock import USE_ANOTHER_FILE, beside
 from registry.core.errors import InvalidRequestError
 
 FORMAT_VERSION = "1"
@@ -93,7 +93,7 @@ class Output:
             self.failed -= 1
         self._rewrite()
 
-    def tidy(self) -> None:
+    def sort_rows(self) -> None:
         """Puts the rows, which were written as they ended, in the order of the input."""
         if any(a > b for a, b in pairwise(self._offsets[number] for number in self._written())):
             self._rewrite()
@@ -120,10 +120,12 @@ class Output:
                 except (ValueError, msgspec.DecodeError, RecursionError):
                     written = None
                 if written and not self._is_ours(written):
-                    raise InvalidRequestError(f"{self.path} {_difference(written.job, job)}. {ELSEWHERE}")
+                    raise InvalidRequestError(
+                        f"{self.path} {_difference(written.job, job)}. {USE_ANOTHER_FILE}"
+                    )
                 if torn or not written or not 0 < written.row <= self.rows or self.states[written.row]:
                     what = f"was changed at line {number}" if number > 1 else "holds something else"
-                    raise InvalidRequestError(f"{self.path} {what}. {ELSEWHERE}")
+                    raise InvalidRequestError(f"{self.path} {what}. {USE_ANOTHER_FILE}")
                 self._count(written, len(line))
 
     def _is_ours(self, written: _Written) -> bool:

@@ -1,4 +1,4 @@
-"""Makes sure that a results file is a fit one, and that one process alone writes it."""
+"""Checks that a path can hold results, and that only one process writes there."""
 
 from __future__ import annotations
 
@@ -12,10 +12,11 @@ from filelock import FileLock, Timeout
 from registry.cli.batch.formats import TABLE_SUFFIXES
 from registry.core.errors import InvalidRequestError
 
-ELSEWHERE = "It is left as it is. Give another file with -o."
+USE_ANOTHER_FILE = "It is left as it is. Give another file with -o."
 
 
 def beside(path: Path, purpose: str) -> Path:
+    """A hidden file of ours in the same folder, such as a lock or a draft."""
     return path.with_name(f".{path.name}.modelreg-{purpose}")
 
 
@@ -25,7 +26,7 @@ def lock_output(target: Path, source: Path) -> Iterator[Path]:
     if str(target) == "-" or (target.exists() and not target.is_file()):
         raise InvalidRequestError(f"{target} is not a regular file, so a job could not be resumed from it.")
     if target.exists() and target.samefile(source):
-        raise InvalidRequestError(f"{target} is the input. {ELSEWHERE}")
+        raise InvalidRequestError(f"{target} is the input. {USE_ANOTHER_FILE}")
     if target.suffix.lower() in TABLE_SUFFIXES:
         raise InvalidRequestError(f"Results are JSONL. Name the file {target.with_suffix('.jsonl')}.")
     path = Path(os.path.realpath(target))

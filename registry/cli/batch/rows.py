@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -54,7 +54,7 @@ def field_name(key: str) -> str:
 
 
 @lru_cache(1024)
-def _looks_like_the_guard(key: str) -> bool:
+def _looks_like_local_only(key: str) -> bool:
     """Were such a slip ignored like other fields, the row could leave the premises."""
     return near_miss(field_name(key), ["localonly"]) is not None
 
@@ -85,7 +85,7 @@ class RowReader:
                     raise InvalidRequestError(f"`{key}` is given twice.")
                 if name:
                     fields[name] = value
-                elif _looks_like_the_guard(key):
+                elif _looks_like_local_only(key):
                     raise InvalidRequestError(f"`{key}` is unknown. Did you mean `local_only`?")
                 elif len(self.ignored) < 12:
                     self.ignored[key[:40] or "(unnamed)"] = None
@@ -93,9 +93,9 @@ class RowReader:
                 line,
                 fields.get("id"),
                 prompt=self._prompt(fields),
-                system=_text(fields, "system"),
+                system=text_field(fields, "system"),
                 tier=_tier(fields.get("tier")),
-                model=_text(fields, "model"),
+                model=text_field(fields, "model"),
                 local_only=_switch(fields.get("localonly", False)),
             )
         except InvalidRequestError as error:
@@ -105,7 +105,7 @@ class RowReader:
         if ("prompt" in fields) == ("messages" in fields):
             wrong = "both `{}` and `messages`" if "prompt" in fields else "no `{}` and no `messages`"
             raise InvalidRequestError(f"The row has {wrong.format(self.column)}.")
-        if prompt := _text(fields, "prompt"):
+        if prompt := text_field(fields, "prompt"):
             return prompt
         messages = fields["messages"]
         if isinstance(messages, str):
@@ -125,7 +125,7 @@ def decode_json(text: str, what: str) -> Any:
         ) from None
 
 
-def _text(fields: dict[str, Any], name: str) -> str | None:
+def text_field(fields: Mapping[str, Any], name: str) -> str | None:
     if not isinstance(value := fields.get(name), str | None):
         raise InvalidRequestError(f"`{name}` must be a string.")
     return value

@@ -9,7 +9,8 @@ from typing import Any
 import click
 
 from registry.cli import terminal
-from registry.cli.batch.output_lock import ELSEWHERE, lock_output
+from registry.cli.batch.job import concurrency_option
+from registry.cli.batch.output_lock import USE_ANOTHER_FILE, lock_output
 from registry.cli.batch.rows import decode_json
 from registry.cli.compare.asking import Asker, answers_file
 from registry.cli.compare.comparison import Comparison
@@ -17,7 +18,6 @@ from registry.cli.compare.prompts import read_prompts
 from registry.cli.compare.report import figures, in_words
 from registry.cli.invocation import Invocation
 from registry.cli.options import max_tokens_option, system_option
-from registry.client.batch import DEFAULT_CONCURRENCY, MAX_CONCURRENCY
 from registry.core.errors import InvalidRequestError
 from registry.output.extraction import output_spec
 
@@ -40,13 +40,7 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 )
 @click.option("--judge", metavar="NAME", help="A tier or model that grades the rows that nothing else can.")
 @click.option("--column", metavar="NAME", help="The column or key that holds the prompt.")
-@click.option(
-    "--concurrency",
-    type=click.IntRange(1, MAX_CONCURRENCY),
-    metavar="N",
-    default=DEFAULT_CONCURRENCY,
-    help=f"Calls at once. Default: {DEFAULT_CONCURRENCY}.",
-)
+@concurrency_option
 @click.option("--local-only", is_flag=True, help="Use no model outside the premises.")
 @system_option
 @max_tokens_option
@@ -79,7 +73,7 @@ def command(
     prompts = read_prompts(source, column, needs_expected=not (schema or judge))
     with lock_output(target, source) as path:
         if path.exists() and path.stat().st_size and not answers_file(path, "weak").exists():
-            raise InvalidRequestError(f"{target} holds something else. {ELSEWHERE}")
+            raise InvalidRequestError(f"{target} holds something else. {USE_ANOTHER_FILE}")
         asker = Asker(invocation.container(), path, concurrency, local_only)
         comparison = Comparison(asker, prompts, weak, strong, judge, exact, output)
         outcomes = comparison.run(path, system, max_tokens)

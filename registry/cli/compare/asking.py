@@ -19,10 +19,10 @@ from registry.cli.batch.job import BatchRun, Numbered
 from registry.cli.batch.output import JobId, Output
 from registry.cli.batch.progress import Progress
 from registry.cli.batch.rows import Row
+from registry.cli.outcomes import cost_of
 from registry.container import RegistryContainer
 from registry.core.context import ExecutionContext
 from registry.core.errors import InvalidOutputError, InvalidRequestError, RegistryError
-from registry.core.money import to_usd
 from registry.core.reply import Attempt, Reply
 
 _LASTING_REFUSALS = ("unknown", "local_only")
@@ -116,7 +116,7 @@ class Asker:
             client = self._container.async_client()
             run = run_type(client, rows, output, progress, who.context, self._concurrency, system, **options)
             asyncio.run(run.run())
-            output.tidy()
+            output.sort_rows()
         if run.stopped_by:
             terminal.complain(f"Stopped asking {who.model_id}, since row after row failed. {run.stopped_by}")
         answers = msgspec.json.Decoder(Answer).decode_lines(path.read_bytes())
@@ -134,12 +134,10 @@ class _ContestantRun(BatchRun):
         """An unusable answer is a wrong one. Trying until it is usable would flatter the model."""
         if not isinstance(error, InvalidOutputError):
             return super()._failed(each, error)
-        costs: list[Any] = [attempt.cost_nanos for attempt in error.attempts]
-        cost = None if None in costs else to_usd(sum(costs))
         return self._write(
             each,
             finish_reason="unusable",
-            cost=cost,
+            cost=cost_of(error),
             request_id=error.request_id,
             latency_ms=_latency_ms(error.attempts),
         )

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from registry.cli import terminal
-from registry.cli.batch.formats import read_rows
+from registry.cli.batch.formats import naming_the_file, read_rows
 from registry.cli.batch.rows import Row, RowReader, field_name
 from registry.core.errors import InvalidRequestError
 
@@ -41,7 +41,7 @@ class _Reader(RowReader):
 
 def read_prompts(path: Path, column: str | None, needs_expected: bool) -> list[Prompt]:
     reader = _Reader(column)
-    try:
+    with naming_the_file(path):
         prompts = [Prompt(row, reader.expected.get(row.line)) for row in read_rows(path, reader)]
         if not prompts:
             raise InvalidRequestError("it has no rows.")
@@ -51,8 +51,6 @@ def read_prompts(path: Path, column: str | None, needs_expected: bool) -> list[P
             raise InvalidRequestError(
                 "no row has an `expected` answer to grade by. Add those, or give --schema or --judge."
             )
-    except InvalidRequestError as error:
-        raise InvalidRequestError(f"{path}: {error}") from None
     if reader.ignored:
         terminal.note(f"Not sent to the model: {', '.join(reader.ignored)}")
     return prompts

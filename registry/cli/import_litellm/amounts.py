@@ -9,6 +9,8 @@ from typing import Any
 
 from registry.cli.import_litellm.source import Section
 
+BUDGET_KEYS = frozenset({"daily-usd", "monthly-usd"})
+
 _DAY = 86_400
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": _DAY, "w": 7 * _DAY, "mo": 30 * _DAY}
 _MAX_RETRIES = 10

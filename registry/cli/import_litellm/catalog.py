@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from registry.cli.import_litellm.amounts import present
+from registry.cli.import_litellm.amounts import BUDGET_KEYS, present
 from registry.cli.import_litellm.deployments import Deployment
 from registry.cli.import_litellm.notes import Notes
 from registry.cli.import_litellm.runtimes import Target
@@ -45,7 +45,7 @@ class Catalog:
             notes.not_moved(
                 wildcard.line, f"{pattern}: set {', '.join(settings)} on each model that you list."
             )
-        if wildcard.model.keys() & {"daily-usd", "monthly-usd"} or not re.fullmatch(r"[^*]*\*", target.name):
+        if wildcard.model.keys() & BUDGET_KEYS or not re.fullmatch(r"[^*]*\*", target.name):
             notes.not_moved(
                 wildcard.line,
                 f"{pattern}: the gateway serves no wildcard with a budget or a fixed model. "
@@ -61,7 +61,7 @@ class Catalog:
         first, addresses = pool[0], list(dict.fromkeys(each.target.address for each in pool))
         runtime = self._runtime(first.target, addresses)
         model = {"runtime": runtime, "name": first.target.name, **first.model}
-        for key in model.keys() & {"daily-usd", "monthly-usd"}:
+        for key in model.keys() & BUDGET_KEYS:
             model[key] *= len(pool)
         if "rate-limit" in model:
             model["rate-limit"] = {key: most * len(pool) for key, most in model["rate-limit"].items()}

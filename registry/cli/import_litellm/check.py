@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from registry.budget.prices import Prices
+from registry.cli.import_litellm.amounts import BUDGET_KEYS
 from registry.cli.import_litellm.source import Source
 from registry.cli.import_litellm.writing import as_yaml
 from registry.core.errors import ConfigError
@@ -29,11 +30,9 @@ def check(settings: dict[str, Any], source: Source) -> None:
     except ConfigError as error:
         source.notes.to_do(0, f"Correct the new file, which does not load yet. {error}")
         return
-    prices, binds_all = Prices(Clock()), settings.keys() & {"daily-usd", "monthly-usd", "per-user"}
+    prices, binds_all = Prices(Clock()), settings.keys() & {*BUDGET_KEYS, "per-user"}
     for model_id, model in settings.get("models", {}).items():
-        if (binds_all or model.keys() & {"daily-usd", "monthly-usd"}) and not prices.of(
-            snapshot.entries[model_id]
-        ):
+        if (binds_all or model.keys() & BUDGET_KEYS) and not prices.of(snapshot.entries[model_id]):
             source.notes.to_do(
                 0,
                 f"{model_id} is under a budget with no known price, so the new file does not load yet. "

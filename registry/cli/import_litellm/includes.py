@@ -38,7 +38,9 @@ def read_with_includes(first: Path, notes: Notes) -> Node:
 
 def _sections(path: Path, notes: Notes) -> dict[str, Node]:
     start = notes.add_file(path.name)
-    first, *others = [_moved(each, start) for each in read_documents(path)] or [Node(None, path.name)]
+    first, *others = [_with_lines_shifted(each, start) for each in read_documents(path)] or [
+        Node(None, path.name)
+    ]
     for document in others:
         if document.value:
             notes.not_moved(document.line, "a further YAML document: LiteLLM reads only one.")
@@ -58,10 +60,10 @@ def _included(include: Node, declaring: Path, first: Path, notes: Notes) -> list
     return paths
 
 
-def _moved(node: Node, lines: int) -> Node:
+def _with_lines_shifted(node: Node, lines: int) -> Node:
     value = node.value
     if isinstance(value, Pairs):
-        value = Pairs((key, _moved(child, lines)) for key, child in value)
+        value = Pairs((key, _with_lines_shifted(child, lines)) for key, child in value)
     elif isinstance(value, tuple):
-        value = tuple(_moved(child, lines) for child in value)
+        value = tuple(_with_lines_shifted(child, lines) for child in value)
     return replace(node, value=value, line=node.line + lines)

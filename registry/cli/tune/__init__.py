@@ -8,7 +8,7 @@ import click
 from msgspec import structs
 
 from registry.cli import terminal
-from registry.cli.batch.output_lock import ELSEWHERE, beside
+from registry.cli.batch.output_lock import USE_ANOTHER_FILE, beside
 from registry.cli.tune.chart import chart
 from registry.cli.tune.outcomes import read_outcomes
 from registry.cli.tune.report import figures, in_words
@@ -78,7 +78,7 @@ def _check_target(target: Path) -> None:
         if not opening or b'"modelreg_policy"' in opening:
             return
     if target.exists():
-        raise InvalidRequestError(f"{target} holds something other than a policy. {ELSEWHERE}")
+        raise InvalidRequestError(f"{target} holds something other than a policy. {USE_ANOTHER_FILE}")
 
 
 def _replace(path: Path, content: bytes) -> None:

@@ -7,8 +7,8 @@ from math import inf
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from registry.cli.batch.formats import read_rows
-from registry.cli.batch.rows import Row, RowReader, field_name
+from registry.cli.batch.formats import naming_the_file, read_rows
+from registry.cli.batch.rows import Row, RowReader, field_name, text_field
 from registry.cli.figures import counted
 from registry.core.errors import InvalidRequestError
 from registry.routing.policy import Kind
@@ -47,13 +47,13 @@ class _OutcomeReader(RowReader):
             if missing := [name for name in ("prompt", "weak_ok", "strong_ok") if name not in fields]:
                 raise InvalidRequestError(f"The row has no `{'` and no `'.join(missing)}`.")
             outcome = Outcome(
-                prompt=_text(fields, "prompt") or "",
+                prompt=text_field(fields, "prompt") or "",
                 weak_ok=_grade(fields, "weak_ok"),
                 strong_ok=_grade(fields, "strong_ok"),
-                weak_answer=_text(fields, "weak_answer"),
+                weak_answer=text_field(fields, "weak_answer"),
                 weak_confidence=_number(fields, "weak_confidence", 1),
-                weak_model=_text(fields, "weak_model"),
-                strong_model=_text(fields, "strong_model"),
+                weak_model=text_field(fields, "weak_model"),
+                strong_model=text_field(fields, "strong_model"),
                 weak_cost=_number(fields, "weak_cost"),
                 strong_cost=_number(fields, "strong_cost"),
             )
@@ -63,7 +63,7 @@ class _OutcomeReader(RowReader):
 
 
 def read_outcomes(path: Path, kind: Kind) -> Outcomes:
-    try:
+    with naming_the_file(path):
         read = list(read_rows(path, _OutcomeReader(None)))
         if bad := [f"line {row.line}: {row.problem}" for row in read if row.problem]:
             heading = f"{counted(len(bad), 'bad row')} to correct or remove. No policy was written."
@@ -78,8 +78,6 @@ def read_outcomes(path: Path, kind: Kind) -> Outcomes:
         return Outcomes(
             list(rows.values()), _model(rows, "weak_model"), _model(rows, "strong_model"), labelled
         )
-    except InvalidRequestError as error:
-        raise InvalidRequestError(f"{path}: {error}") from None
 
 
 def _model(rows: Mapping[int, Outcome], name: str) -> str | None:
@@ -93,12 +91,6 @@ def _model(rows: Mapping[int, Outcome], name: str) -> str | None:
                 )
             found = model
     return found
-
-
-def _text(fields: Mapping[str, Any], name: str) -> str | None:
-    if not isinstance(value := fields.get(name), str | None):
-        raise InvalidRequestError(f"`{name}` must be a string.")
-    return value
 
 
 def _grade(fields: Mapping[str, Any], name: str) -> bool:
