@@ -13,6 +13,9 @@ from registry.advisors.identifiers.spans import SearchText, Span
 # File names and HL7 put marks where a name has a space, as in jane_roe, jane.roe and JANE^ROE.
 _TOKEN = re.compile(r"[A-Za-zÀ-ÖØ-öø-ɏ]+|\d+|[^\s_^](?!(?<=[A-Za-z][.+-])[A-Za-z])")
 
+_FEW_TERMS = 64
+"""Up to this many, looking for each one's first token is much quicker than cutting a text into tokens."""
+
 
 class _Node:
     __slots__ = ("fallback", "following", "kind", "length")
@@ -43,6 +46,8 @@ class Terms:
 
     def _search(self, text: str) -> Iterator[Span]:
         node = root = self._root
+        if len(root.following) <= _FEW_TERMS and not any(map(text.casefold().__contains__, root.following)):
+            return
         starts: deque[int] = deque(maxlen=self._longest)
         for match in _TOKEN.finditer(text):
             token = match[0].casefold()

@@ -53,6 +53,8 @@ class OpenAICodec(JsonCodec):
             partial(profile_of, quirks, self._self_hosted, runtime.provider.self_hosted)
         )
         self._history_rules = lru_cache(maxsize=256)(self._rules_of)
+        self._maker = lru_cache(maxsize=256)(self._maker_of)
+        self._writer = lru_cache(maxsize=256)(self._writer_of)
         self.lists_every_model = quirks.lists_every_model
         # No token is shorter than a byte.
         self.embedding_batch_bytes = quirks.embedding_tokens or self.embedding_batch_bytes
@@ -101,7 +103,8 @@ class OpenAICodec(JsonCodec):
             )
             body = responses_body(body, messages, tools, choice, form, reasons, profile.model.phases)
         else:
-            body["messages"] = self._chat_messages(target, request, messages)
+            writer = self._writer(target.name, self._sends_reasoning(target.name, request, messages))
+            body["messages"] = [*map(writer.write, messages)]
             body |= chat_fields(tools, choice, form)
             if stream and self._quirks.stream_usage:
                 body["stream_options"] = _WITH_USAGE
@@ -147,7 +150,7 @@ class OpenAICodec(JsonCodec):
             return bool(request.tools) or not too_short
         return api == "responses_only"
 
-    def _maker(self, name: str, responses: bool) -> str:
+    def _maker_of(self, name: str, responses: bool) -> str:
         """One runtime may front many models, and each takes only its own signatures."""
         if responses:
             return f"{self.runtime.id} {name} responses"
@@ -194,18 +197,12 @@ class OpenAICodec(JsonCodec):
         )
         return rules.for_model(quirks_of(quirks.turns_of)).for_model(model)
 
-    def _chat_messages(
-        self, target: Target, request: ChatRequest, messages: Sequence[Message]
-    ) -> list[Block]:
+    def _writer_of(self, name: str, sends_reasoning: bool) -> MessageWriter:
         details = self._quirks.returns_reasoning_details
-        write = MessageWriter(
-            self._quirks.pdf_part,
-            self._takes_cache_control(target.name),
-            self._sends_reasoning(target.name, request, messages),
-            details,
-            quirks_of(target.name).signs_calls and not details,
-        ).write
-        return [write(message) for message in messages]
+        signs_calls = quirks_of(name).signs_calls and not details
+        return MessageWriter(
+            self._quirks.pdf_part, self._takes_cache_control(name), sends_reasoning, details, signs_calls
+        )
 
     def list_request(self) -> WireRequest:
         return WireRequest(self.path("/models", None), method="GET")
