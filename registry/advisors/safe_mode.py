@@ -18,27 +18,27 @@ _LATIN = "A-Za-z0-9_À-ɏ"
 
 def safe_mode_advisor(snapshot: Snapshot) -> SafeModeAdvisor | None:
     runtimes = snapshot.runtimes.configured.values()
-    tables = {runtime.id: _Terms(runtime.replacements) for runtime in runtimes if runtime.replacements}
+    tables = {runtime.id: _Replacer(runtime.replacements) for runtime in runtimes if runtime.replacements}
     return SafeModeAdvisor(tables) if tables else None
 
 
 class SafeModeAdvisor:
     """Replaces terms in each chat that goes to a runtime whose safe mode is on."""
 
-    def __init__(self, tables: Mapping[str, _Terms]) -> None:
+    def __init__(self, tables: Mapping[str, _Replacer]) -> None:
         self._tables = tables
 
     def before_attempt(self, attempt: ModelAttempt, context: ExecutionContext) -> ChatRequest | None:
-        terms = self._tables.get(attempt.entry.runtime_id)
-        if terms is None or not isinstance(attempt.request, ChatRequest):
+        replacer = self._tables.get(attempt.entry.runtime_id)
+        if replacer is None or not isinstance(attempt.request, ChatRequest):
             return None
-        messages, replaced = terms.apply(attempt.request.messages)
+        messages, replaced = replacer.apply(attempt.request.messages)
         attempt.metadata["safeModeReplacements"] = replaced
         attempt.adjustments.append(f"safe mode replaced {replaced} terms")
         return structs.replace(attempt.request, messages=messages)
 
 
-class _Terms:
+class _Replacer:
     """Whole words in any letter case, the longest term first, in one pass."""
 
     def __init__(self, replacements: Mapping[str, str]) -> None:

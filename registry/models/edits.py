@@ -1,4 +1,7 @@
-"""The edits that a running process refuses. Half of a file is often valid YAML, so silence is no consent."""
+"""The edits that a running process refuses.
+
+A half-saved file is often valid YAML, so a guard that is merely missing is never taken as switched off.
+"""
 
 from __future__ import annotations
 
@@ -14,12 +17,13 @@ from registry.settings.problems import dotted
 
 _FILE_AND_LINE = re.compile(r"(.+):\d+")
 _LIMITS = ("monthly_usd", "daily_usd", "requests_per_minute", "tokens_per_minute", "concurrent_calls")
+_NEW_VALUE = "give it a new value"
 _WAYS_TO_END = {
     "local_only": "set it to false",
     "identifiers": "set it to off",
     "terms": "change the list in some other way too",
     **dict.fromkeys(_LIMITS, "set it to off"),
-    **dict.fromkeys(("layers", "models", "expires", "local", "base_url", "runtime"), "give it a new value"),
+    **dict.fromkeys(("layers", "models", "expires", "local", "base_url", "runtime"), _NEW_VALUE),
 }
 
 
@@ -48,7 +52,7 @@ def _refusal(problem: str, way: str) -> ConfigError:
 def _way_to_end(path: KeyPath) -> str | None:
     """`None` for a setting that is no guard."""
     if path[:2] == ("identifier_rules", "patterns"):
-        return _WAYS_TO_END["layers"] if len(path) == 3 else None
+        return _NEW_VALUE if len(path) == 3 else None
     is_a_users_name = len(path) == 2 and path[0] in ("tiers", "models", "runtimes", "task_types")
     if is_a_users_name or path == ("models",) or {"extra_body", "headers", "replacements"} & set(path[2:]):
         return None

@@ -13,7 +13,8 @@ from registry.core.ports import ChatModel, EmbeddingModel
 from registry.core.runtime import Runtime
 from registry.models.entry import ModelEntry
 from registry.models.inference import UNBOUND, guess_provider
-from registry.models.runtimes import Runtimes, rate_limit
+from registry.models.runtime_builder import rate_limit
+from registry.models.runtimes import Runtimes
 from registry.settings.configuration import Configuration
 from registry.settings.schema import ModelSettings, OptionSettings
 

@@ -45,7 +45,7 @@ class ModelEntry:
 
     @cached_property
     def capabilities(self) -> ModelCapabilities:
-        """All that is known: the descriptor's word, else its server's, else the price table's."""
+        """All that is known: from the descriptor, else from its server, else from the price table."""
         source = self.runtime.provider.price_source if self.runtime and not self.runtime.free else None
         known = published_capabilities(source, self.name) if source else ModelCapabilities()
         return known.merged(self.learned or known).merged(self.descriptor.capabilities)

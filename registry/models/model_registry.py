@@ -128,7 +128,7 @@ class DynamicModelRegistry:
                 self._unavailable.discard(entry.id)
 
     def learn_capabilities(self, model_id: str, capabilities: ModelCapabilities) -> None:
-        """Keeps what a model's server has said of it. The configuration's own word still wins."""
+        """Keeps what a model's server has said of it. What the configuration says still wins."""
         with self._lock:
             self._snapshot.learn(model_id, capabilities)
 

@@ -4,7 +4,7 @@ PipelineError, for a bad definition, input or run ID
 ├── RunChangedError
 ├── RunHeldError
 └── RunStoppedError
-ReceiptError, for a file that is no receipt or a key that is unfit
+ReceiptError, for a file that is no receipt or a key that cannot be used
 └── ReceiptMismatchError
 """
 

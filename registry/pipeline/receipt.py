@@ -134,7 +134,7 @@ class Receipt(_Record, frozen=True):
         return fields
 
     def _signature(self, key: str) -> str:
-        secret = _fit(key, "The receipt key").encode(errors="surrogateescape")
+        secret = _checked_key(key, "The receipt key").encode(errors="surrogateescape")
         return "hmac-sha256:" + hmac.new(secret, tagged("signature", self._content()), sha256).hexdigest()
 
 
@@ -142,12 +142,12 @@ def configured_key(environ: Mapping[str, str] | None = None) -> str | None:
     """An empty one is an error: a secret that failed to arrive must not turn the checks off."""
     if environ is None:
         environ = visible_variables()
-    return _fit(environ[KEY_VARIABLE], KEY_VARIABLE) if KEY_VARIABLE in environ else None
+    return _checked_key(environ[KEY_VARIABLE], KEY_VARIABLE) if KEY_VARIABLE in environ else None
 
 
 def read_key(path: Path) -> str:
     try:
-        return _fit(_read(path, MAX_KEY_BYTES).decode("utf-8-sig"), f"The key in {path}")
+        return _checked_key(_read(path, MAX_KEY_BYTES).decode("utf-8-sig"), f"The key in {path}")
     except UnicodeDecodeError:
         raise ReceiptError(f"{path} is not UTF-8 text. `openssl rand -hex 32` makes a key.") from None
 
@@ -175,7 +175,7 @@ def _read(path: str | os.PathLike[str], limit: int) -> bytes:
     return data
 
 
-def _fit(key: str, name: str) -> str:
+def _checked_key(key: str, name: str) -> str:
     if len(key := key.strip()) < MIN_KEY_LENGTH:
         raise ReceiptError(f"{name} must have at least {MIN_KEY_LENGTH} characters.")
     return key

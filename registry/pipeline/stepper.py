@@ -18,7 +18,7 @@ from registry.selection.scope import current_scope
 from registry.usage.tracing import step_span
 
 MAX_REPEATS = 8
-"""Each repeat also benches a model, so a step runs out of models before this unless it varies its calls."""
+"""Each repeat also excludes a model, so a step runs out of models before this unless it varies its calls."""
 
 
 class Stepper:

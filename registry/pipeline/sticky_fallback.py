@@ -1,4 +1,4 @@
-"""Hears the calls of one step, notes where they changed model, and keeps a tier on its new one."""
+"""Watches the calls of one step, notes where they changed model, and keeps a tier on its new one."""
 
 from __future__ import annotations
 
@@ -29,20 +29,20 @@ class StickyFallback:
 
     def __init__(self, models: Mapping[str, str]) -> None:
         self._models = dict(models)
-        self._doubted: dict[str, Losses] = {}
+        self._failed_again: dict[str, Losses] = {}
         """The tiers whose new model has failed too. They choose freely until some model answers."""
-        self._benched: defaultdict[str, Losses] = defaultdict(dict)
+        self._excluded: defaultdict[str, Losses] = defaultdict(dict)
         self._failures: dict[str | None, tuple[Plan, Losses]] = {}
         self._lock = Lock()
         self.switches: dict[tuple[str, str], str] = {}
 
     def models(self, step_finished: bool) -> dict[str, str]:
         """A step that has handled the failure of a tier's new model sends the next back to the first."""
-        dropped = self._doubted if step_finished else ()
+        dropped = self._failed_again if step_finished else ()
         return {tier: model for tier, model in self._models.items() if tier not in dropped}
 
     def passes_over(self, plan: Plan, candidate: Candidate) -> str | None:
-        if not (self._models or self._benched):
+        if not (self._models or self._excluded):
             return None
         with self._lock:
             kept = self._kept(plan)
@@ -58,12 +58,12 @@ class StickyFallback:
                 self._answered(plan, tier, losses, record.model_id)
             elif losses and record.error_kind != "cancelled":
                 if (model := self._models.get(tier)) in losses and record.error_kind != "content_filter":
-                    self._doubted[tier] = {model: losses[model]}
-                if set(_usable(plan)) - losses.keys() - self._benched[tier].keys():
+                    self._failed_again[tier] = {model: losses[model]}
+                if set(_usable(plan)) - losses.keys() - self._excluded[tier].keys():
                     self._failures[record.request_id] = plan, losses
 
     def switch_after(self, error: BaseException) -> bool:
-        """Benches the models behind an error that escaped the step, if its call left another untried."""
+        """Excludes the models behind an error that escaped the step, if its call left another untried."""
         if isinstance(error, BaseExceptionGroup):
             switched = [self.switch_after(each) for each in error.exceptions]
             return all(switched)
@@ -72,20 +72,20 @@ class StickyFallback:
                 return False
             plan, losses = self._failures.pop(error.request_id)
             if may_switch := plan.policy.fails_over_on(error):
-                self._benched[_tier(plan)].update(losses)
+                self._excluded[_tier(plan)].update(losses)
             return may_switch
 
     def _kept(self, plan: Plan) -> list[str]:
         tier, usable = _tier(plan), _usable(plan)
-        kept = [model for model in usable if model not in self._benched[tier]] or usable
-        model = None if tier in self._doubted else self._models.get(tier)
+        kept = [model for model in usable if model not in self._excluded[tier]] or usable
+        model = None if tier in self._failed_again else self._models.get(tier)
         return kept[kept.index(model) :] if model in kept else kept
 
     def _answered(self, plan: Plan, tier: str, losses: Losses, model: str) -> None:
         usable = _usable(plan)
         if usable == [model]:
             return
-        before = {**self._doubted.pop(tier, {}), **self._benched[tier], **losses}
+        before = {**self._failed_again.pop(tier, {}), **self._excluded[tier], **losses}
         left = {other: cause for other, cause in before.items() if other != model and other in usable}
         for from_model, to_model in pairwise([*left, model]):
             self.switches.setdefault((from_model, to_model), left[from_model])

@@ -98,7 +98,7 @@ def create_worker(
     """A worker for this pipeline's steps. `options` go to Temporal's `Worker`."""
     fingerprint, beat = pipeline.fingerprint(), timedelta(seconds=pipeline.lease_seconds / 3)
 
-    async def beat_heart() -> None:
+    async def send_heartbeats() -> None:
         while True:
             activity.heartbeat()
             await asyncio.sleep(beat.total_seconds() / 2)
@@ -110,11 +110,11 @@ def create_worker(
         if (identity.pipeline, identity.definition_hash) != (pipeline.name, fingerprint):
             raise RunChangedError("The worker's pipeline has other steps, transitions or version.")
         stepper = Stepper(pipeline, container, container.asyncio_driver(), task.position)
-        heart = asyncio.create_task(beat_heart())
+        heartbeats = asyncio.create_task(send_heartbeats())
         try:
             move = await stepper.move(task.room)
         finally:
-            heart.cancel()
+            heartbeats.cancel()
         if trouble := stepper.trouble:
             trouble = trouble[:_MAX_TROUBLE_LENGTH].encode(errors="backslashreplace").decode()
         return json.encode((move, trouble))
@@ -141,11 +141,11 @@ async def run_on_temporal(
 ) -> Outcome:
     """Begins the run, resumes it, or waits for it if it is under way."""
     progress, key = pipeline.begin(input, run_id, MAX_STATE_BYTES), configured_key()
-    identity, sitting = progress.position.identity, 0
+    identity, resumption = progress.position.identity, 0
     while True:
         # Each resumption is a workflow with the next number, so two callers cannot both begin it.
-        sitting += 1
-        workflow_id = f"modelreg/{pipeline.name}/{run_id}/{sitting}"
+        resumption += 1
+        workflow_id = f"modelreg/{pipeline.name}/{run_id}/{resumption}"
         handle, is_ours = temporal.get_workflow_handle(workflow_id, result_type=bytes), True
         try:
             await temporal.start_workflow(

@@ -27,7 +27,7 @@ class Flight:
         """`None` where its caller went away, so that one of those who wait should take over."""
 
     def finish(self, contents: Contents | None) -> None:
-        with suppress(InvalidStateError):  # The first word stands.
+        with suppress(InvalidStateError):  # Only the first result counts.
             self.result.set_result(contents)
 
     async def wait(self, driver: Driver, seconds: float) -> bool:

@@ -20,6 +20,9 @@ from registry.core.reply import Completion
 from registry.core.request import ChatRequest, EmbeddingRequest
 from registry.selection.plan import strictest
 
+_Masked = tuple[ChatRequest | EmbeddingRequest, dict[str, int]]
+"""The request to send, and how many identifiers of each kind it held."""
+
 
 class IdentifierAdvisor:
     """Gives each call an advisor of its own, so that no call can see another's values."""
@@ -88,9 +91,7 @@ class _CallIdentifiers(DriverAdvisor):
         """A local server has the real values, and its errors end up in logs."""
         return self._finder.without_identifiers(message)
 
-    async def _mask_chat(
-        self, request: ChatRequest, attempt: ModelAttempt, is_sent: bool
-    ) -> tuple[ChatRequest | EmbeddingRequest, dict[str, int]]:
+    async def _mask_chat(self, request: ChatRequest, attempt: ModelAttempt, is_sent: bool) -> _Masked:
         finder = self._finder
         keys: list[TextKey] = []
 
@@ -110,9 +111,7 @@ class _CallIdentifiers(DriverAdvisor):
         await finder.search(keys)
         return await finder.compute(masked, keys)
 
-    async def _mask_texts(
-        self, request: EmbeddingRequest
-    ) -> tuple[ChatRequest | EmbeddingRequest, dict[str, int]]:
+    async def _mask_texts(self, request: EmbeddingRequest) -> _Masked:
         """Each text is numbered by itself, so that its vector does not depend on the others."""
         finder, keys = self._finder, [(text, "") for text in request.texts]
 

@@ -51,11 +51,11 @@ class Mask:
         if label == SIGNED_THOUGHT:
             return "" if any(self._every_value.find(searched)) else text
         # A model's own reasoning comes back as it wrote it, placeholders and all.
-        forged = [] if label == THOUGHT else self._forged(searched.decoded)
-        spans = merged([*spans, *self._repeats.find(searched), *forged])
+        lookalikes = [] if label == THOUGHT else self._placeholder_lookalikes(searched.decoded)
+        spans = merged([*spans, *self._repeats.find(searched), *lookalikes])
         return searched.replaced((span, self._placeholder(searched.value(span), span.kind)) for span in spans)
 
-    def _forged(self, text: str) -> list[Span]:
+    def _placeholder_lookalikes(self, text: str) -> list[Span]:
         """Text that could be taken for a placeholder gets one of its own, and so comes back as it was."""
         kinds = {*self.counts, _LITERAL}
         return [
