@@ -126,6 +126,9 @@ def _credentials(params: Section, provider: str, has_address: bool) -> dict[str,
         return {"api-key": f"${{{_KEY_VARIABLES[provider]}:}}"}
     if written is None and has_address and provider not in ("bedrock", "vertex"):
         params.source.notes.to_do(params.line, "This address gets no key. Add an `api-key` if it needs one.")
+    if written:
+        dummy = "api_key: it reads as a dummy, and is left out. Add an `api-key` if the server checks it."
+        params.source.notes.changed(params.line_of("api_key"), dummy)
     return {}
 
 
