@@ -50,7 +50,7 @@ def escalated(site, tokens):
 
 
 def trimmed(site, tokens):
-    model = inputs.models(1)["model0"] | {"context-window": 16_000}
+    model = inputs.models(1)["model0"] | {"capabilities": {"context-window": 16_000}}
     site.open(replies.answer(), advisors=[TrimHistory()], models={"model0": model})
     ways = chats(site, inputs.history(tokens), lambda reply: reply.metadata["trimmedMessages"])
     return {way: ways[way] for way in ("sync", "async")}
