@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 from importlib import import_module
 from typing import Any
 
@@ -79,3 +81,5 @@ def main(ctx: click.Context, config: str | None, profiles: tuple[str, ...]) -> N
     """Route prompts among local and cloud language models, by tiers set in YAML."""
     ctx.obj = Invocation(config, profiles)
     ctx.call_on_close(ctx.obj.close)
+    # All is closed by then, and Python would spend a quarter of a short command on looking for garbage.
+    atexit.register(gc.freeze)
