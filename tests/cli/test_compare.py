@@ -77,6 +77,23 @@ def test_a_corrected_expected_answer_costs_no_call_but_another_model_is_refused(
     assert "other options" in compare("--weak", "second").stderr
 
 
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("backup: spare", "backup: spare, options: {temperature: 0.9}"),
+        ("small: {runtime: gpu1", "small: {runtime: gpu1, options: {max-tokens: 9}"),
+        ("small: {runtime: gpu1", "small: {runtime: gpu1, name: smaller"),
+        ("small: {runtime: gpu1", "small: {runtime: gpu2"),
+    ],
+)
+def test_answers_from_before_an_edit_of_the_model_are_not_graded_as_its(compare, site, old, new):
+    write({"prompt": "a", "expected": "small"})
+    assert compare().exit_code == 0
+    config = Path("application.yml")
+    config.write_text(config.read_text().replace(old, new))
+    assert "other options" in compare().stderr
+
+
 def test_typed_answers_are_graded_by_agreement_and_an_unusable_one_is_wrong(compare, site):
     Path("schema.json").write_text('{"type": "object", "properties": {"risk": {"type": "string"}}}')
     write({"prompt": "a"}, {"prompt": "b"}, {"prompt": "c"}, {"prompt": "d", "expected": "low"})

@@ -33,6 +33,8 @@ class Contestant(NamedTuple):
 
     model_id: str
     context: ExecutionContext
+    setup: tuple[object, ...]
+    """What else in the configuration shapes its answers. Saved ones are stale once it changes."""
 
 
 class Answer(msgspec.Struct, frozen=True):
@@ -102,14 +104,19 @@ class Asker:
         only = planner.plan(context).candidates[0]
         if only.refusal and only.refusal.cause in _LASTING_REFUSALS:
             raise InvalidRequestError(f"{name}: {only.refusal.reason}")
-        return Contestant(only.entry.id, context)
+        entry = only.entry
+        # Unset options are left out, so that a release with one more option still resumes.
+        options = {
+            name: value for name, value in msgspec.to_builtins(only.options).items() if value is not None
+        }
+        return Contestant(entry.id, context, (entry.name, entry.runtime_id, options, dict(entry.extra_body)))
 
     def ask(
         self, role: str, who: Contestant, rows: Rows, system: str | None = None, **options: Any
     ) -> dict[int, Answer]:
         """The answers so far, by row number."""
         path = answers_file(self._outcomes, role)
-        job = JobId.of(rows.digest, (who.model_id, who.context.tier, system, options))
+        job = JobId.of(rows.digest, (who.model_id, who.context.tier, who.setup, system, options))
         output = Output(path, job, rows.total)
         with output, Progress(output) as progress:
             run_type = BatchRun if role == "judge" else _ContestantRun
