@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from decimal import Decimal
 from functools import lru_cache
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from registry.core.context import Allowance, ExecutionContext
 from registry.core.limits import TOTAL_SCOPE, RateLimit, allowance_scope, day_scope, model_scope, user_scope
@@ -14,7 +15,7 @@ from registry.models.entry import ModelEntry
 from registry.models.snapshot import Snapshot
 
 
-class Charge(NamedTuple):
+class Charge(Struct, frozen=True, gc=False):
     """Who pays for an attempt, and on which day."""
 
     day: str

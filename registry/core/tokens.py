@@ -55,18 +55,27 @@ class Size(Struct, frozen=True):
 
 
 def utf8_length(texts: Iterable[str]) -> int:
-    return sum([len(text) if text.isascii() else len(text.encode(errors="replace")) for text in texts])
+    length = 0
+    for text in texts:
+        length += len(text) if text.isascii() else len(text.encode(errors="replace"))
+    return length
 
 
 def request_size(request: ChatRequest) -> Size:
-    messages = request.messages
-    size = utf8_length([message.text for message in messages])
-    overhead = _FRAME_TOKENS + _MESSAGE_FRAME_TOKENS * len(messages)
-    extras = [(each.tool_calls, each.thoughts) for each in messages if each.tool_calls or each.thoughts]
+    texts, mixed, extras = [], [], []
+    for message in request.messages:
+        if type(content := message.content) is str and not message.tool_calls:
+            texts.append(content)
+            continue
+        texts.append(message.text)
+        mixed.append(message)
+        if message.tool_calls or message.thoughts:
+            extras.append((message.tool_calls, message.thoughts))
+    size, overhead = utf8_length(texts), _FRAME_TOKENS + _MESSAGE_FRAME_TOKENS * len(texts)
     if extras or request.tools or request.output:
         size += len(msgspec.json.encode((extras, request.tools, request.output)))
         overhead += _TOOL_PREAMBLE_TOKENS
-    if not (mixed := [message for message in messages if not isinstance(message.content, str)]):
+    if not mixed:
         return Size(size, overhead)
     documents = [document for message in mixed for document in message.documents]
     size += sum([len(each.data) * 3 // 4 for each in documents if not _is_pdf(each)])
@@ -75,8 +84,10 @@ def request_size(request: ChatRequest) -> Size:
 
 
 def has_pdf(request: ChatRequest) -> bool:
-    mixed = [message for message in request.messages if not isinstance(message.content, str)]
-    return bool(mixed) and any(_is_pdf(each) for message in mixed for each in message.documents)
+    for message in request.messages:
+        if type(message.content) is not str and any(map(_is_pdf, message.documents)):
+            return True
+    return False
 
 
 def _is_pdf(document: Document) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 from registry.core.errors import ProviderError, TruncatedAnswerError
@@ -56,10 +57,14 @@ class AnswerLimit(NamedTuple):
         if can.max_output_tokens:
             return can.max_output_tokens, False
         if entry.runtime and entry.runtime.provider.price_source and not entry.price:
-            known = (tokens for family, tokens in _SHORTER_ANSWERS if family.search(entry.name))
-            return next(known, LONGEST_ANSWER_TOKENS), True
+            return _longest_by_name(entry.name), True
         return (
             (can.context_window, True)
             if can.context_window and route.link
             else (LONGEST_ANSWER_TOKENS, False)
         )
+
+
+@lru_cache(256)
+def _longest_by_name(name: str) -> int:
+    return next((tokens for family, tokens in _SHORTER_ANSWERS if family.search(name)), LONGEST_ANSWER_TOKENS)

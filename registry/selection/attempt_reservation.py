@@ -55,12 +55,12 @@ class AttemptReservation:
 
 
 class Guard:
-    """One reason to pass a candidate over. One that also takes something overrides `reserve`."""
+    """One reason to pass a candidate over. One that also `takes` something has a `reserve` too."""
 
-    reads_store = False
+    takes = reads_store = False
 
     def check(self, attempt: AttemptReservation) -> Refusal | None:
         raise NotImplementedError
 
     async def reserve(self, attempt: AttemptReservation, driver: Driver) -> Refusal | None:
-        return self.check(attempt)
+        raise NotImplementedError

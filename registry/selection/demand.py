@@ -12,7 +12,7 @@ from registry.core.messages import CacheMarker
 from registry.core.refusal import Refusal
 from registry.core.reply import Usage
 from registry.core.request import ChatRequest
-from registry.core.tokens import request_size
+from registry.core.tokens import Size, request_size
 from registry.health.routes import Route
 from registry.selection.answer_limit import (
     FIRST_STREAM_TOKENS,
@@ -61,6 +61,7 @@ class ChatDemand:
     """The longest of the model's recent answers, as the guard remembers them."""
     limit = AnswerLimit()
     _could_be_higher = False
+    _size: Size | None = None
     too_small = 0
     """The largest context window that has refused this request."""
     belongs_to: str | None = None
@@ -71,6 +72,13 @@ class ChatDemand:
         options = candidate.options.merged(request.options)
         self.request = request if options is request.options else structs.replace(request, options=options)
 
+    @property
+    def size(self) -> Size:
+        """Worked out once, when the guards ask, and so after advisors have changed the request."""
+        if self._size is None:
+            self._size = request_size(self.request)
+        return self._size
+
     def refusal(self) -> Refusal | None:
         can, request = self.candidate.entry.capabilities, self.request
         if self.belongs_to:
@@ -80,13 +88,13 @@ class ChatDemand:
         if can.multimodal is False and any(message.images for message in request.messages):
             return Refusal("capability", "it cannot read images")
         window = can.context_window
-        if window and (window <= self.too_small or window < request_size(request).at_least):
+        if window and (window <= self.too_small or window < self.size.at_least):
             return Refusal("context_length", f"its context window of {window} tokens is too small")
         return None
 
     def forecast(self, route: Route, under_budget: bool) -> tuple[Usage, int]:
         request, can = self.request, route.target.capabilities
-        size, wanted = request_size(request), request.options.max_tokens
+        size, wanted = self.size, request.options.max_tokens
         wanted = wanted and min(wanted, can.max_output_tokens or wanted)
         expected = size.about + (wanted or _USUAL_ANSWER_TOKENS)
         if not under_budget:

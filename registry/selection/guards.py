@@ -47,12 +47,14 @@ class CapabilityGuard(Guard):
             if entry.capabilities.documents is False or (
                 route.link and not route.link.codec.takes_documents(route.target)
             ):
-                return Refusal("capability", "it cannot read PDF documents")
+                return Refusal("capability", "it reads only text documents, and no PDF or other file")
         return demand.refusal()
 
 
 class HealthGuard(Guard):
     """Breakers and cooldowns. It reserves a place on one of the model's servers."""
+
+    takes = True
 
     def __init__(self, routes: Routes, health: HealthBoard) -> None:
         self.routes = routes
@@ -98,7 +100,7 @@ class Guards:
         """Takes all that the attempt needs, or nothing. What it took goes back through `release`."""
         try:
             for guard in self._in_order:
-                if refusal := await guard.reserve(attempt, driver):
+                if refusal := await guard.reserve(attempt, driver) if guard.takes else guard.check(attempt):
                     self._health.release(attempt, False)
                     return refusal
         except BaseException:

@@ -39,7 +39,7 @@ callers_wait: ContextVar[bool] = ContextVar("modelreg_callers_wait", default=Tru
 class LimitGuard(Guard):
     """It reserves the attempt's worst case in the store."""
 
-    reads_store = True
+    takes = reads_store = True
 
     def __init__(self, prices: Prices, meter: Meter, usage_writer: UsageWriter, clock: Clock) -> None:
         self._prices = prices

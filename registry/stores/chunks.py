@@ -11,7 +11,7 @@ from operator import attrgetter
 from typing import Any
 from zlib import crc32
 
-from msgspec import MsgspecError, Struct, convert, msgpack, to_builtins
+from msgspec import MsgspecError, Raw, Struct, convert, msgpack, to_builtins
 
 from registry.core.errors import StoreError
 from registry.core.ledger import CallRecord
@@ -58,6 +58,7 @@ _CALL = (
 _SINCE_FORMAT_2 = ("tier", "group", "counts")
 _CALLER = _CALL.index("allowance")
 _FORMAT_1_LENGTH = len(_CALL) + len(_USAGE) + 1
+_pack = msgpack.Encoder().encode
 _call_row = attrgetter(*_CALL, *(f"usage.{name}" for name in _USAGE), *_SINCE_FORMAT_2, "attempts")
 _attempt_row = attrgetter(*_ATTEMPT, *(f"usage.{name}" for name in _USAGE))
 
@@ -72,12 +73,11 @@ class Chunk(Struct, frozen=True):
 
 
 def encode(records: Sequence[CallRecord]) -> Chunk:
-    rows = [(*row[:-1], [*map(_attempt_row, row[-1])]) for row in map(_call_row, records)]
+    # Each is encoded at once, since thousands of waiting tuples would set off the garbage collector.
+    rows = [Raw(_pack((*row[:-1], [*map(_attempt_row, row[-1])]))) for row in map(_call_row, records)]
     callers = {record.allowance for record in records if record.allowance is not None}
     fingerprints = b"".join(map(fingerprint, [*[record.request_id for record in records], *callers]))
-    return Chunk(
-        len(rows), max([record.started_at for record in records]), fingerprints, msgpack.encode(rows)
-    )
+    return Chunk(len(rows), max([record.started_at for record in records]), fingerprints, _pack(rows))
 
 
 def decode(calls: bytes, request_id: str | None = None, caller: str | None = None) -> Iterator[CallRecord]:
