@@ -1,6 +1,7 @@
 """Times each kind of work at two sizes, and flags what grows faster than its input."""
 
 import argparse
+import gc
 import sys
 import time
 from contextlib import closing
@@ -63,6 +64,7 @@ def cell(small, large, limit):
 
 
 def time_ways(bench, work, size):
+    gc.collect()  # What earlier rows left behind is not this one's to free.
     with Site(bench) as site:
         runs, times = work(site, size), {}
         after = runs.pop("after", lambda: None)
@@ -97,11 +99,13 @@ def main():
     arguments = parser.parse_args()
     write = arguments.write and pages.section_writer("wide")
     parts = []
+    # First, or the garbage collector would charge the codecs for what the other rows leave behind.
+    codecs = list(codec_lines()) if "codecs" in arguments.only else []
     with closing(Bench()) as bench:
         if lines := [work_line(bench, work) for work in WORK if work.__name__ in arguments.only]:
             parts.append(pages.table(["work", *WAYS], lines))
-    if "codecs" in arguments.only:
-        parts.append(pages.table(["codec", *CODEC_WORK], codec_lines()))
+    if codecs:
+        parts.append(pages.table(["codec", *CODEC_WORK], codecs))
     parts.append(
         "Milliseconds of CPU at each size, and the growth between them. A command's include starting Python. "
         f"Measured on {pages.machine()}."
