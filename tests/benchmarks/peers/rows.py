@@ -79,7 +79,7 @@ def _budget(title, goal, **fields):
 
 
 def _gateway(title, protocol):
-    goals = [Goal("Portkey", less=5), Goal("LiteLLM")]
+    goals = [Goal("Portkey", less=5), Goal("LiteLLM", less=40)]
     entrants = _each(Gateway, "portkey litellm", protocol=protocol)
     return Row(entrants, [Line(f"gateway CPU a request, {title}", goals)], effort=2)
 
@@ -98,7 +98,7 @@ ROWS = {
         [
             Line(
                 "CPU a call, async, 64 at once",
-                [Goal("TensorZero", less=2), Goal("LiteLLM"), Goal("liter-llm")],
+                [Goal("TensorZero", less=2), Goal("LiteLLM", less=30), Goal("liter-llm")],
             )
         ],
     ),
@@ -113,7 +113,7 @@ ROWS = {
         [
             Line(
                 "CPU a call, sync",
-                [Goal("openai SDK", less=2), Goal("bare httpx", within=1.4), Goal("TensorZero")],
+                [Goal("openai SDK", less=2), Goal("bare httpx", within=1.4), Goal("TensorZero", less=1)],
             )
         ],
     ),
@@ -135,13 +135,13 @@ ROWS = {
         effort=2,
     ),
     "budget": _budget("async", 4.5),
-    "budget-sync": _budget("sync", 0, **_SYNC),
+    "budget-sync": _budget("sync", 3, **_SYNC),
     "cold": Row(
         _each(Command, "litellm openai tensorzero httpx"),
         [
             Line(
                 "CPU of import and first call",
-                [Goal("LiteLLM", less=10), Goal("openai SDK"), Goal("TensorZero")],
+                [Goal("LiteLLM", less=10), Goal("openai SDK", less=1), Goal("TensorZero")],
                 "ms",
             ),
             Line("the same by the clock", [], "ms", "wall"),
