@@ -59,18 +59,20 @@ class _Watchdog:
                 self.running = True
 
     def _run(self) -> None:
-        idle_ticks = 0
+        idle_ticks, ticked_at = 0, time.monotonic()
         while idle_ticks < _IDLE_TICKS:
-            slept_at = time.monotonic()
             time.sleep(_TICK_SECONDS)
-            # If this thread woke late then so did the callers': the process was paused, or starved.
-            own_delay = max(time.monotonic() - slept_at - 2 * _TICK_SECONDS, 0)
-            idle_ticks = 0 if self.waits else idle_ticks + 1
-            for wait in self.waits.copy():
-                if own_delay:
+            waits = self.waits.copy()
+            idle_ticks = 0 if waits else idle_ticks + 1
+            # Found before the tick is timed, so that a pause at any point is made up for first.
+            overdue = [wait for wait in waits if wait.deadline.remaining() <= 0]
+            # If this tick is late then so are the callers: the process was paused, or starved.
+            ticked_before, ticked_at = ticked_at, time.monotonic()
+            if (own_delay := ticked_at - ticked_before - 2 * _TICK_SECONDS) > 0:
+                for wait in waits:
                     wait.deadline.postpone(own_delay)
-                if wait.deadline.remaining() <= 0:
-                    self._interrupt(wait)
+            for wait in overdue:
+                self._interrupt(wait)
         with self.lock:
             self.running = False
         if self.waits:

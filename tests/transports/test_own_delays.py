@@ -11,6 +11,7 @@ import time
 from collections import Counter
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from threading import Event
 from types import SimpleNamespace
 
 import httpx
@@ -18,7 +19,9 @@ import pytest
 
 import registry
 from registry import ExecutionContext, create_container
+from registry.core.ports import Deadline
 from registry.testing import faults
+from registry.transports.watchdog import Wait
 from tests.fleet import chain, kinds
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="relies on Linux's backlog and /proc")
@@ -185,6 +188,29 @@ print(asyncio.new_event_loop().run_until_complete(client.chat("hi")).text)
     command, environment = [sys.executable, "-c", script], {**os.environ, "PYTHONPATH": str(root)}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("fine\n", "")
+
+
+def test_a_pause_while_deadlines_are_being_checked_is_made_up_for():
+    looked_again = Event()
+
+    class PausedOnce(Deadline):
+        looks = 0
+
+        def remaining(self):
+            self.looks += 1
+            if self.looks == 1:
+                time.sleep(0.6)
+            elif self.looks > 3:
+                looked_again.set()
+            return super().remaining()
+
+    deadline = PausedOnce(time, time.monotonic() + 60)
+    deadline.at = time.monotonic() + 0.5
+    ours, theirs = socket.socketpair()
+    wait = Wait(deadline, ours)
+    with ours, theirs, wait:
+        assert looked_again.wait(10)
+    assert not wait.expired
 
 
 @on_linux
