@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from msgspec import Struct
 
-from registry.core.context import Allowance, ExecutionContext
+from registry.core.context import Allowance, ExecutionContext, user_of
 from registry.core.limits import TOTAL_SCOPE, RateLimit, allowance_scope, day_scope, model_scope, user_scope
 from registry.core.money import day_of, to_nanos
 from registry.models.entry import ModelEntry
@@ -36,10 +36,6 @@ class Charge(Struct, frozen=True, gc=False):
 @lru_cache(256)
 def cap_nanos(usd: Decimal | None) -> int | None:
     return None if usd is None else to_nanos(usd)
-
-
-def user_of(context: ExecutionContext) -> str | None:
-    return None if context.user_id is None else str(context.user_id)
 
 
 def caps_for(snapshot: Snapshot, entry: ModelEntry, context: ExecutionContext, now: float) -> dict[str, int]:

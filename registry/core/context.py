@@ -221,3 +221,12 @@ def _require_texts(name: str, texts: Any) -> None:
 def _require(name: str, value: object, kind: type | tuple[type, ...], wanted: str) -> None:
     if not isinstance(value, kind):
         raise InvalidRequestError(f"{name} must be {wanted}, not {type(value).__name__}.")
+
+
+def user_of(context: ExecutionContext) -> str | None:
+    return None if context.user_id is None else str(context.user_id)
+
+
+def within_seconds(context: ExecutionContext, seconds: float) -> ExecutionContext:
+    """A framework's timeout can shorten the context's own, and never lengthen it."""
+    return replace(context, timeout_ms=min(seconds * 1000, context.timeout_ms or float("inf")))

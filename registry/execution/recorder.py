@@ -8,7 +8,7 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from registry.core.context import ExecutionContext
+from registry.core.context import ExecutionContext, user_of
 from registry.core.ids import new_id
 from registry.core.ledger import CallRecord
 from registry.core.money import to_usd
@@ -126,7 +126,7 @@ class CallRecorder:
             self.request_id,
             self._started_at,
             self._job.operation,
-            None if context.user_id is None else str(context.user_id),
+            user_of(context),
             context.allowance.name if context.allowance else None,
             asked if isinstance(asked := plan.selection.tier, int) else None,
             plan.selection.model,

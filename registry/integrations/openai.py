@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Iterator
-from dataclasses import replace
-from math import inf
 from typing import TYPE_CHECKING, Any
 
 from registry.core.blocking import run_blocking
-from registry.core.context import ExecutionContext, read_context
+from registry.core.context import ExecutionContext, read_context, within_seconds
 from registry.core.errors import MissingExtraError
 from registry.gateway.api import Api, Request, Response
 from registry.gateway.errors import ApiError
@@ -113,8 +111,7 @@ class _Transport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
     def _within_timeout(self, request: httpx2.Request) -> ExecutionContext | None:
         if not (seconds := request.extensions.get("timeout", {}).get("read")):
             return self._context
-        context = read_context(self._context)
-        return replace(context, timeout_ms=min(seconds * 1000, context.timeout_ms or inf))
+        return within_seconds(read_context(self._context), seconds)
 
 
 class _Body(httpx2.SyncByteStream, httpx2.AsyncByteStream):

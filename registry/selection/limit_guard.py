@@ -8,10 +8,11 @@ from contextvars import ContextVar
 
 from msgspec import structs
 
-from registry.budget.caps import Charge, caller_limits, caps_for, user_of
+from registry.budget.caps import Charge, caller_limits, caps_for
 from registry.budget.meter import Meter, Verdict
 from registry.budget.prices import FREE, NEEDS_PRICE, Prices
 from registry.budget.queues import queue_name, queues_of
+from registry.core.context import user_of
 from registry.core.errors import StoreError
 from registry.core.ids import new_id
 from registry.core.limits import allowance_scope, split_day

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import msgpack
 
 from registry.advisors.attempt import ModelAttempt
-from registry.core.context import ExecutionContext
+from registry.core.context import ExecutionContext, user_of
 from registry.core.request import ChatRequest
 
 _FORMAT = 1
@@ -51,7 +51,7 @@ def _model(attempt: ModelAttempt) -> tuple[object, ...]:
 
 def _audience(attempt: ModelAttempt, context: ExecutionContext) -> tuple[object, ...]:
     callers = [each.name for each in context.allowance.each()] if context.allowance else []
-    user, policy = None if context.user_id is None else str(context.user_id), attempt.plan.policy
+    user, policy = user_of(context), attempt.plan.policy
     return callers, user, policy.local_only, policy.identifiers, attempt.local
 
 

@@ -18,7 +18,7 @@ from langchain_core.utils.pydantic import is_basemodel_subclass
 from pydantic import ConfigDict, Field, InstanceOf, model_validator
 
 from registry.client.arguments import ChatOptions
-from registry.core.context import ExecutionContext, read_context
+from registry.core.context import ExecutionContext, read_context, within_seconds
 from registry.core.errors import InvalidRequestError
 from registry.core.messages import Message
 from registry.integrations.answers import StreamRelay
@@ -215,11 +215,7 @@ class RegistryChatModel(BaseChatModel):
         context = read_context(self.context)
         if model := model or self.model:
             context = replace(context, preferred_model=model)
-        if self.timeout is not None:
-            context = replace(
-                context, timeout_ms=min(self.timeout * 1000, context.timeout_ms or float("inf"))
-            )
-        return context
+        return context if self.timeout is None else within_seconds(context, self.timeout)
 
 
 def _tool_choice(choice: Any) -> Any:
