@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from math import log
 from typing import Any
 
@@ -56,7 +56,7 @@ class OpenAiDialect:
         last["logprobs"] = _logprobs(act) and {"content": _logprobs(act)}
         return [self.frame(_json({"choices": [last]})), usage, self.frame(b"[DONE]")]
 
-    def models(self, names: Sequence[str]) -> bytes:
+    def models(self, names: Sequence[str], in_cloud: Collection[str]) -> bytes:
         return _json({"object": "list", "data": [{"id": name, "object": "model"} for name in names]})
 
     def embeddings(self, texts: Sequence[str], dimensions: int | None) -> bytes:
@@ -143,8 +143,9 @@ class OllamaDialect:
     def ending(self, act: Act) -> list[bytes]:
         return [self.frame(self._last(act, {"content": ""}))]
 
-    def models(self, names: Sequence[str]) -> bytes:
-        return _json({"models": [{"name": name, "model": name} for name in names]})
+    def models(self, names: Sequence[str], in_cloud: Collection[str]) -> bytes:
+        hosts = {name: {"remote_host": "https://cloud.example"} for name in in_cloud}
+        return _json({"models": [{"name": name, "model": name, **hosts.get(name, {})} for name in names]})
 
     def embeddings(self, texts: Sequence[str], dimensions: int | None) -> bytes:
         return _json(

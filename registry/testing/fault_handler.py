@@ -32,6 +32,7 @@ class Stage(Protocol):
 
     text: str
     models: list[str]
+    cloud_models: set[str]
     listings: int
 
     def act_for(self, request: ReceivedRequest) -> Act: ...
@@ -60,7 +61,7 @@ class FaultHandler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         self._stage.listings += 1
-        self._send(Act(), _JSON, [self._dialect.models(self._stage.models)])
+        self._send(Act(), _JSON, [self._dialect.models(self._stage.models, self._stage.cloud_models)])
 
     def do_POST(self) -> None:
         length = int(self.headers.get("content-length", 0))

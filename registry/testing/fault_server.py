@@ -21,6 +21,8 @@ class FaultServer:
     def __init__(self, text: str = "This is a stand-in answer.", models: Sequence[str] = ()) -> None:
         self.text = text
         self.models = list(models)
+        self.cloud_models: set[str] = set()
+        """Those of `models` that Ollama's list shows as forwarded to a cloud."""
         self.requests: list[ReceivedRequest] = []
         """Chats and embeddings, without health checks, which `listings` counts."""
         self.listings = 0
