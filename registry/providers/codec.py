@@ -81,6 +81,8 @@ class Codec(ABC):
     """The most text that one request may hold, unless it is a single text."""
     lists_every_model = True
     """False where a model can be called although the list lacks it, as with deployments and aliases."""
+    imitated_by_ollama = False
+    """Ollama serves this protocol too, but cuts long prompts over it."""
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime

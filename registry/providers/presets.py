@@ -41,15 +41,16 @@ def _compatible(name: str, base_url: str, quirks: dict[str, Any], **fields: Any)
     )
 
 
+OLLAMA = Provider(
+    name="ollama",
+    codec="registry.providers.ollama.codec:OllamaCodec",
+    base_url="http://127.0.0.1:11434",
+    strip_paths=("/v1", "/api/chat", "/api"),
+    url_variables=("OLLAMA_HOST",),
+    self_hosted=True,
+)
 _PRESETS = (
-    Provider(
-        name="ollama",
-        codec="registry.providers.ollama.codec:OllamaCodec",
-        base_url="http://127.0.0.1:11434",
-        strip_paths=("/v1", "/api/chat", "/api"),
-        url_variables=("OLLAMA_HOST",),
-        self_hosted=True,
-    ),
+    OLLAMA,
     _compatible("openai", "https://api.openai.com/v1", _OPENAI, url_variables=("OPENAI_BASE_URL",)),
     Provider(
         name="azure",

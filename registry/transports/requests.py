@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from registry.core.errors import ProviderError, ServerError
 from registry.core.ports import Deadline, Driver, HttpRequest, HttpResponse, Signer
@@ -26,6 +26,10 @@ class RuntimeLink:
     signer: Signer | None
     places: tuple[str, ...]
     """Names each server together with the key that it is sent, and gives neither away."""
+    as_configured: set[int] = field(default_factory=set)
+    """The servers that are known to be no Ollama in disguise: see `hidden_ollama`."""
+    native: dict[int, RuntimeLink] = field(default_factory=dict)
+    """For each server that is one, the link to its own API."""
 
 
 async def prepare(

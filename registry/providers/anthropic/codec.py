@@ -46,6 +46,7 @@ class AnthropicCodec(JsonCodec):
     key_header = "x-api-key"
     lists_every_model = False
     passes_pdfs = True
+    imitated_by_ollama = True
 
     def headers(self) -> dict[str, str]:
         return super().headers() | {"anthropic-version": "2023-06-01"}

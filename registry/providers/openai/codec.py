@@ -45,6 +45,7 @@ class OpenAICodec(JsonCodec):
 
     reader_class = OpenAIReader
     raw_models = True
+    imitated_by_ollama = True
 
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime)

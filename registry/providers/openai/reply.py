@@ -106,12 +106,15 @@ class _Chunk(Struct, gc=False):
 _CHUNK = decoder(_Chunk)
 NO_DETAILS = TokenDetails()
 _NO_FUNCTION = _Function()
-_CUT_BY_OLLAMA = "Ollama's /v1 endpoint cut the prompt to fit. Give this runtime `provider: ollama`."
+_CUT_BY_OLLAMA = "Ollama cut the prompt to fit. Point this runtime at Ollama itself, with `provider: ollama`."
 _SMALLEST_OLLAMA_WINDOW = 2048
 
 
 def _was_cut(request: ChatRequest, tokens_read: int) -> bool:
-    """Ollama's /v1 cannot be told not to: it cuts one message to the window, and drops earlier ones."""
+    """A last check, for an Ollama whose own API is out of reach, as behind a proxy.
+
+    It cuts one message to the window, and drops earlier ones. A few dropped turns do not show here.
+    """
     size = utf8_length(message.text for message in request.messages)
     fills_a_window = tokens_read >= _SMALLEST_OLLAMA_WINDOW and tokens_read.bit_count() == 1
     return size > _SMALLEST_OLLAMA_WINDOW and tokens_read > 0 and (fills_a_window or tokens_read < size // 8)
