@@ -139,8 +139,8 @@ def test_the_tutorial_s_files_pass_its_own_test(ollama):
 
 
 def test_the_example_provider_works_once_it_is_published(serve, monkeypatch):
-    (module,) = blocks("python", pages=[ROOT / "docs/plugins.md"])
-    (declaration,) = blocks("toml", pages=[ROOT / "docs/plugins.md"])
+    (module,) = blocks("python", pages=[ROOT / "docs/providers.md"])
+    (declaration,) = blocks("toml", pages=[ROOT / "docs/providers.md"])
     write("acme_modelreg.py", module.text)
     write("acme-1.dist-info/METADATA", "Name: acme\nVersion: 1\n")
     write("acme-1.dist-info/entry_points.txt", re.sub(r'project\.entry-points\.|"', "", declaration.text))
