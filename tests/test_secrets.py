@@ -203,5 +203,5 @@ def test_an_error_in_which_a_local_server_quotes_the_prompt_holds_no_identifier(
     client = connect(fleet(cloud, local, identifiers=rule))
     with pytest.raises(RegistryError) as raised:
         client.chat("Jane Roe is at jane@example.org", ExecutionContext(identifiers=["Jane Roe"]))
-    assert "[TERM] is at [EMAIL]" in raised.value.attempts[-1].error
+    assert "[TERM_1] is at [EMAIL_1]" in raised.value.attempts[-1].error
     assert "jane" not in "".join(traceback.format_exception(raised.value, limit=0)).lower()

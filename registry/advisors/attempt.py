@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from registry.core.refusal import Refusal
@@ -20,7 +20,7 @@ class ModelAttempt:
     """Set by `before_attempt` to pass this model over. Later advisors then don't see the attempt."""
     answer: Completion | None = None
     """Set by `before_attempt` to an earlier answer of this model, which is then not asked or paid."""
-    mask_error: Callable[[str], str] | None = None
+    mask_error: Callable[[str], Awaitable[str]] | None = None
     """Set by `before_attempt` to rewrite the server's error message, which may quote the request."""
 
     def __init__(self, plan: Plan, candidate: Candidate, request: ChatRequest | EmbeddingRequest) -> None:

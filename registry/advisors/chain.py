@@ -1,6 +1,6 @@
 """Runs advisors around a call: in order on the way in, and in reverse on the way out.
 
-An advisor is any object with some of the methods in `HOOKS`. docs/advisors.md says what each may return.
+An advisor is any object with some of the methods in `HOOKS`. docs/container.md says what each may return.
 """
 
 from __future__ import annotations

@@ -19,7 +19,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from types import MappingProxyType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 if TYPE_CHECKING:
     from registry.core.messages import Message
@@ -101,6 +101,13 @@ class ProviderError(RegistryError):
         self.retryable = True
         """False where the provider says that the same request can never succeed."""
 
+    def with_message(self, message: str) -> Self:
+        """A copy that has no cause or traceback, since those may hold what the new message leaves out."""
+        copy = type(self).__new__(type(self))
+        copy.__dict__.update(self.__dict__)
+        copy.args = (message,)
+        return copy
+
 
 class ConnectionFailedError(ProviderError):
     """The server could not be reached, or the connection broke."""
@@ -168,6 +175,14 @@ class ContentFilterError(ProviderError):
     """The model refused to answer, or a filter blocked the prompt or the answer."""
 
     error_kind = "content_filter"
+    refusal: str | None = None
+    """The model's own words, where it was the model that refused and not a filter."""
+
+    @classmethod
+    def refused(cls, words: str) -> ContentFilterError:
+        error = cls(f"The model refused: {words}")
+        error.refusal = words
+        return error
 
 
 class InvalidOutputError(ProviderError):

@@ -15,14 +15,22 @@ _UNPRINTABLE = re.compile(r"[\s\x00-\x1f\x7f-\x9f\ud800-\udfff]+")
 
 
 def redact(text: str, secrets: Iterable[str] = (), mask: Callable[[str], str] | None = None) -> str:
-    """One short line that is safe to log or show. `mask` hides more, before the line is shortened."""
+    """One short line that is safe to log or show."""
+    text = without_secrets(text, secrets)
+    return short_line(mask(text) if mask else text)
+
+
+def without_secrets(text: str, secrets: Iterable[str]) -> str:
     secrets = sorted(filter(None, secrets), key=len, reverse=True)
     for secret in secrets:
         # A dummy key such as "x" would otherwise be blanked out of every word.
         text = text.replace(secret, "***") if len(secret) > 5 else _as_word(secret).sub("***", text)
     text = _KEY_SHAPED.sub("***", _URL_CREDENTIALS.sub("***@", text[: _MAX_LENGTH * 8]))
-    text = _LONG_WORD.sub(partial(_unless_part_of, "\n".join(secrets)), text)
-    text = _UNPRINTABLE.sub(" ", mask(text) if mask else text).strip()
+    return _LONG_WORD.sub(partial(_unless_part_of, "\n".join(secrets)), text)
+
+
+def short_line(text: str) -> str:
+    text = _UNPRINTABLE.sub(" ", text).strip()
     return text if len(text) <= _MAX_LENGTH else f"{text[:_MAX_LENGTH]}…"
 
 

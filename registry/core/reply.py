@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from decimal import Decimal
 from math import exp
 from typing import Any, Generic, Literal, TypeVar
@@ -180,10 +181,13 @@ class ToolCallDelta(Struct, frozen=True, gc=False):
     """On a call's first piece: the signed reasoning that came since the call before it."""
 
 
-class Restart(Struct, frozen=True):
+@dataclass(frozen=True, slots=True)
+class Restart:
     """Discard all that the stream has given so far: a new answer follows."""
 
     reason: str
+    """For people: the model that failed, and the kind of error."""
+    error_kind: str = field(default="server", compare=False)
 
 
 class ToolResult(Struct, Serializable, frozen=True):

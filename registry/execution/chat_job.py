@@ -180,7 +180,7 @@ class ChatJob(Job):
             # Each partial value replaces the one before, so a corrected answer can simply follow.
             restarts = reading.partials and not self._broke_off
         if restarts:
-            self._restart = self._restart or Restart(f"{model}: {error.error_kind}")
+            self._restart = self._restart or Restart(f"{model}: {error.error_kind}", error.error_kind)
             return True
         if not (self._broke_off or text.strip() or self._showed_a_call):
             return True

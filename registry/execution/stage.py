@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from registry.core.errors import ProviderError
+from registry.core.errors import ContentFilterError, ProviderError
 from registry.core.ports import Deadline, Driver
+from registry.core.redaction import short_line, without_secrets
 from registry.core.reply import StreamEvent
 from registry.execution.attempt import RunningAttempt
 from registry.execution.schedule import RetrySchedule
 from registry.selection.plan import Candidate, Plan
-from registry.transports.requests import cleaned
 
 ReadResult = Sequence[StreamEvent] | ProviderError | None
 """The next events for a caller who streams, the attempt's failure, or `None` for a whole answer."""
@@ -46,7 +46,21 @@ async def read(attempt: RunningAttempt, driver: Driver) -> ReadResult:
     try:
         return await attempt.exchange.read(driver, attempt.lease.position, attempt.timer)
     except ProviderError as error:
-        advised = attempt.work.advised
-        # A failure to connect quotes no prompt, and its addresses are the server's.
-        mask = advised.mask_error if advised and error.error_kind != "connection" else None
-        return cleaned(error, attempt.reservation.candidate.entry.runtime, mask)
+        failure = error
+    return await _safe_copy(failure, attempt)
+
+
+async def _safe_copy(error: ProviderError, attempt: RunningAttempt) -> ProviderError:
+    """With no secret or identifier in its texts, and no cause or traceback that could hold one."""
+    runtime, advised = attempt.reservation.candidate.entry.runtime, attempt.work.advised
+    # A failure to connect quotes no prompt, and its addresses are the server's.
+    mask = advised.mask_error if advised and error.error_kind != "connection" else None
+
+    async def safe(text: str) -> str:
+        text = without_secrets(text, runtime.secrets if runtime else ())
+        return short_line(await mask(text) if mask else text)
+
+    copy = error.with_message(await safe(str(error)))
+    if isinstance(copy, ContentFilterError) and copy.refusal:
+        copy.refusal = await safe(copy.refusal)
+    return copy

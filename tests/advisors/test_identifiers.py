@@ -314,6 +314,54 @@ def test_a_detector_that_fails_stops_the_call(connect, serve, cloud, detector):
     assert not cloud.requests + local.requests
 
 
+def local_first(cloud, local, rule):
+    return fleet(cloud, local, identifiers=rule, layer1={"model": "local", "backups": ["cloud"]})
+
+
+@pytest.mark.parametrize("rule", ["mask", "keep-local"])
+@pytest.mark.parametrize("detector", [first_name, first_name_later])
+@pytest.mark.parametrize(
+    ("prompt", "said"), [("Ada is here", "no room for Ada"), ("Who is here?", "Ada is the last one's")]
+)
+def test_a_local_servers_error_is_masked_by_the_detectors_too(connect, rule, detector, prompt, said):
+    class Local:
+        local = True
+
+        def complete(self, request):
+            raise registry.BadRequestError(said)
+
+    client = connect(
+        {"default-model": "m", "identifiers": rule}, chat_models={"m": Local()}, detectors=[detector]
+    )
+    with pytest.raises(registry.BadRequestError) as failure:
+        client.chat(prompt)
+    assert failure.value.attempts[0].error == said.replace("Ada", "[PERSON_1]")
+    assert "Ada" not in str(failure.value)
+
+
+def test_an_error_that_a_detector_fails_on_is_left_out_and_the_call_goes_on(connect, serve, cloud):
+    local = serve().always(faults.error(400, "no room for Ada"))
+    client = connect(
+        local_first(cloud, local, "mask"), detectors=[lambda text: 1 / 0 if "room" in text else []]
+    )
+    reply = client.chat("Hello")
+    assert (reply.model_id, reply.attempts[0].error_kind) == ("cloud", "bad_request")
+    assert "is left out" in reply.attempts[0].error
+    assert "Ada" not in repr(reply)
+
+
+def test_a_models_refusal_comes_apart_from_the_message_and_masked(connect):
+    class Local:
+        local = True
+
+        def complete(self, request):
+            raise registry.ContentFilterError.refused(f"I won't write to {EMAIL}")
+
+    with pytest.raises(registry.ContentFilterError) as failure:
+        connect({"default-model": "m", "identifiers": "mask"}, chat_models={"m": Local()}).chat(NOTE)
+    assert failure.value.refusal == "I won't write to [EMAIL_1]"
+
+
 def test_a_long_text_is_masked_to_its_end(masking, cloud):
     text = "word " * 10_000 + EMAIL
     assert masking.chat(text).text == text

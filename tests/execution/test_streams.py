@@ -108,6 +108,7 @@ def test_restart_takes_text_back_through_events_alone(connect, serve):
     with client.stream("hi") as stream:
         events = list(stream.events())
     assert events == [TextDelta("The"), TextDelta(" capital"), Restart("a: connection"), TextDelta("Paris.")]
+    assert events[2].error_kind == "connection"
     assert stream.reply.text == "Paris."
     with pytest.raises(registry.StreamInterruptedError):
         read(client)

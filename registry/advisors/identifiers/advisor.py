@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 
 from msgspec import structs
 
@@ -15,6 +15,7 @@ from registry.advisors.identifiers.masking import Mask
 from registry.advisors.identifiers.restoring import Restorer
 from registry.advisors.identifiers.texts import rewritten, unreadable_part
 from registry.core.context import ExecutionContext
+from registry.core.errors import ConfigError, RequestTimeoutError
 from registry.core.refusal import Refusal
 from registry.core.reply import Completion
 from registry.core.request import ChatRequest, EmbeddingRequest
@@ -50,11 +51,11 @@ class _CallIdentifiers(DriverAdvisor):
         # Also of the models before this one, which may have been passed over without an attempt.
         reached = attempt.plan.candidates[: attempt.position + 1]
         self._rule = rule = strictest(self._rule, *[each.identifiers for each in reached])
+        request = attempt.request
         if rule != "off" and attempt.local:
-            attempt.mask_error = self._mask_error
+            attempt.mask_error = partial(self._mask_error, request)
         if rule == "off" or (rule == "mask" and attempt.local):
             return None
-        request = attempt.request
         if isinstance(request, EmbeddingRequest):
             masked, counts = await self._mask_texts(request)
         else:
@@ -87,44 +88,59 @@ class _CallIdentifiers(DriverAdvisor):
     def _finder(self) -> Finder:
         return Finder(self._rules, self._call)
 
-    def _mask_error(self, message: str) -> str:
-        """A local server has the real values, and its errors end up in logs."""
-        return self._finder.without_identifiers(message)
+    async def _mask_error(self, request: ChatRequest | EmbeddingRequest, message: str) -> str:
+        """A local server has the real values, and its errors end up in logs.
+
+        The request is searched too, since a detector may know a name only within its sentence.
+        """
+        finder, keys = self._finder, [*_texts_of(request), (message, "")]
+        try:
+            await finder.search(keys)
+        except (ConfigError, RequestTimeoutError):
+            return "the message is left out, since a detector failed or ran out of time on it"
+        return await finder.compute(lambda: Mask(finder.found_in(keys)).apply(message, ""), keys)
 
     async def _mask_chat(self, request: ChatRequest, attempt: ModelAttempt, is_sent: bool) -> _Masked:
-        finder = self._finder
-        keys: list[TextKey] = []
-
-        def note(text: str, label: str) -> str:
-            keys.append((text, label))
-            return text
+        finder, keys = self._finder, _texts_of(request)
 
         def masked() -> tuple[ChatRequest, dict[str, int]]:
-            mask = Mask({key: finder.findings[key] for key in keys})
+            mask = Mask(finder.found_in(keys))
             if not (is_sent and mask.values):
                 return request, mask.counts
             changed = rewritten(request, mask.apply)
             attempt.state[Restorer] = Restorer(mask.values, request.output is not None)
             return changed, mask.counts
 
-        rewritten(request, note)
         await finder.search(keys)
         return await finder.compute(masked, keys)
 
     async def _mask_texts(self, request: EmbeddingRequest) -> _Masked:
         """Each text is numbered by itself, so that its vector does not depend on the others."""
-        finder, keys = self._finder, [(text, "") for text in request.texts]
+        finder, keys = self._finder, _texts_of(request)
 
         def masked() -> tuple[EmbeddingRequest, dict[str, int]]:
             texts, counts = [], Counter[str]()
             for key in keys:
-                mask = Mask({key: finder.findings[key]})
+                mask = Mask(finder.found_in([key]))
                 texts.append(mask.apply(*key))
                 counts.update(mask.counts)
             return structs.replace(request, texts=tuple(texts)), dict(counts)
 
         await finder.search(keys)
         return await finder.compute(masked, keys)
+
+
+def _texts_of(request: ChatRequest | EmbeddingRequest) -> list[TextKey]:
+    if isinstance(request, EmbeddingRequest):
+        return [(text, "") for text in request.texts]
+    keys: list[TextKey] = []
+
+    def note(text: str, label: str) -> str:
+        keys.append((text, label))
+        return text
+
+    rewritten(request, note)
+    return keys
 
 
 def _in_words(counts: Mapping[str, int]) -> str:

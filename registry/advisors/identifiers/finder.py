@@ -58,24 +58,21 @@ class Finder:
         self._rules = rules
         self._call = call
         self._given = Terms((text, "term") for text in call.context.identifiers or ())
-        self.findings: dict[TextKey, Findings] = {}
+        self._findings: dict[TextKey, Findings] = {}
 
     async def search(self, keys: Iterable[TextKey]) -> None:
-        texts = {key: SearchText(key[0]) for key in dict.fromkeys(keys) if key not in self.findings}
+        texts = {key: SearchText(key[0]) for key in dict.fromkeys(keys) if key not in self._findings}
         detected = {key: await self._detect(text.decoded) for key, text in texts.items()}
 
         def search() -> None:
             for key, text in texts.items():
                 spans = [*detected[key], *self._given.find(text), *self._rules.find(text, key[1])]
-                self.findings[key] = Findings(text, merged(spans))
+                self._findings[key] = Findings(text, merged(spans))
 
         await self.compute(search, texts)
 
-    def without_identifiers(self, message: str) -> str:
-        """Asks no detector, since it can't wait."""
-        text = SearchText(message)
-        spans = merged([*self._given.find(text), *self._rules.find(text, "")])
-        return text.replaced((span, f"[{span.kind.upper()}]") for span in spans)
+    def found_in(self, keys: Iterable[TextKey]) -> dict[TextKey, Findings]:
+        return {key: self._findings[key] for key in keys}
 
     async def compute(self, work: Callable[[], T], keys: Iterable[TextKey]) -> T:
         """Runs work whose time grows with these texts."""
