@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import accumulate, islice, takewhile
 from math import ceil, exp, lgamma, log, log1p
@@ -15,9 +16,11 @@ def most_allowed(rows: int, rate: float) -> int:
     return sum(1 for _ in takewhile(lambda chance: chance <= TAIL, _at_most(rows, rate))) - 1
 
 
-def rows_needed(rate: float) -> int:
-    """The fewest rows that can show a rate to be under `rate`."""
-    return ceil(log(TAIL) / log1p(-rate))
+def rows_needed(rate: float, events: int = 0) -> int:
+    """The fewest rows that can hold so many events, and still show their rate to be under `rate`."""
+    for_none = ceil(log(TAIL) / log1p(-rate))
+    sizes = range(for_none * (events + 1) + 1)
+    return bisect_left(sizes, events, lo=for_none, key=lambda rows: most_allowed(rows, rate))
 
 
 def interval(events: int, rows: int) -> tuple[float, float]:

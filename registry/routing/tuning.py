@@ -15,7 +15,10 @@ from registry.routing.policy import Kind, Policy
 from registry.routing.training import TrainingSet
 
 HELD_OUT_SHARE = 0.3
+MOST_HELD_OUT_SHARE = 2 / 3
 MIN_TRAINING_ROWS = 50
+FORGIVEN_ROWS = 2
+"""The test should allow this many harmed rows. If it allows none, one odd row can leave nothing kept."""
 
 
 class Outcome(Struct, frozen=True):
@@ -57,6 +60,11 @@ class Tuning(NamedTuple):
         """How many of the held-out rows stay on the weak model."""
         return sum(not self.policy.needs_strong(score) for score, _ in self.held_out)
 
+    @property
+    def allowed(self) -> int:
+        """How many of the held-out rows the test lets be harmed."""
+        return binomial.most_allowed(len(self.held_out), self.max_harm)
+
 
 def tune(outcomes: Sequence[Outcome], kind: Kind, max_harm: float) -> Tuning:
     rows = _distinct(outcomes)
@@ -66,7 +74,7 @@ def tune(outcomes: Sequence[Outcome], kind: Kind, max_harm: float) -> Tuning:
             f"Too few rows: a bound of {max_harm * 100:g}% needs at least {least + MIN_TRAINING_ROWS:,} "
             f"different prompts, and there are {len(rows):,}. Add rows, or raise --max-harm."
         )
-    held = max(least, round(HELD_OUT_SHARE * len(rows)))
+    held = _held_out_count(len(rows), max_harm)
     policy = train(rows[held:], kind)
     held_out = scored(policy, rows[:held])
     threshold = pick_threshold(held_out, max_harm)
@@ -114,6 +122,13 @@ def pick_threshold(held_out: Sequence[Scored], max_harm: float) -> float:
     allowed = binomial.most_allowed(len(held_out), max_harm)
     harmful = sorted(score for score, outcome in held_out if outcome.harmed_if_kept)
     return harmful[allowed] if allowed < len(harmful) else 1.0
+
+
+def _held_out_count(rows: int, max_harm: float) -> int:
+    """Set by the number of rows alone: a choice that looked at their grades would void the bound."""
+    most = min(rows * MOST_HELD_OUT_SHARE, rows - MIN_TRAINING_ROWS)
+    least, *forgiving = (binomial.rows_needed(max_harm, harmed) for harmed in range(FORGIVEN_ROWS + 1))
+    return max(least, round(HELD_OUT_SHARE * rows), *(size for size in forgiving if size <= most))
 
 
 def _distinct(outcomes: Iterable[Outcome]) -> list[Outcome]:

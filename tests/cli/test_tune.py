@@ -60,6 +60,12 @@ def test_a_spreadsheet_gives_the_same_policy(tune, modelreg):
     assert load_policy("other.json") == load_policy("policy.json")
 
 
+@pytest.mark.parametrize(("count", "warns"), [(130, True), (213, False)])
+def test_it_says_when_one_row_can_decide_the_result(tune, count, warns):
+    write(outcomes(count))
+    assert ("one odd row" in tune().stdout) == warns
+
+
 def test_each_bad_row_is_named_and_no_policy_is_written(tune):
     rows = list(outcomes(200))
     rows[2]["weak_ok"], rows[4]["weak_confidence"] = "maybe", 87

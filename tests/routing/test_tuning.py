@@ -52,6 +52,22 @@ def test_the_bound_seldom_breaks_and_is_not_far_too_careful():
     assert sum(harms) / 500 > 0.025
 
 
+@pytest.mark.parametrize("count", [170, 300])
+def test_one_odd_row_does_not_leave_nothing_kept(count):
+    """The easy prompts all have one score, so a test that allows no harmed row would refuse them all."""
+    clean = [Outcome(row.prompt, row.prompt.startswith("greet"), True) for row in rows(count)]
+    for letter in "abcdef":
+        tuning = tune([*clean, Outcome(f"greet {letter * 9}", False, True)], "router", 0.05)
+        assert tuning.kept / len(tuning.held_out) > 0.35
+
+
+@pytest.mark.parametrize("rate", [0.001, 0.05, 0.5, 0.99])
+@pytest.mark.parametrize("events", [0, 1, 2])
+def test_the_rows_needed_for_some_events_are_the_fewest(rate, events):
+    needed = binomial.rows_needed(rate, events)
+    assert binomial.most_allowed(needed - 1, rate) < events <= binomial.most_allowed(needed, rate)
+
+
 def test_prompts_that_tie_with_a_harmed_one_are_not_kept():
     alike = [Outcome(f"Case {n}", n % 2 == 0, True) for n in range(1000, 1400)]
     assert tune(alike, "router", 0.05).kept == 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from pathlib import Path
 
 from msgspec import Struct
@@ -12,7 +13,7 @@ from registry.cli.figures import counted
 from registry.cli.tune.outcomes import Outcomes
 from registry.routing.curve import apgr, curve
 from registry.routing.policy import Kind
-from registry.routing.tuning import Tuning
+from registry.routing.tuning import FORGIVEN_ROWS, Tuning
 
 
 class Figures(Struct, frozen=True, kw_only=True):
@@ -30,6 +31,7 @@ class Figures(Struct, frozen=True, kw_only=True):
     max_harm: float
     kept: float
     harmed: float
+    allowed_harmed_rows: int
     accuracy: float
     weak_accuracy: float
     strong_accuracy: float
@@ -54,6 +56,7 @@ def figures(tuning: Tuning, outcomes: Outcomes) -> Figures:
         max_harm=tuning.max_harm,
         kept=chosen.kept,
         harmed=chosen.harmed,
+        allowed_harmed_rows=tuning.allowed,
         accuracy=chosen.right,
         weak_accuracy=points[-1].right,
         strong_accuracy=points[0].right,
@@ -117,15 +120,17 @@ def _saving_in_words(found: Figures) -> str:
     return f"{found.saving:.1%} of the cost of sending all to layer 2"
 
 
-def _remarks(found: Figures) -> list[str]:
-    remarks = {
-        f"{counted(found.model_labelled, 'row')} had model-labelled grades, and the bound trusts them.": (
-            found.model_labelled
-        ),
-        f"Left out {counted(found.repeated, 'row')} that repeated a prompt.": found.repeated,
-        "No prompt can stay on layer 1 under this bound. Add rows, or raise --max-harm.": not found.kept,
-        "The rows do not name both models, so nothing will refuse this policy for others.": not (
-            found.weak_model and found.strong_model
-        ),
-    }
-    return [remark for remark, applies in remarks.items() if applies]
+def _remarks(found: Figures) -> Iterator[str]:
+    if found.model_labelled:
+        yield f"{counted(found.model_labelled, 'row')} had model-labelled grades, and the bound trusts them."
+    if found.repeated:
+        yield f"Left out {counted(found.repeated, 'row')} that repeated a prompt."
+    if not found.kept:
+        yield "No prompt can stay on layer 1 under this bound. Add rows, or raise --max-harm."
+    if found.allowed_harmed_rows < FORGIVEN_ROWS:
+        yield (
+            f"The test allows {counted(found.allowed_harmed_rows, 'harmed prompt')} among so few, "
+            "so one odd row can decide how many stay. More rows give a steadier result."
+        )
+    if not (found.weak_model and found.strong_model):
+        yield "The rows do not name both models, so nothing will refuse this policy for others."
