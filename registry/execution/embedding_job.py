@@ -20,6 +20,7 @@ from registry.execution.job import AttemptTimer, Exchange, Job
 from registry.execution.own_chat import OwnExchange
 from registry.health.routes import Route
 from registry.models.entry import ModelEntry
+from registry.providers.codec import WireRequest
 from registry.selection.plan import CallPolicy, Candidate, Plan
 from registry.transports.requests import RuntimeLink, read_body
 
@@ -175,15 +176,16 @@ class _ServerEmbedding(HttpExchange):
             self.billable = True
 
     async def _embed(self, batch: Sequence[str], driver: Driver, server: int, timer: AttemptTimer) -> None:
-        codec, target = self._link.codec, self._route.target
+        body = await read_body(await self._open(driver, server, lambda: self._encode(batch), timer.deadline))
+        self.close()
+        vectors, usage = self._link.codec.decode_embedding(self._route.target, body)
+        self._work.add(vectors, len(batch), usage or _estimate(batch, self._under_budget))
+
+    def _encode(self, batch: Sequence[str]) -> WireRequest:
         try:
-            request = codec.encode_embedding(target, batch, self._work.request.dimensions)
+            return self._link.codec.encode_embedding(self._route.target, batch, self._work.request.dimensions)
         except UnicodeError:
             raise InvalidRequestError("A text holds a lone surrogate, which is not valid Unicode.") from None
-        body = await read_body(await self._open(driver, server, request, timer.deadline))
-        self.close()
-        vectors, usage = codec.decode_embedding(target, body)
-        self._work.add(vectors, len(batch), usage or _estimate(batch, self._under_budget))
 
     def _next_batch(self) -> Sequence[str]:
         start, size = len(self._work.vectors), 0

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from registry.core.errors import ConnectionFailedError
 from registry.core.ports import Deadline, Driver, HttpRequest, HttpResponse
 from registry.health.routes import Route
@@ -34,6 +36,24 @@ class HttpExchange:
         self._billable, self._sending = billable, None
 
     async def _open(
+        self, driver: Driver, server: int, encode: Callable[[], WireRequest], deadline: Deadline
+    ) -> HttpResponse:
+        """Afterwards `_link` has the codec that reads the reply: Ollama's, if the server proved to be one."""
+        configured = self._link
+        if server in configured.as_configured or self._route.target.api:
+            return await self._send(driver, server, encode(), deadline)
+        from registry.transports.hidden_ollama import send_uncut
+
+        earlier = self.adjustments
+
+        async def send(link: RuntimeLink) -> HttpResponse:
+            if link is not configured:
+                self._link, self.adjustments = link, (*earlier, "used Ollama's own API, which cuts no prompt")
+            return await self._send(driver, server, encode(), deadline)
+
+        return await send_uncut(driver, configured, server, deadline, send)
+
+    async def _send(
         self, driver: Driver, server: int, request: WireRequest, deadline: Deadline
     ) -> HttpResponse:
         prepared = await wire.prepare(driver, self._link, server, request, deadline)

@@ -66,8 +66,11 @@ class ServerChat(HttpExchange):
         rejected = receiver.rejected_options
         self._target = target = replace(route.target, rejected_options=rejected) if rejected else route.target
         self._streamed = receiver.streams and target.capabilities.streaming is not False
-        self._reader = link.codec.reader(target, request, self._streamed)
-        self._reader.shows_tool_deltas = receiver.shows_tool_deltas
+        self._start_reader()
+
+    def _start_reader(self) -> None:
+        self._reader = self._link.codec.reader(self._target, self._request, self._streamed)
+        self._reader.shows_tool_deltas = self._receiver.shows_tool_deltas
 
     def usage(self, generous: bool) -> Usage:
         return chat_usage(self._request, self._completion or self._reader.partial(), self.whole, generous)
@@ -80,7 +83,10 @@ class ServerChat(HttpExchange):
             timer.allow(timer.policy.timeout)
         else:
             timer.allow(timer.policy.first_token_timeout if self._streamed else timer.policy.timeout)
-            response = await self._open(driver, server, self._encode(), timer.deadline)
+            configured = self._link
+            self._response = response = await self._open(driver, server, self._encode, timer.deadline)
+            if self._link is not configured:
+                self._start_reader()
         reader = self._reader
         if not self._streamed:
             await self._read_whole(response)
