@@ -49,6 +49,8 @@ class HealthBoard:
         self._clock = clock
         self._observers = observers
         self.outcomes = OutcomeLog()
+        self.in_flight = 0
+        """This process's attempts, on all servers."""
         self._lock = RLock()
         # Weak, so that state is kept for just as long as a cached route or a call refers to it.
         self._servers: WeakValueDictionary[tuple[str, str], ServerState] = WeakValueDictionary()
@@ -102,6 +104,7 @@ class HealthBoard:
                 choice = position
             pool.take_turn(choice, conversation)
             endpoint = pool.endpoints[choice]
+            self.in_flight += 1
             endpoint.server.in_flight += 1
             breaker, before = endpoint.breaker, endpoint.breaker.state
             probe = forced or before != "closed"
@@ -119,6 +122,7 @@ class HealthBoard:
         endpoint = lease.endpoint
         server, breaker = endpoint.server, endpoint.breaker
         with self._lock:
+            self.in_flight -= 1
             server.in_flight -= 1
             breaker.probes -= lease.probe
             before = breaker.state
@@ -163,6 +167,7 @@ class HealthBoard:
 
     def after_fork(self) -> None:
         self._lock = RLock()
+        self.in_flight = 0
         for endpoint in list(self._endpoints.values()):
             endpoint.breaker.probes = endpoint.server.in_flight = 0
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
+import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from functools import partial
@@ -22,6 +23,9 @@ from registry.usage.workers import may_end_abruptly
 log = logging.getLogger("modelreg")
 
 FLUSH_SECONDS = 0.5
+"""The longest that a record waits while calls go on."""
+_TURN_SECONDS = 0.025
+"""A write follows the last call within two of these. After SIGTERM, uvicorn lives for at least 0.1 s."""
 MAX_WAITING_RECORDS = 200_000
 """While the store is down. Past it the oldest records are dropped; spend never is."""
 _BATCH = 1000
@@ -30,7 +34,11 @@ _LOCK_WAIT_IN_A_CALL = 1.0
 
 
 class UsageWriter:
-    """Writes call records and spend in batches, on a thread of its own."""
+    """Writes call records and spend on a thread of its own: at once in a lull, and otherwise in batches.
+
+    A lull is a moment with no call in flight. A server that is told to stop lets its calls end, and may
+    then die by the signal, with no exit handler run. So the last call's record cannot wait for a timer.
+    """
 
     def __init__(self, store: Store, meter: Meter, health: HealthBoard) -> None:
         self._store = store
@@ -44,6 +52,8 @@ class UsageWriter:
         self._records.append(record)
         if may_end_abruptly() and not self._failing:
             self._write_now()
+        if not self._health.in_flight and not self._lull.is_set():
+            self._lull.set()
         if not self._running:
             self._start()
 
@@ -84,6 +94,7 @@ class UsageWriter:
         self._failed_write: Callable[[], None] | None = None
         self._flushing = threading.RLock()
         self._starting = threading.RLock()
+        self._lull = threading.Event()
         self._running = False
 
     def _write_now(self) -> None:
@@ -108,10 +119,13 @@ class UsageWriter:
 
     def _run(self) -> None:
         """No daemon, so exit waits for the last write. `atexit` would miss multiprocessing's children."""
-        main = threading.main_thread()
+        main, back_to_back = threading.main_thread(), False
         try:
             while True:
-                main.join(FLUSH_SECONDS)
+                if self._failing:
+                    main.join(FLUSH_SECONDS)
+                else:
+                    back_to_back = self._wait_for_lull(back_to_back)
                 busy = bool(self._records)
                 self.flush()
                 if not main.is_alive() or not (busy or self._failing):
@@ -120,6 +134,21 @@ class UsageWriter:
             self._running = False
         if self._records and not self._failing:
             self._start()
+
+    def _wait_for_lull(self, back_to_back: bool) -> bool:
+        """Calls that are made back to back each end in a lull, so there it waits for them to stop.
+
+        Returns whether the calls after this write may be such.
+        """
+        main, due = threading.main_thread(), time.monotonic() + FLUSH_SECONDS
+        while main.is_alive() and time.monotonic() < due:
+            self._lull.clear()
+            if back_to_back:
+                main.join(_TURN_SECONDS)
+                back_to_back = self._lull.is_set()
+            elif not self._health.in_flight or self._lull.wait(_TURN_SECONDS):
+                return True
+        return back_to_back
 
     def _write_all(self) -> None:
         charges: Counter[Charge] = Counter()
