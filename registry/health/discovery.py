@@ -76,10 +76,7 @@ class ModelDiscovery:
             entry.runtime for entry in entries if entry.runtime and not entry.runtime.unusable
         )
         places = [(runtime, position) for runtime in runtimes for position in range(len(runtime.servers))]
-        found = {
-            place: frozenset(model.name for model in listing) if isinstance(listing, list) else listing
-            for place, listing in zip(places, _in_parallel(self._listing, places), strict=True)
-        }
+        found = dict(zip(places, _in_parallel(self._listing, places), strict=True))
         served = [(entry, n) for entry in entries if not entry.refusal for n in _positions(entry)]
         _in_parallel(self._learn, served)
         checks = []
@@ -140,9 +137,7 @@ class ModelDiscovery:
             if link and (capabilities := self._probe.describe(link, position, entry.name)):
                 self._registry.learn_capabilities(entry.id, capabilities)
 
-    def _judge(
-        self, entry: ModelEntry, runtime: Runtime, position: int, found: frozenset[str] | Exception
-    ) -> ModelCheck:
+    def _judge(self, entry: ModelEntry, runtime: Runtime, position: int, found: Listing) -> ModelCheck:
         codec, url = self._routes.link(runtime).codec, runtime.servers[position].url
         if isinstance(found, ModelNotFoundError):
             return ModelCheck(
@@ -152,14 +147,18 @@ class ModelDiscovery:
             return ModelCheck(
                 entry.id, runtime.id, url, str(found), self._advice(entry, getattr(found, "error_kind", ""))
             )
-        listed = codec.is_listed(entry.name, found)
+        if entry.free and codec.is_listed(entry.name, frozenset(each.name for each in found if each.remote)):
+            fix = "Use its name that ends in `cloud`, or put it on a runtime with `local: false`."
+            return ModelCheck(entry.id, runtime.id, url, "the server forwards this model to a cloud", fix)
+        names = frozenset(model.name for model in found)
+        listed = codec.is_listed(entry.name, names)
         if listed or not codec.lists_every_model:
             return ModelCheck(entry.id, runtime.id, url, verified=listed)
         is_ollama = runtime.provider.name == "ollama"
         fix = (
             self._advice(entry, "model_not_found")
             if is_ollama
-            else f"It has: {', '.join(sorted(found)[:12]) or 'none'}."
+            else f"It has: {', '.join(sorted(names)[:12]) or 'none'}."
         )
         return ModelCheck(entry.id, runtime.id, url, f"the server has no model '{entry.name}'", fix)
 

@@ -34,14 +34,14 @@ class HealthMonitor:
         self._probe = probe
         self._health = health
         self._clock = clock
-        self._enabled = enabled
+        self.enabled = enabled
         self._learn = learn
         self._observing: dict[str, tuple[float, Thread]] = {}
 
     def check_if_due(self, route: Route, settings: Settings) -> None:
         """For a call. What these checks find steers later calls."""
         link, interval = route.link, settings.health_interval_ms / 1000
-        if link is None or not interval or not self._enabled:
+        if link is None or not interval or not self.enabled:
             return
         now = self._clock.monotonic()
         for position, endpoint in enumerate(route.pool.endpoints):
@@ -59,7 +59,7 @@ class HealthMonitor:
         """For the status: checks each server, sooner one that is in trouble, and steers no call by it."""
         interval, now = settings.health_interval_ms / 1000, self._clock.monotonic()
         started = []
-        for link, position, in_trouble in servers if interval and self._enabled else ():
+        for link, position, in_trouble in servers if interval and self.enabled else ():
             place = link.places[position]
             began, thread = self._observing.get(place, (now, None))
             due = min(interval, RECHECK_SECONDS) if in_trouble else interval

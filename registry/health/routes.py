@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from hashlib import sha256
 from typing import TypeVar
@@ -38,6 +38,8 @@ class Route:
     limits: tuple[RateLimit, ...]
     refused_max_tokens: int | None = None
     """The lowest limit of our own that the server has refused as too large."""
+    local_until: dict[int, float] = field(default_factory=dict)
+    """By a server's position: until when its word counts that it runs this model itself."""
 
 
 def _cached_by_id(build: Callable[[Source], Built], size: int) -> Callable[[Source], Built]:
