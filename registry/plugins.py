@@ -5,7 +5,7 @@ from registry.providers.codec import Codec, ListedModel, ModelPage, WireRequest
 from registry.providers.common.base import JsonCodec
 from registry.providers.common.reader import Reader
 from registry.providers.openai.codec import OpenAICodec
-from registry.providers.openai.profiles import Quirks
+from registry.providers.openai.quirks import Quirks
 
 __all__ = [
     "Codec",

@@ -1,1 +1,1 @@
-"""One pure codec a protocol: a request in, bytes out; bytes in, a reply out."""
+"""One codec for each protocol. A codec turns a request into bytes and bytes into a reply, with no I/O."""

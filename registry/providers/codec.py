@@ -9,13 +9,19 @@ from typing import Protocol
 from msgspec import Struct
 
 from registry.core.descriptors import ModelCapabilities
-from registry.core.errors import BadRequestError, ProviderError
+from registry.core.errors import BadRequestError, ProviderError, ServerError
 from registry.core.reply import Completion, Delta, Usage
 from registry.core.request import ChatRequest
 from registry.core.runtime import Runtime, Target
 
 MAX_BODY_BYTES = 64 * 2**20
 """Of a whole reply, which the engine enforces; also of all the content of a streamed one."""
+
+CountedVectors = tuple[list[list[float]], Usage | None]
+
+
+def too_large() -> ServerError:
+    return ServerError(f"the reply is over the limit of {MAX_BODY_BYTES >> 20} MiB")
 
 
 class WireRequest(Struct, frozen=True):
@@ -123,7 +129,7 @@ class Codec(ABC):
     def encode_embedding(self, target: Target, texts: Sequence[str], dimensions: int | None) -> WireRequest:
         raise BadRequestError(f"{self.runtime.provider.name} has no embeddings")
 
-    def decode_embedding(self, target: Target, body: bytes) -> tuple[list[list[float]], Usage | None]:
+    def decode_embedding(self, target: Target, body: bytes) -> CountedVectors:
         raise BadRequestError(f"{self.runtime.provider.name} has no embeddings")
 
     def embedding_batch(self, target: Target) -> int:

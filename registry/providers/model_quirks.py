@@ -8,9 +8,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-SAMPLING = ("temperature", "top_p", "top_k")
-PENALTIES = ("presence_penalty", "frequency_penalty")
-LOGPROBS = ("logprobs", "top_logprobs")
+from registry.providers.option_names import LOGPROBS, PENALTIES, SAMPLING
 
 
 class ModelQuirks(Struct, frozen=True, kw_only=True):
@@ -85,6 +83,8 @@ class ModelQuirks(Struct, frozen=True, kw_only=True):
     # On Ollama alone.
     ollama_levels: bool = False
     """Its `think` takes a level, where other models take only true or false."""
+    ollama_cloud: bool = False
+    """Ollama only passes its prompts on to a cloud, which takes no grammar."""
 
     # On Bedrock alone.
     bedrock_embeddings: Literal["", "cohere", "titan"] = ""
@@ -211,6 +211,7 @@ _ROWS = (
     _row(r"amazon[./]nova", think_tag="thinking", inline_references=True, bedrock_forced_tools=True),
     _row(r"amazon\.nova", cache_ttls=("5m",), bedrock_bare_schemas=True),
     _row(r"nova-micro", documents=False),
+    _row(r"[:-]cloud(:latest)?$", ollama_cloud=True),
     _row(r"titan", bedrock_embeddings="titan"),
     _row(r"cohere", bedrock_embeddings="cohere"),
 )  # fmt: skip

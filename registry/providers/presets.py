@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from registry.core.errors import ConfigError
 from registry.core.runtime import Provider, Runtime
+from registry.providers.option_names import LOGPROBS, OPEN_MODEL_SAMPLING, PENALTIES, same_names
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -16,12 +17,10 @@ if TYPE_CHECKING:
 
 ENTRY_POINT_GROUP = "modelreg.providers"
 
-_PENALTIES = ("presence_penalty", "frequency_penalty")
-_LOGPROBS = ("logprobs", "top_logprobs")
-_CACHE_KEY = {"prompt_cache_key": "prompt_cache_key"}
-_SAMPLERS = {"top_k": "top_k", "min_p": "min_p", "repetition_penalty": "repetition_penalty"}
+_CACHE_KEY = same_names("prompt_cache_key")
+_TEMPLATE = same_names("chat_template_kwargs")
+_SAMPLERS = same_names(*OPEN_MODEL_SAMPLING)
 _LLAMA_SAMPLERS = _SAMPLERS | {"repetition_penalty": "repeat_penalty"}
-_TEMPLATE = {"chat_template_kwargs": "chat_template_kwargs"}
 _OPENAI = {"openai_models": True, "option_names": _CACHE_KEY, "pdf_part": "file"}
 
 
@@ -35,7 +34,6 @@ def _compatible(name: str, base_url: str, quirks: dict[str, Any], **fields: Any)
         codec="registry.providers.openai.codec:OpenAICodec",
         base_url=base_url,
         base_path=path,
-        strip_paths=("/chat/completions",),
         quirks=quirks,
         **fields,
     )
@@ -152,7 +150,7 @@ _PRESETS = (
         "https://api.groq.com/openai/v1",
         {
             "option_names": {"max_tokens": "max_completion_tokens"},
-            "unsupported": (*_PENALTIES, *_LOGPROBS),
+            "unsupported": (*PENALTIES, *LOGPROBS),
             "returns_reasoning": False,
             "schema_models": "gpt-oss|kimi-k2|llama-4",
             "embeddings": False,
@@ -163,14 +161,13 @@ _PRESETS = (
         "https://api.mistral.ai/v1",
         {
             "option_names": {"seed": "random_seed"} | _CACHE_KEY,
-            "unsupported": _LOGPROBS,
+            "unsupported": LOGPROBS,
             "message_names": False,
             "turns_of": "mistral-large",
             "returns_reasoning": False,
             "pdf_part": "document_url",
             "max_temperature": 1.5,
             "stream_usage": False,
-            "short_tool_ids": True,
             "dimensions_name": "output_dimension",
             "embedding_tokens": 16_000,
         },
@@ -190,7 +187,7 @@ _PRESETS = (
     _compatible(
         "together",
         "https://api.together.xyz/v1",
-        {"option_names": _SAMPLERS | _TEMPLATE, "unsupported": _LOGPROBS, "lists_every_model": False},
+        {"option_names": _SAMPLERS | _TEMPLATE, "unsupported": LOGPROBS, "lists_every_model": False},
     ),
     _compatible(
         "xai", "https://api.x.ai/v1", {"embeddings": False, "lists_every_model": False}, price_source="x-ai"

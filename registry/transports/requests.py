@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from registry.core.errors import ProviderError, ServerError
+from registry.core.errors import ProviderError
 from registry.core.ports import Deadline, Driver, HttpRequest, HttpResponse, Signer
 from registry.core.redaction import redact
 from registry.core.runtime import Runtime
 from registry.providers.codec import MAX_BODY_BYTES, Codec, WireRequest
+from registry.providers.codec import too_large as too_large
 
 _MAX_ERROR_BYTES = 64 * 1024
 
@@ -65,10 +66,6 @@ async def read_body(response: HttpResponse) -> bytes:
     return bytes(body)
 
 
-def too_large() -> ServerError:
-    return ServerError(f"the reply is larger than {MAX_BODY_BYTES >> 20} MiB")
-
-
 async def fetch(
     driver: Driver, link: RuntimeLink, server: int, wire: WireRequest, deadline: Deadline
 ) -> bytes:
@@ -81,11 +78,6 @@ async def fetch(
         response.close()
 
 
-def cleaned(
-    error: ProviderError, runtime: Runtime | None, mask: Callable[[str], str] | None = None
-) -> ProviderError:
+def cleaned(error: ProviderError, runtime: Runtime) -> ProviderError:
     """A copy with no secret in its text, and no cause or traceback that could hold one."""
-    clean = type(error).__new__(type(error))
-    clean.__dict__.update(error.__dict__)
-    clean.args = (redact(str(error), runtime.secrets if runtime else (), mask),)
-    return clean
+    return error.with_message(redact(str(error), runtime.secrets))

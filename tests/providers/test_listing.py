@@ -98,3 +98,15 @@ def test_ollama_finds_a_model_without_its_default_tag(model, found, endpoint):
     endpoint.replies = [{"models": [{"name": "llama3:latest"}]}]
     (check,) = directory("ollama", endpoint.url, model).check()
     assert (check.problem is None) == found
+
+
+def test_ollama_knows_a_listed_model_under_each_spelling_that_it_resolves():
+    listed = frozenset({"Mine:latest", "team/other:7b"})
+    known = [
+        "mine",
+        "library/mine",
+        "registry.ollama.ai/library/mine:latest",
+        "registry.ollama.ai/team/other:7b",
+    ]
+    names = [*known, "mine:7b", "team/mine", "other:7b"]
+    assert [name for name in names if codec_for("ollama").is_listed(name, listed)] == known

@@ -56,7 +56,7 @@ def test_a_built_in_is_found_without_a_codec_or_a_scan_of_packages():
 
 
 def test_the_documented_third_party_provider_works(install, connect, serve, root, monkeypatch):
-    page = (root / "docs" / "plugins.md").read_text(encoding="utf-8")
+    page = (root / "docs" / "providers.md").read_text(encoding="utf-8")
     install(re.search(r"```python\n(# acme_modelreg.py.*?)```", page, re.DOTALL)[1])
     monkeypatch.setenv("ACME_API_KEY", "acme-key")
     server = serve("From Acme")

@@ -10,10 +10,10 @@ from registry.core.messages import CacheMarker, Document, Image, Message, Though
 from registry.core.request import ChatRequest
 from registry.core.runtime import Target
 from registry.providers.anthropic.claude import claude_options, claude_quirks, claude_tool_choice
-from registry.providers.anthropic.prompt import FittedPrompt, fit_prompt
+from registry.providers.anthropic.prompt import FittedPrompt, PromptCodec, fit_prompt
 from registry.providers.anthropic.reply import AnthropicReader
 from registry.providers.codec import ListedModel, ModelPage, WireRequest
-from registry.providers.common.base import JsonCodec, decode_body, page_of
+from registry.providers.common.base import decode_body, page_of
 from registry.providers.common.content import (
     Block,
     ContentRules,
@@ -23,7 +23,6 @@ from registry.providers.common.content import (
     turns,
 )
 from registry.providers.common.history import HistoryRules
-from registry.providers.common.reader import Reader
 
 _CHOICES = {"auto": "auto", "none": "none", "required": "any"}
 _LIST = "/v1/models?limit=1000"
@@ -39,13 +38,11 @@ class _Page(Struct):
     last_id: str | None = None
 
 
-class AnthropicCodec(JsonCodec):
+class AnthropicCodec(PromptCodec):
     """Writes requests for Anthropic's messages API."""
 
     reader_class = AnthropicReader
     key_header = "x-api-key"
-    lists_every_model = False
-    passes_pdfs = True
     imitated_by_ollama = True
 
     def headers(self) -> dict[str, str]:
@@ -53,7 +50,7 @@ class AnthropicCodec(JsonCodec):
 
     def encode(self, target: Target, request: ChatRequest, stream: bool) -> WireRequest:
         notes: list[str] = []
-        prompt = self._prompt(target, request, notes)
+        prompt = self.prompt(target, request, notes)
         fields, own_limit = claude_options(target, request, prompt.messages, True, notes)
         one_call = fields.pop("parallel_tool_calls", True) is False
         body = {"model": target.name, **fields}
@@ -76,19 +73,10 @@ class AnthropicCodec(JsonCodec):
         capped = request.options.max_tokens is not None
         return self.chat_request("/v1/messages", body, capped, notes, target, own_limit)
 
-    def reader(self, target: Target, request: ChatRequest, stream: bool) -> Reader:
-        reader = self.new_reader(AnthropicReader, self.runtime.id, target, request, stream)
-        reader.fit = lambda: self._prompt(target, request, [])
-        reader.binds_thinking = claude_quirks(target.name).binds_thinking
-        return reader
-
-    def _prompt(self, target: Target, request: ChatRequest, notes: list[str]) -> FittedPrompt:
+    def prompt(self, target: Target, request: ChatRequest, notes: list[str]) -> FittedPrompt:
         model = claude_quirks(target.name)
         rules = _rules(self.runtime.id, target.name, self.takes_documents(target))
         return fit_prompt(target, request, model, rules, model.schemas, notes)
-
-    def accepts_prefill(self, target: Target) -> bool:
-        return claude_quirks(target.name).prefill
 
     def list_request(self) -> WireRequest:
         return WireRequest(_LIST, method="GET")

@@ -12,19 +12,19 @@ from registry.core.errors import BadRequestError
 from registry.core.request import ChatRequest
 from registry.core.runtime import Target
 from registry.providers.anthropic.claude import claude_options, claude_tool_choice
-from registry.providers.anthropic.prompt import FittedPrompt, fit_prompt
+from registry.providers.anthropic.prompt import FittedPrompt, PromptCodec, fit_prompt
 from registry.providers.bedrock.content import BlockWriter, tool_config
 from registry.providers.bedrock.reply import BedrockReader
-from registry.providers.codec import ListedModel, ModelPage, WireRequest
-from registry.providers.common.base import JsonCodec, Vectors, checked_vectors, decode_body, page_of
+from registry.providers.codec import CountedVectors, ListedModel, ModelPage, WireRequest
+from registry.providers.common.base import checked_vectors, decode_body, page_of
 from registry.providers.common.content import ContentRules
 from registry.providers.common.history import HistoryRules
-from registry.providers.common.options import OptionProfile, same_names
-from registry.providers.common.reader import Reader
+from registry.providers.common.options import OptionProfile
 from registry.providers.common.schemas import chosen_tools, forces_tool, may_call_tools, schema_name
 from registry.providers.common.tool_history import tools_as_text, with_paired_calls
-from registry.providers.common.wire import encode_json, url_segment
+from registry.providers.common.wire import CamelCase, encode_json, url_segment
 from registry.providers.model_quirks import quirks_of
+from registry.providers.option_names import same_names
 
 _INFERENCE_NAMES = {
     "max_tokens": "maxTokens",
@@ -37,26 +37,26 @@ _MODELS = "/foundation-models"
 _PROFILES = "/inference-profiles?maxResults=1000"
 
 
-class _Model(Struct, rename="camel"):
+class _Model(CamelCase):
     model_id: str
     output_modalities: tuple[str, ...] = ("TEXT",)
     inference_types_supported: tuple[str, ...] = ("ON_DEMAND",)
 
 
-class _Models(Struct, rename="camel"):
+class _Models(CamelCase):
     model_summaries: list[_Model]
 
 
-class _Profile(Struct, rename="camel"):
+class _Profile(CamelCase):
     inference_profile_id: str
 
 
-class _Profiles(Struct, rename="camel"):
+class _Profiles(CamelCase):
     inference_profile_summaries: tuple[_Profile, ...] = ()
     next_token: str | None = None
 
 
-class _TitanEmbedding(Struct, rename="camel"):
+class _TitanEmbedding(CamelCase):
     embedding: list[float]
     input_text_token_count: int | None = None
 
@@ -65,16 +65,14 @@ class _CohereEmbeddings(Struct):
     embeddings: list[list[float]] | dict[str, list[list[float]]]
 
 
-class BedrockCodec(JsonCodec):
+class BedrockCodec(PromptCodec):
     """Writes requests for Bedrock's Converse API."""
 
     reader_class = BedrockReader
-    lists_every_model = False
-    passes_pdfs = True
 
     def encode(self, target: Target, request: ChatRequest, stream: bool) -> WireRequest:
         notes: list[str] = []
-        model, prompt = quirks_of(target.name), self._prompt(target, request, notes)
+        model, prompt = quirks_of(target.name), self.prompt(target, request, notes)
         if model.family == "claude":
             fields, own_limit = claude_options(target, request, prompt.messages, False, notes)
         else:
@@ -95,13 +93,12 @@ class BedrockCodec(JsonCodec):
         path = f"/model/{url_segment(target.name)}/{'converse-stream' if stream else 'converse'}"
         return self.chat_request(path, body, request.options.max_tokens is not None, notes, target, own_limit)
 
-    def reader(self, target: Target, request: ChatRequest, stream: bool) -> Reader:
-        reader = self.new_reader(BedrockReader, _maker(self.runtime.id, target.name), target, request, stream)
-        reader.fit = lambda: self._prompt(target, request, [])
-        reader.binds_thinking = quirks_of(target.name).binds_thinking
-        return reader
+    def maker(self, target: Target) -> str:
+        """Bedrock serves many vendors, and each takes only its own signatures."""
+        is_claude = quirks_of(target.name).family == "claude"
+        return self.runtime.id if is_claude else f"{self.runtime.id} {target.name}"
 
-    def _prompt(self, target: Target, request: ChatRequest, notes: list[str]) -> FittedPrompt:
+    def prompt(self, target: Target, request: ChatRequest, notes: list[str]) -> FittedPrompt:
         model, messages = quirks_of(target.name), request.messages
         if not may_call_tools(request):
             # Converse has no choice of `none`, and refuses earlier calls where no tools are offered.
@@ -115,11 +112,8 @@ class BedrockCodec(JsonCodec):
             request = structs.replace(request, tools=tuple(chosen_tools(request)))
         # Claude refuses a document in the same turn as a tool's result.
         lone_results = model.bedrock_lone_results or any(message.documents for message in messages)
-        rules = _rules(self.runtime.id, target.name, self.takes_documents(target), lone_results)
+        rules = _rules(self.maker(target), target.name, self.takes_documents(target), lone_results)
         return fit_prompt(target, request, model, rules, model.bedrock_schemas, notes)
-
-    def accepts_prefill(self, target: Target) -> bool:
-        return quirks_of(target.name).prefill
 
     def list_request(self) -> WireRequest:
         return WireRequest(self._control_plane() + _MODELS, method="GET")
@@ -162,7 +156,7 @@ class BedrockCodec(JsonCodec):
             body[size_name] = dimensions
         return WireRequest(f"/model/{url_segment(target.name)}/invoke", encode_json(body))
 
-    def decode_embedding(self, target: Target, body: bytes) -> Vectors:
+    def decode_embedding(self, target: Target, body: bytes) -> CountedVectors:
         if quirks_of(target.name).bedrock_embeddings == "cohere":
             found = decode_body(body, _CohereEmbeddings).embeddings
             return checked_vectors(found.get("float", []) if isinstance(found, dict) else found, None)
@@ -175,11 +169,6 @@ def _cannot_force(target: Target, request: ChatRequest) -> bool:
     return forces_tool(request) and not (quirks_of(target.name).bedrock_forced_tools or "arn:" in target.name)
 
 
-def _maker(runtime: str, name: str) -> str:
-    """Bedrock serves many vendors, and each takes only its own signatures."""
-    return runtime if quirks_of(name).family == "claude" else f"{runtime} {name}"
-
-
 @lru_cache(maxsize=256)
 def _profile(name: str) -> OptionProfile:
     model = quirks_of(name)
@@ -188,10 +177,10 @@ def _profile(name: str) -> OptionProfile:
 
 
 @lru_cache(maxsize=256)
-def _rules(runtime: str, name: str, pdfs: bool, lone_results: bool) -> HistoryRules:
+def _rules(maker: str, name: str, pdfs: bool, lone_results: bool) -> HistoryRules:
     model = quirks_of(name)
     content = ContentRules(
-        maker=_maker(runtime, name),
+        maker=maker,
         bound=model.binds_thinking,
         pdfs=pdfs,
         media_in_results=model.family == "claude",

@@ -5,40 +5,34 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from msgspec import Struct
-
 from registry.core.errors import ContentFilterError, InvalidOutputError
 from registry.providers.anthropic.prompt import PromptReader
 from registry.providers.bedrock.eventstream import EventStream
 from registry.providers.common.assembly import Ending
 from registry.providers.common.failures import error_in_success
-from registry.providers.common.wire import decoder
+from registry.providers.common.wire import CamelCase, decoder
 
 
-class _Shape(Struct, rename="camel", gc=False):
-    pass
-
-
-class _Reasoning(_Shape):
+class _Reasoning(CamelCase):
     text: str = ""
     signature: str | None = None
     redacted_content: str = ""
     reasoning_text: _Reasoning | None = None
 
 
-class _ToolUse(_Shape):
+class _ToolUse(CamelCase):
     tool_use_id: str = ""
     name: str = ""
     input: Any = None
     type: str | None = None
 
 
-class _Cited(_Shape):
+class _Cited(CamelCase):
     content: list[_Block] | None = None
     citations: list[dict[str, Any]] | None = None
 
 
-class _Block(_Shape):
+class _Block(CamelCase):
     text: str | None = None
     tool_use: _ToolUse | None = None
     reasoning_content: _Reasoning | None = None
@@ -46,22 +40,22 @@ class _Block(_Shape):
     citation: dict[str, Any] | None = None
 
 
-class _BlockEvent(_Shape):
+class _BlockEvent(CamelCase):
     content_block_index: int = 0
     start: _Block | None = None
     delta: _Block | None = None
 
 
-class _CacheWrite(_Shape):
+class _CacheWrite(CamelCase):
     ttl: str = ""
     input_tokens: int = 0
 
 
-class _Tier(_Shape):
+class _Tier(CamelCase):
     type: str | None = None
 
 
-class _Usage(_Shape):
+class _Usage(CamelCase):
     input_tokens: int
     output_tokens: int
     cache_read_input_tokens: int | None = None
@@ -69,22 +63,22 @@ class _Usage(_Shape):
     cache_details: list[_CacheWrite] | None = None
 
 
-class _Message(_Shape):
+class _Message(CamelCase):
     content: list[_Block]
 
 
-class _Output(_Shape):
+class _Output(CamelCase):
     message: _Message | None = None
 
 
-class _Reply(_Shape):
+class _Reply(CamelCase):
     output: _Output | None = None
     stop_reason: str | None = None
     usage: _Usage | None = None
     service_tier: _Tier | None = None
 
 
-class _Event(_Shape):
+class _Event(CamelCase):
     content_block_start: _BlockEvent | None = None
     content_block_delta: _BlockEvent | None = None
     message_stop: _Reply | None = None

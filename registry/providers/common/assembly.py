@@ -29,7 +29,7 @@ _Position = tuple[int, int]
 
 
 class Assembly:
-    """Gathers the pieces of one reply."""
+    """Gathers the pieces of one reply. State that most replies never need is a class default until then."""
 
     endings: ClassVar[Mapping[str, Ending]]
     """What each of the vendor's finish reasons means. Any other is a `ServerError`."""
@@ -45,13 +45,14 @@ class Assembly:
     _rejection: ProviderError | None = None
     """Unlike a failure, it lets the reading go on, since the usage to be charged comes later."""
     _surrogates = False
+    """The server has sent half of a UTF-16 pair, so each later piece of text is mended."""
     _half_pair = ""
     _usage: Usage | None = None
     _progress_at_usage = 0
     _calls: ToolCalls | None = None
     _refusal: list[str] | None = None
     _blocks: dict[int, tuple[_Position, dict[str, list[str]]]] | None = None
-
+    """Blocks of reasoning by their index: where each began, and the pieces of each `Thought` field."""
     _thoughts_shown = 0
     _annotations: list[dict[str, Any]] | None = None
     _logprobs: list[TokenLogprob] | None = None
@@ -59,6 +60,7 @@ class Assembly:
     """About how many bytes the annotations and log probabilities hold."""
 
     def __init__(self, maker: str, turn: int, thinking_expected: bool, think_tag: str = "think") -> None:
+        """`maker` is written on the reply's thoughts. `turn` is its place in the conversation."""
         self._maker = maker
         self._turn = turn
         self._tags = ThinkTags(thinking_expected, think_tag)
@@ -170,7 +172,7 @@ class Assembly:
 
     def _completion(self) -> Completion:
         if self._refusal:
-            raise ContentFilterError(f"The model refused: {mend(''.join(self._refusal))}")
+            raise ContentFilterError.refused(mend("".join(self._refusal)))
         if self._rejection:
             raise self._rejection
         text, reasoning = "".join(self._tags.text), "".join(self._tags.reasoning)
@@ -194,8 +196,7 @@ class Assembly:
         """What a model wants back with its tool calls, and gave outside any block."""
         return (Thought(self._maker, reasoning),) if self.keeps_reasoning and reasoning else ()
 
-    def _signer(self) -> str:
-        """The maker of signed blocks."""
+    def _maker_of_blocks(self) -> str:
         return self._maker
 
     def _for_caller(self, call: ToolCall) -> ToolCall:
@@ -207,14 +208,12 @@ class Assembly:
         return True
 
     def _signed_blocks(self) -> list[tuple[_Position, Thought]]:
-        return [
-            (
-                position,
-                Thought(self._signer(), **{field: mend("".join(each)) for field, each in block.items()}),
-            )
-            for position, block in (self._blocks or {}).values()
-            if block.keys() != {"text"}
-        ]
+        signed = []
+        for position, block in (self._blocks or {}).values():
+            if block.keys() != {"text"}:
+                fields = {field: mend("".join(pieces)) for field, pieces in block.items()}
+                signed.append((position, Thought(self._maker_of_blocks(), **fields)))
+        return signed
 
     def _ordered_parts(self, reasoning: str) -> tuple[Part, ...]:
         placed: list[tuple[_Position, Part]] = [*self._signed_blocks()]

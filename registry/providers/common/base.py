@@ -11,7 +11,7 @@ from registry.core.errors import ProviderError, ServerError
 from registry.core.reply import Usage
 from registry.core.request import ChatRequest
 from registry.core.runtime import Runtime, Target
-from registry.providers.codec import Codec, ListedModel, ModelPage, WireRequest
+from registry.providers.codec import Codec, CountedVectors, ListedModel, ModelPage, WireRequest
 from registry.providers.common.extra_body import ExtraBody
 from registry.providers.common.failures import classify, error_in_success
 from registry.providers.common.reader import Reader
@@ -21,8 +21,6 @@ from registry.providers.model_quirks import quirks_of
 T = TypeVar("T")
 R = TypeVar("R", bound=Reader)
 
-Vectors = tuple[list[list[float]], Usage | None]
-
 
 class JsonCodec(Codec):
     """The base of a codec whose requests are JSON."""
@@ -31,12 +29,12 @@ class JsonCodec(Codec):
     key_header = "authorization"
     raw_models = False
     """The server may pass on a model's text as it is, with the reasoning still in it."""
-
     passes_pdfs = False
+    """The protocol carries PDFs, for a model that reads them."""
 
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime)
-        self._extra_body = ExtraBody(runtime.extra_body) if runtime.extra_body else None
+        self._extra_bodies = [ExtraBody(runtime.extra_body)] if runtime.extra_body else []
         self._self_hosted = runtime.provider.self_hosted or runtime.local
 
     def headers(self) -> dict[str, str]:
@@ -77,10 +75,13 @@ class JsonCodec(Codec):
         own_limit: int = 0,
     ) -> WireRequest:
         """Adds the runtime's `extra-body`, and then the model's. `capped`: the caller set a token limit."""
-        for extra in (self._extra_body, target and target.extra_body and ExtraBody(target.extra_body)):
-            if isinstance(extra, ExtraBody):
-                body = extra.merge_into(body, capped, notes)
-                own_limit = 0 if extra.sets_limit else own_limit
+        extras = self._extra_bodies
+        if target and target.extra_body:
+            extras = [*extras, ExtraBody(target.extra_body)]
+        for extra in extras:
+            body = extra.merge_into(body, capped, notes)
+            if extra.sets_limit:
+                own_limit = 0
         return WireRequest(path, encode_json(body), "POST", tuple(dict.fromkeys(notes)), own_limit)
 
 
@@ -97,7 +98,7 @@ def page_of(models: list[ListedModel], next_path: str, token: str | None) -> Mod
     return ModelPage(models, WireRequest(next_path + url_segment(token), method="GET") if token else None)
 
 
-def checked_vectors(vectors: list[list[float]], tokens: int | None) -> Vectors:
+def checked_vectors(vectors: list[list[float]], tokens: int | None) -> CountedVectors:
     if not vectors or not vectors[0] or any(len(vector) != len(vectors[0]) for vector in vectors):
         raise ServerError("The reply's embeddings are missing, empty or of different lengths.")
     return vectors, None if tokens is None or tokens < 0 else Usage(tokens)

@@ -34,6 +34,9 @@ class ContentRules(Struct, frozen=True, kw_only=True):
     """As in `ModelQuirks`."""
     assistant_markers: bool = True
 
+    def made(self, thought: Thought) -> bool:
+        return self.maker == thought.maker or (self.bound and self.maker == thought.maker.rpartition("#")[0])
+
 
 def fit_content(messages: Sequence[Message], rules: ContentRules, notes: list[str]) -> list[Message]:
     """Afterwards each cache marker follows, in its own message, the part that it marks."""
@@ -69,10 +72,7 @@ def _fitted_parts(
             part = _image(part, rules, notes)
         if isinstance(part, Image | Document) and message.role not in ("user", "tool"):
             raise BadRequestError(f"This provider takes no image or document in a {message.role} message.")
-        if isinstance(part, Thought) and rules.maker not in (
-            part.maker,
-            rules.bound and part.maker.rpartition("#")[0],
-        ):
+        if isinstance(part, Thought) and not rules.made(part):
             notes.append("left out another model's reasoning")
         elif isinstance(part, CacheMarker):
             marked = message.with_parts(parts[-1:]) if parts or not earlier else earlier[-1]

@@ -13,16 +13,9 @@ _FIXED = frozenset(
 _FIXED_IN_RESPONSES = frozenset(
     {"input", "instructions", "store", "background", "conversation", "previous_response_id", "truncation"}
 )
-_CAPS = frozenset(
-    {
-        "maxtokens",
-        "maxcompletiontokens",
-        "maxoutputtokens",
-        "maxnewtokens",
-        "maxgenlen",
-        "numpredict",
-        "npredict",
-    }
+_TOKEN_LIMITS = frozenset(
+    {"maxtokens", "maxcompletiontokens", "maxoutputtokens", "maxnewtokens", "maxgenlen"}
+    | {"numpredict", "npredict"}
 )
 _SECTIONS = {
     name.lower(): name
@@ -35,13 +28,13 @@ class ExtraBody:
 
     def __init__(self, fields: Mapping[str, Any]) -> None:
         self._uncapped = _pruned(fields, _FIXED)
-        self._capped = _pruned(fields, _FIXED | _CAPS)
+        self._capped = _pruned(fields, _FIXED | _TOKEN_LIMITS)
         self.sets_limit = self._capped[0] != self._uncapped[0]
 
     def merge_into(self, body: dict[str, Any], capped: bool, notes: list[str]) -> dict[str, Any]:
         fields, ignored = self._capped if capped else self._uncapped
         notes += ignored
-        if "input" in body:
+        if "input" in body:  # The Responses API.
             notes += [f"ignored {key} in extra-body" for key in fields if key in _FIXED_IN_RESPONSES]
             fields = {key: value for key, value in fields.items() if key not in _FIXED_IN_RESPONSES}
         return _merged(body, fields)

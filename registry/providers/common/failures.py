@@ -19,6 +19,7 @@ from registry.core.errors import (
     RateLimitError,
     ServerError,
 )
+from registry.providers.option_names import same_names
 
 if TYPE_CHECKING:
     from registry.providers.common.error_body import ErrorBody
@@ -139,16 +140,7 @@ _OPTION_SPELLINGS = {
     "max_tokens": r"max_(completion_)?tokens",
     "reasoning_budget": r"budget_tokens|thinking_(token_budget|budget_tokens)",
     "logprobs": r"(response_?)?logprobs",
-    **{
-        name: name
-        for name in (
-            "top_logprobs",
-            "min_p",
-            "parallel_tool_calls",
-            "prompt_cache_key",
-            "chat_template_kwargs",
-        )
-    },
+    **same_names("top_logprobs", "min_p", "parallel_tool_calls", "prompt_cache_key", "chat_template_kwargs"),
 }
 
 

@@ -9,6 +9,7 @@ from typing import Protocol
 from registry.core.errors import ServerError
 from registry.providers.common.wire import MAX_EVENT_BYTES
 
+_LF, _CR, _COLON = b"\n\r:"
 _IGNORED_FIELD = re.compile(rb"[\w-]+(:[^{]*)?|id:.*")
 _KEEP_ALIVES = (b"ping", b"keepalive", b"keep-alive", b"heartbeat")
 
@@ -40,11 +41,11 @@ class Lines:
 
     def split(self, data: bytes) -> list[bytes]:
         lines = data.splitlines()
-        if self._after_cr and data[0] == 10:
+        if self._after_cr and data[0] == _LF:
             del lines[0]
         last = data[-1]
-        self._after_cr = last == 13
-        rest = None if last == 10 or last == 13 else lines.pop()
+        self._after_cr = last == _CR
+        rest = None if last in (_LF, _CR) else lines.pop()
         if self._open and lines:
             lines[0] = bytes(self._open) + lines[0]
             self._open.clear()
@@ -78,9 +79,9 @@ class ServerSentEvents(Lines):
         self._data = bytearray()
 
     def frames(self, head: bytes) -> bool | None:
-        return head.startswith((b"data", b"event", b":", b"id:", b"retry")) or (
-            None if len(head) < 5 else False
-        )
+        if head.startswith((b"data", b"event", b":", b"id:", b"retry")):
+            return True
+        return None if len(head) < len(b"event") else False
 
     def feed(self, data: bytes) -> list[bytes]:
         events = []
@@ -99,7 +100,7 @@ class ServerSentEvents(Lines):
                 held += line[5:]
             elif line.startswith(b"event:"):
                 self._name = line[6:].strip()
-            elif line[0] != 58 and not _IGNORED_FIELD.fullmatch(line):
+            elif line[0] != _COLON and not _IGNORED_FIELD.fullmatch(line):
                 # Not skipped: it may be damaged content, or an error that was written as bare JSON.
                 held += line
         if held:

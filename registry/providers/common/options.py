@@ -10,7 +10,7 @@ from msgspec import Struct, structs
 from registry.core.descriptors import NO_OPTIONS, ModelOptions
 from registry.core.request import ChatRequest
 from registry.core.runtime import Target
-from registry.providers.model_quirks import PENALTIES
+from registry.providers.option_names import PENALTIES
 
 _FIELDS = ModelOptions.__struct_fields__
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
@@ -59,7 +59,7 @@ class OptionProfile(Struct, frozen=True):
             if self.notes_renames and name != field:
                 notes.append(f"renamed {field} to {name}")
             allowed = self._nearest(field, value, target)
-            put(fitted, name, allowed)
+            _put(fitted, name, allowed)
             if allowed != value:
                 notes.append(
                     f"kept the first {len(allowed)} stop sequences"
@@ -82,14 +82,10 @@ class OptionProfile(Struct, frozen=True):
         return max(-2.0, min(value, 2.0)) if field in PENALTIES else value
 
 
-def put(fields: dict[str, Any], name: str, value: Any) -> None:
+def _put(fields: dict[str, Any], name: str, value: Any) -> None:
     """A name such as `reasoning.effort` stands for a key inside an object."""
     section, dot, key = name.partition(".")
     if dot:
         fields.setdefault(section, {})[key] = value
     else:
         fields[name] = value
-
-
-def same_names(*fields: str) -> dict[str, str]:
-    return {field: field for field in fields}

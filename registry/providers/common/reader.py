@@ -11,7 +11,7 @@ from msgspec.json import Decoder
 
 from registry.core.errors import ProviderError, ServerError
 from registry.core.reply import Completion, Delta
-from registry.providers.codec import MAX_BODY_BYTES
+from registry.providers.codec import MAX_BODY_BYTES, too_large
 from registry.providers.common.assembly import Assembly
 from registry.providers.common.failures import error_in_success
 from registry.providers.common.framing import Framing, ServerSentEvents, check_event_size
@@ -20,11 +20,9 @@ from registry.providers.common.wire import MAX_EVENT_BYTES, UNREADABLE, decode_w
 
 T = TypeVar("T")
 
-_TOO_LONG = f"The reply is over the limit of {MAX_BODY_BYTES >> 20} MiB."
-
 
 class Reader(Assembly, ABC):
-    """The body's first bytes, and not the request, tell a stream from a whole reply."""
+    """Reads one reply. The body's first bytes, and not the request, tell a stream from a whole reply."""
 
     framing: ClassVar[Callable[[], Framing]] = ServerSentEvents
 
@@ -64,7 +62,7 @@ class Reader(Assembly, ABC):
                 self._body = bytearray(self._body)
             self._body += data
             if len(self._body) > MAX_BODY_BYTES:
-                self._fail(ServerError(_TOO_LONG))
+                self._fail(too_large())
         return self._sniff() if self.stream and not self._is_whole else ()
 
     def flush(self) -> Sequence[Delta]:
@@ -96,6 +94,7 @@ class Reader(Assembly, ABC):
         return self._completion()
 
     def _sniff(self) -> Deltas:
+        """Starts to read the body as events, once its beginning shows that it is a stream."""
         self._body = head = bytes(self._body).removeprefix(BOM_UTF8).lstrip()
         if BOM_UTF8.startswith(head):
             return []
@@ -118,7 +117,7 @@ class Reader(Assembly, ABC):
                 if self.done:
                     break
             if self.progress + self._extra_bytes > MAX_BODY_BYTES:
-                raise ServerError(_TOO_LONG)
+                raise too_large()
         except ProviderError as error:
             self._fail(error)
         except UNREADABLE:
@@ -130,15 +129,14 @@ class Reader(Assembly, ABC):
     def _read_body(self) -> None:
         body = bytes(self._body)
         try:
-            try:
-                answered = self.read_whole(body)
-            except UNREADABLE:
-                answered = False
-            if not answered:
-                raise error_in_success(body)
-            self.finished = self.done = True
+            if self.read_whole(body):
+                self.finished = self.done = True
+            else:
+                self._fail(error_in_success(body))
         except ProviderError as error:
             self._fail(error)
+        except UNREADABLE:
+            self._fail(error_in_success(body))
 
     def _fail(self, error: ProviderError) -> None:
         self._failure = error

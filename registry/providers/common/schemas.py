@@ -8,11 +8,7 @@ from functools import lru_cache
 from registry.core.messages import Message
 from registry.core.request import ChatRequest, OutputSpec, ToolSpec
 from registry.providers.common.history import with_instruction
-from registry.providers.common.portable_schema import (
-    Schema,
-    as_parameters,
-    portable,
-)
+from registry.providers.common.portable_schema import Schema, as_parameters, portable
 from registry.providers.common.strict_schemas import StrictSchemas
 from registry.providers.common.wire import ANY_JSON, allowed_name, encode_json
 

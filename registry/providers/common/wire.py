@@ -27,6 +27,10 @@ ANY_JSON: Decoder[Any] = Decoder()
 encode_json = msgspec.json.Encoder().encode
 
 
+class CamelCase(msgspec.Struct, rename="camel", gc=False):
+    """A part of a reply from Google or AWS, whose keys are in camel case."""
+
+
 def decoder(shape: type[T]) -> Decoder[T]:
     """Not strict, since some servers write a count as `12.0` or `"12"`."""
     return Decoder(shape, strict=False)

@@ -13,8 +13,8 @@ from registry.core.errors import BadRequestError
 from registry.core.messages import Document, Image, Message, ToolCall
 from registry.core.request import ChatRequest
 from registry.core.runtime import Target
-from registry.providers.codec import ListedModel, ModelPage, WireRequest
-from registry.providers.common.base import JsonCodec, Vectors, checked_vectors, decode_body, page_of
+from registry.providers.codec import CountedVectors, ListedModel, ModelPage, WireRequest
+from registry.providers.common.base import JsonCodec, checked_vectors, decode_body, page_of
 from registry.providers.common.content import Block, ContentRules, parts_to_send, turns
 from registry.providers.common.history import HistoryRules
 from registry.providers.common.options import OptionProfile
@@ -26,7 +26,7 @@ from registry.providers.common.schemas import (
     tool_declaration,
 )
 from registry.providers.common.strict_schemas import GEMINI_RULES, StrictSchemas
-from registry.providers.common.wire import FOREIGN_SIGNATURE, encode_json, url_segment
+from registry.providers.common.wire import FOREIGN_SIGNATURE, CamelCase, encode_json, url_segment
 from registry.providers.gemini.reply import GeminiReader
 from registry.providers.model_quirks import ModelQuirks, quirks_of
 
@@ -51,12 +51,12 @@ _MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
 _LIST = "/v1beta/models?pageSize=1000"
 
 
-class _Model(Struct, rename="camel"):
+class _Model(CamelCase):
     name: str
     supported_generation_methods: tuple[str, ...] = ("generateContent",)
 
 
-class _Page(Struct, rename="camel"):
+class _Page(CamelCase):
     models: list[_Model]
     next_page_token: str | None = None
 
@@ -67,13 +67,13 @@ class Vector(Struct):
     values: list[float]
 
 
-class TokenCount(Struct, rename="camel"):
+class TokenCount(CamelCase):
     """The token count in Google's embedding replies."""
 
     prompt_token_count: int | None = None
 
 
-class _Embeddings(Struct, rename="camel"):
+class _Embeddings(CamelCase):
     embeddings: list[Vector]
     usage_metadata: TokenCount | None = None
 
@@ -193,7 +193,7 @@ class GeminiCodec(JsonCodec):
             f"{self.model_path(target)}:batchEmbedContents", encode_json({"requests": requests})
         )
 
-    def decode_embedding(self, target: Target, body: bytes) -> Vectors:
+    def decode_embedding(self, target: Target, body: bytes) -> CountedVectors:
         reply = decode_body(body, _Embeddings)
         tokens = reply.usage_metadata and reply.usage_metadata.prompt_token_count
         return checked_vectors([vector.values for vector in reply.embeddings], tokens or None)

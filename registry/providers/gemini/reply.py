@@ -5,47 +5,41 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from msgspec import Struct
-
 from registry.core.errors import BadRequestError, ContentFilterError, InvalidOutputError, QuotaError
 from registry.core.reply import TokenLogprob
 from registry.providers.common.assembly import Ending
 from registry.providers.common.failures import error_in_success
 from registry.providers.common.reader import Reader
-from registry.providers.common.wire import decoder
+from registry.providers.common.wire import CamelCase, decoder
 
 
-class _Shape(Struct, rename="camel", gc=False):
-    pass
-
-
-class _Call(_Shape):
+class _Call(CamelCase):
     name: str = ""
     id: str = ""
     args: Any = None
 
 
-class _Part(_Shape):
+class _Part(CamelCase):
     text: str = ""
     thought: bool | None = None
     thought_signature: str = ""
     function_call: _Call | None = None
 
 
-class _Content(_Shape):
+class _Content(CamelCase):
     parts: list[_Part] | None = None
 
 
-class _Token(_Shape):
+class _Token(CamelCase):
     token: str = ""
     log_probability: float = 0.0
 
 
-class _Alternatives(_Shape):
+class _Alternatives(CamelCase):
     candidates: tuple[_Token, ...] = ()
 
 
-class _Logprobs(_Shape):
+class _Logprobs(CamelCase):
     chosen_candidates: tuple[_Token, ...] = ()
     top_candidates: tuple[_Alternatives, ...] = ()
 
@@ -60,7 +54,7 @@ class _Logprobs(_Shape):
         ]
 
 
-class _Candidate(_Shape):
+class _Candidate(CamelCase):
     content: _Content | None = None
     finish_reason: str | None = None
     finish_message: str = ""
@@ -69,12 +63,12 @@ class _Candidate(_Shape):
     grounding_metadata: dict[str, Any] | None = None
 
 
-class _Feedback(_Shape):
+class _Feedback(CamelCase):
     block_reason: str = ""
     block_reason_message: str = ""
 
 
-class _Usage(_Shape):
+class _Usage(CamelCase):
     prompt_token_count: int | None = None
     tool_use_prompt_token_count: int = 0
     candidates_token_count: int = 0
@@ -88,7 +82,7 @@ class _Usage(_Shape):
         return (self.service_tier or self.traffic_type).lower().removeprefix("on_demand_") or None
 
 
-class _Chunk(_Shape):
+class _Chunk(CamelCase):
     candidates: list[_Candidate] | None = None
     prompt_feedback: _Feedback | None = None
     usage_metadata: _Usage | None = None

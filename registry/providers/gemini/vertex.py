@@ -8,9 +8,9 @@ from msgspec import Struct
 
 from registry.core.errors import ContextLengthError
 from registry.core.runtime import Target
-from registry.providers.codec import ListedModel, ModelPage, WireRequest
-from registry.providers.common.base import Vectors, checked_vectors, decode_body, page_of
-from registry.providers.common.wire import encode_json, url_segment
+from registry.providers.codec import CountedVectors, ListedModel, ModelPage, WireRequest
+from registry.providers.common.base import checked_vectors, decode_body, page_of
+from registry.providers.common.wire import CamelCase, encode_json, url_segment
 from registry.providers.gemini.codec import GeminiCodec, TokenCount, Vector
 
 _LIST = "/v1beta1/publishers/google/models?pageSize=100"
@@ -22,7 +22,7 @@ class _Model(Struct):
     name: str
 
 
-class _Page(Struct, rename="camel"):
+class _Page(CamelCase):
     publisher_models: list[_Model]
     next_page_token: str | None = None
 
@@ -44,7 +44,7 @@ class _Predictions(Struct):
     predictions: list[_Prediction]
 
 
-class _Embedded(Struct, rename="camel"):
+class _Embedded(CamelCase):
     embedding: Vector
     usage_metadata: TokenCount | None = None
     truncated: bool = False
@@ -82,7 +82,7 @@ class VertexCodec(GeminiCodec):
         body = encode_json({"instances": [{"content": text} for text in texts], "parameters": config})
         return WireRequest(f"{self.model_path(target)}:predict", body)
 
-    def decode_embedding(self, target: Target, body: bytes) -> Vectors:
+    def decode_embedding(self, target: Target, body: bytes) -> CountedVectors:
         if _embeds_content(target):
             reply = decode_body(body, _Embedded)
             vectors, cut = [reply.embedding.values], reply.truncated

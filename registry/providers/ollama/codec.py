@@ -13,12 +13,12 @@ from registry.core.descriptors import ModelCapabilities
 from registry.core.messages import Message
 from registry.core.request import ChatRequest
 from registry.core.runtime import Target
-from registry.providers.codec import ListedModel, ModelPage, WireRequest
-from registry.providers.common.base import JsonCodec, Vectors, checked_vectors, decode_body
+from registry.providers.codec import CountedVectors, ListedModel, ModelPage, WireRequest
+from registry.providers.common.base import JsonCodec, checked_vectors, decode_body
 from registry.providers.common.content import ContentRules, inline_data, reasoning_of
 from registry.providers.common.grammar_schema import for_grammar
 from registry.providers.common.history import HistoryRules
-from registry.providers.common.options import OptionProfile, same_names
+from registry.providers.common.options import OptionProfile
 from registry.providers.common.portable_schema import portable
 from registry.providers.common.schemas import (
     ask_for_json,
@@ -29,9 +29,10 @@ from registry.providers.common.schemas import (
     tool_declaration,
 )
 from registry.providers.common.wire import encode_json
-from registry.providers.model_quirks import LOGPROBS, PENALTIES, SAMPLING, quirks_of
+from registry.providers.model_quirks import quirks_of
 from registry.providers.ollama.reply import OllamaReader
 from registry.providers.ollama.tool_schema import for_ollama
+from registry.providers.option_names import LOGPROBS, PENALTIES, SAMPLING, same_names
 
 _THINKING = OptionProfile(
     same_names(*SAMPLING, "min_p", "stop", "seed", "reasoning_effort", *PENALTIES, *LOGPROBS)
@@ -39,7 +40,6 @@ _THINKING = OptionProfile(
     efforts=("none", "low", "medium", "high"),
 )
 _NOT_THINKING = _THINKING.without(["reasoning_effort"])
-_CLOUD_TAGS = ("-cloud", ":cloud")
 
 
 class _Details(Struct):
@@ -58,7 +58,7 @@ class _Model(Struct):
         name = self.name or self.model
         family = (self.details and self.details.family) or ""
         guessed = "embed" not in name.lower() and "bert" not in family
-        remote = bool(self.remote_host or self.remote_model) or name.lower().endswith(_CLOUD_TAGS)
+        remote = bool(self.remote_host or self.remote_model) or quirks_of(name).ollama_cloud
         return ListedModel(name, "completion" in self.capabilities if self.capabilities else guessed, remote)
 
 
@@ -93,6 +93,7 @@ class OllamaCodec(JsonCodec):
 
     def encode(self, target: Target, request: ChatRequest, stream: bool) -> WireRequest:
         notes: list[str] = []
+        model = quirks_of(target.name)
         profile = _NOT_THINKING if target.capabilities.reasoning is False else _THINKING
         options = profile.fit(request, target, notes)
         effort = options.pop("reasoning_effort", None)
@@ -100,13 +101,13 @@ class OllamaCodec(JsonCodec):
         # With `shift` on, a long answer pushes the start of the prompt out of the window.
         body = _body(target, options) | {"stream": stream, "shift": False} | beside
         if effort:
-            body["think"] = effort != "none" and (effort if quirks_of(target.name).ollama_levels else True)
+            body["think"] = effort != "none" and (effort if model.ollama_levels else True)
         messages = _rules(self.runtime.id, target.name).fit(request.messages, target, notes)
         if may_call_tools(request):
             body["tools"] = _tools(request, notes)
         if output := request.output:
             # A format is a grammar for the whole reply, under which no tool can be called.
-            if "tools" not in body and not target.name.lower().endswith(_CLOUD_TAGS):
+            if "tools" not in body and not model.ollama_cloud:
                 body["format"] = for_grammar(portable(output.schema)) if output.schema else "json"
             # The model never reads a grammar, and so would miss the fields' descriptions.
             messages = ask_for_json(messages, output, notes)
@@ -155,9 +156,11 @@ class OllamaCodec(JsonCodec):
         )
 
     def is_listed(self, name: str, listed: frozenset[str]) -> bool:
-        return name in listed or not {name.lower(), f"{name.lower()}:latest"}.isdisjoint(
-            map(str.lower, listed)
-        )
+        """Ollama ignores letter case, and fills in its default host, namespace and tag."""
+        if name in listed:
+            return True
+        short = name.lower().removeprefix("registry.ollama.ai/").removeprefix("library/")
+        return any(each.lower() in (name.lower(), short, f"{short}:latest") for each in listed)
 
     def encode_embedding(self, target: Target, texts: Sequence[str], dimensions: int | None) -> WireRequest:
         body = _body(target, {}) | {"input": list(texts)}
@@ -165,7 +168,7 @@ class OllamaCodec(JsonCodec):
             body["dimensions"] = dimensions
         return WireRequest("/api/embed", encode_json(body))
 
-    def decode_embedding(self, target: Target, body: bytes) -> Vectors:
+    def decode_embedding(self, target: Target, body: bytes) -> CountedVectors:
         reply = decode_body(body, _Embeddings)
         return checked_vectors(reply.embeddings, reply.prompt_eval_count)
 

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from registry.providers.common.wire import url_segment
 from registry.providers.openai.codec import OpenAICodec
-from registry.providers.openai.profiles import Quirks
+from registry.providers.openai.quirks import Quirks
 
 
 class AzureCodec(OpenAICodec):

@@ -10,6 +10,7 @@ from registry.core.errors import BadRequestError
 from registry.core.messages import CacheMarker, Document, Image, Message, Thought, ToolCall
 from registry.providers.common.content import Block, cache_control, data_url, parts_to_send, reasoning_of
 from registry.providers.common.wire import FOREIGN_SIGNATURE, encode_json, parse_arguments
+from registry.providers.openai.served_model import ServedModel
 
 _FOREIGN_CALL = {"google": {"thought_signature": FOREIGN_SIGNATURE}}
 
@@ -17,12 +18,9 @@ _FOREIGN_CALL = {"google": {"thought_signature": FOREIGN_SIGNATURE}}
 class MessageWriter(Struct, frozen=True):
     """Writes the messages of one request."""
 
-    pdf_part: str
-    cache_control: bool
-    """Markers are written as Anthropic writes them, and not as OpenAI does."""
-    reasoning_content: bool
-    reasoning_details: bool
-    signs_calls: bool
+    served: ServedModel
+    with_reasoning: bool
+    """Each turn of the assistant gets `reasoning_content`."""
 
     def write(self, message: Message) -> Block:
         role, content = message.role, message.content
@@ -39,10 +37,10 @@ class MessageWriter(Struct, frozen=True):
         if calls := message.tool_calls:
             wire["content"] = wire["content"] or None
             wire["tool_calls"] = [self._call(call, message) for call in calls]
-        if self.reasoning_content:
+        if self.with_reasoning:
             wire["reasoning_content"] = reasoning_of(message)
-        if self.reasoning_details and (details := [kept_json(each) for each in message.thoughts]):
-            wire["reasoning_details"] = details
+        if self.served.quirks.returns_reasoning_details and message.thoughts:
+            wire["reasoning_details"] = [kept_json(each) for each in message.thoughts]
         return wire
 
     def _content(self, message: Message) -> str | list[Block]:
@@ -58,11 +56,11 @@ class MessageWriter(Struct, frozen=True):
             elif isinstance(part, Document):
                 blocks.append(self._pdf(part))
             elif isinstance(part, CacheMarker) and blocks:
-                blocks[-1] |= cache_control(part) if self.cache_control else cache_breakpoint(part)
+                blocks[-1] |= cache_control(part) if self.served.cache_control else cache_breakpoint(part)
         return blocks or ""
 
     def _pdf(self, document: Document) -> Block:
-        if self.pdf_part == "document_url":
+        if self.served.quirks.pdf_part == "document_url":
             return {"type": "document_url", "document_url": data_url(document)}
         return {"type": "file", "file": file_fields(document)}
 
@@ -72,9 +70,12 @@ class MessageWriter(Struct, frozen=True):
         if signed := [each for each in message.thoughts if each.tool_call_id == call.id]:
             wire["extra_content"] = _object(signed[0].signature)
         # Of parallel calls, only the first is signed.
-        elif self.signs_calls and call is message.tool_calls[0]:
+        elif self._signs_calls() and call is message.tool_calls[0]:
             wire["extra_content"] = _FOREIGN_CALL
         return wire
+
+    def _signs_calls(self) -> bool:
+        return self.served.model.signs_calls and not self.served.quirks.returns_reasoning_details
 
 
 def file_fields(document: Document) -> Block:

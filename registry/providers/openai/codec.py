@@ -5,27 +5,26 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, ClassVar
 
 from msgspec import Struct, convert
 
-from registry.core.messages import Message
 from registry.core.request import ChatRequest
 from registry.core.runtime import Runtime, Target
-from registry.providers.codec import ListedModel, ModelPage, WireRequest
-from registry.providers.common.base import JsonCodec, Vectors, decode_body
+from registry.providers.codec import CountedVectors, ListedModel, ModelPage, WireRequest
+from registry.providers.common.base import JsonCodec, decode_body
 from registry.providers.common.cache_markers import with_allowed_markers
-from registry.providers.common.content import Block, ContentRules
-from registry.providers.common.history import SHORT_TOOL_ID, HistoryRules
+from registry.providers.common.content import Block
 from registry.providers.common.reader import Reader
 from registry.providers.common.schemas import ask_for_json
 from registry.providers.common.wire import encode_json
 from registry.providers.model_quirks import quirks_of
 from registry.providers.openai.chat_messages import MessageWriter
 from registry.providers.openai.embeddings import read_embeddings
-from registry.providers.openai.profiles import SMALLEST_RESPONSES_LIMIT, Quirks, model_at, profile_of
+from registry.providers.openai.quirks import Quirks
 from registry.providers.openai.reasoning_details import ReasoningDetails
 from registry.providers.openai.reply import OpenAIReader
+from registry.providers.openai.served_model import SMALLEST_RESPONSES_LIMIT, ServedModel
 from registry.providers.openai.tools_and_formats import chat_fields, response_format, tools_and_choice
 
 _NOT_FOR_CHAT = "embed|whisper|tts|dall-e|moderation|transcribe|rerank|gpt-image|sora"
@@ -43,19 +42,14 @@ class _Models(Struct):
 class OpenAICodec(JsonCodec):
     """Writes requests for chat completions, the Responses API and embeddings."""
 
-    reader_class = OpenAIReader
+    reader_class: ClassVar[type[OpenAIReader]] = OpenAIReader
     raw_models = True
     imitated_by_ollama = True
 
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime)
         self._quirks = quirks = self.quirks()
-        self._profile = lru_cache(maxsize=256)(
-            partial(profile_of, quirks, self._self_hosted, runtime.provider.self_hosted)
-        )
-        self._history_rules = lru_cache(maxsize=256)(self._rules_of)
-        self._maker = lru_cache(maxsize=256)(self._maker_of)
-        self._writer = lru_cache(maxsize=256)(self._writer_of)
+        self._served_model = lru_cache(maxsize=256)(partial(ServedModel, runtime, quirks))
         self.lists_every_model = quirks.lists_every_model
         # No token is shorter than a byte.
         self.embedding_batch_bytes = quirks.embedding_tokens or self.embedding_batch_bytes
@@ -67,67 +61,60 @@ class OpenAICodec(JsonCodec):
         return operation
 
     def encode(self, target: Target, request: ChatRequest, stream: bool) -> WireRequest:
-        options, responses = request.options, self._uses_responses(target, request)
-        profile = self._profile(
-            target.name,
-            target.capabilities.reasoning,
-            options.reasoning_effort,
-            "max_tokens" in target.rejected_options,
-            responses,
-        )
+        served = self._served_model(target.name, self._uses_responses(target, request))
         notes: list[str] = []
-        body: dict[str, Any] = {"model": target.name, **profile.options.fit(request, target, notes)}
-        rules = self._history_rules(target.name, self.takes_documents(target), responses)
+        options = served.option_profile(target, request.options.reasoning_effort).fit(request, target, notes)
+        body: dict[str, Any] = {"model": target.name, **options}
+        if (
+            self._quirks.thinking_switch
+            and served.model.thinking_off
+            and body.get("reasoning_effort") == "none"
+        ):
+            del body["reasoning_effort"]
+            body["thinking"] = {"type": served.model.thinking_off}
+
+        rules = served.history_rules(self.takes_documents(target))
         messages, form = rules.fit(request.messages, target, notes), None
-        if self._takes_cache_control(target.name):
+        if served.cache_control:
             _, messages = with_allowed_markers((), messages, rules.content.cache_ttls, notes)
         if output := request.output:
-            form = response_format(request, output, profile, notes)
+            form = response_format(request, output, served, notes)
             # A self-hosted model never reads the grammar, and so would miss the fields' descriptions.
-            if not form or form["type"] == "json_object" or profile.grammars:
+            if not form or form["type"] == "json_object" or served.grammars:
                 messages = ask_for_json(messages, output, notes)
-        if profile.thinking_off and body.get("reasoning_effort") == "none":
-            del body["reasoning_effort"]
-            body["thinking"] = {"type": profile.thinking_off}
         tools: list[Block] = []
         choice = None
         if request.tools:
-            thinking = {**body, **self.runtime.extra_body, **target.extra_body}.get("thinking")
-            may_think = bool(thinking or options.reasoning_effort or profile.model.reasons_by_default)
-            may_think = may_think and thinking != {"type": "disabled"}
-            tools, choice = tools_and_choice(request, profile, may_think, notes)
-        if responses:
+            tools, choice = tools_and_choice(request, served, self._may_think(target, request, body), notes)
+
+        if served.responses:
             from registry.providers.openai.responses import responses_body
 
-            reasons = profile.model.reasoning_levels or (
-                profile.model.family != "gpt" and target.capabilities.reasoning is not False
-            )
-            body = responses_body(body, messages, tools, choice, form, reasons, profile.model.phases)
+            body = responses_body(body, messages, tools, choice, form, served.model, target)
         else:
-            writer = self._writer(target.name, self._sends_reasoning(target.name, request, messages))
+            writer = MessageWriter(served, served.wants_reasoning_back(request, messages))
             body["messages"] = [*map(writer.write, messages)]
             body |= chat_fields(tools, choice, form)
             if stream and self._quirks.stream_usage:
                 body["stream_options"] = _WITH_USAGE
         if stream:
             body["stream"] = True
-        path = self.path("/responses" if responses else "/chat/completions", target.name)
-        return self.chat_request(path, body, options.max_tokens is not None, notes, target)
+        path = self.path("/responses" if served.responses else "/chat/completions", target.name)
+        return self.chat_request(path, body, request.options.max_tokens is not None, notes, target)
 
     def reader(self, target: Target, request: ChatRequest, stream: bool) -> Reader:
-        if self._uses_responses(target, request):
+        served = self._served_model(target.name, self._uses_responses(target, request))
+        if served.responses:
             from registry.providers.openai.responses_reply import ResponsesReader
 
-            return self.new_reader(ResponsesReader, self._maker(target.name, True), target, request, stream)
-        maker = self._maker(target.name, False)
-        reader = self.new_reader(self.reader_class, maker, target, request, stream)
-        assert isinstance(reader, OpenAIReader)
+            return self.new_reader(ResponsesReader, served.maker, target, request, stream)
+        reader = self.new_reader(self.reader_class, served.maker, target, request, stream)
         reader.request = request
-        reader.keeps_reasoning = self._returns_reasoning(target.name)
+        reader.keeps_reasoning = served.returns_reasoning
         if request.tools:
-            reader.keeps_all_reasoning = reader.keeps_reasoning
+            reader.keeps_all_reasoning = served.returns_reasoning
             if self._quirks.returns_reasoning_details:
-                reader.details = ReasoningDetails(maker)
+                reader.details = ReasoningDetails(served.maker)
         return reader
 
     def takes_documents(self, target: Target) -> bool:
@@ -151,59 +138,12 @@ class OpenAICodec(JsonCodec):
             return bool(request.tools) or not too_short
         return api == "responses_only"
 
-    def _maker_of(self, name: str, responses: bool) -> str:
-        """One runtime may front many models, and each takes only its own signatures."""
-        if responses:
-            return f"{self.runtime.id} {name} responses"
-        signs = self._quirks.returns_reasoning_details or not self._returns_reasoning(name)
-        return f"{self.runtime.id} {name}" if signs else self.runtime.id
-
-    def _returns_reasoning(self, name: str) -> bool:
-        stated = self._quirks.returns_reasoning
-        return quirks_of(name).returns_reasoning if stated is None else stated
-
-    def _sends_reasoning(self, name: str, request: ChatRequest, messages: Sequence[Message]) -> bool:
-        if not self._returns_reasoning(name):
+    def _may_think(self, target: Target, request: ChatRequest, body: Block) -> bool:
+        """`extra-body` has the last word, as it will have on the wire."""
+        thinking = {**body, **self.runtime.extra_body, **target.extra_body}.get("thinking")
+        if thinking == {"type": "disabled"}:
             return False
-        if self._quirks.returns_reasoning or quirks_of(name).requires_reasoning:
-            return bool(request.tools) or any(message.tool_calls for message in messages)
-        return any(message.thoughts for message in messages)
-
-    def _takes_cache_control(self, name: str) -> bool:
-        """A proxy that serves Claude passes Anthropic's markers on."""
-        quirks = self._quirks
-        return quirks.cache_control or (quirks.openai_models and quirks_of(name).family == "claude")
-
-    def _rules_of(self, name: str, pdfs: bool, responses: bool) -> HistoryRules:
-        quirks, model = self._quirks, model_at(self._quirks, name)
-        as_anthropic = not responses and self._takes_cache_control(name)
-        ttls = model.cache_ttls[: 2 if responses else 1] if model.family == "gpt" else ()
-        content = ContentRules(
-            maker=self._maker(name, responses),
-            pdfs=pdfs,
-            media_in_results=responses,
-            image_detail=True,
-            names=quirks.message_names and not responses,
-            cache_ttls=("5m", "1h") if as_anthropic else ttls,
-            assistant_markers=as_anthropic,
-        )
-        tool_id = r"[\w-]{1,40}" if model.family == "claude" else r"[\w.:-]{1,40}"
-        rules = HistoryRules(
-            content=content,
-            tool_id=SHORT_TOOL_ID if quirks.short_tool_ids else tool_id,
-            # Such a server's name for a model may be any alias, and many chat templates take only one.
-            one_system_message=self.runtime.provider.self_hosted,
-            strict_turns=quirks.strict_turns,
-            prefill=quirks.strict_turns and not (model.thinking_template or model.strict_turns),
-        )
-        return rules.for_model(quirks_of(quirks.turns_of)).for_model(model)
-
-    def _writer_of(self, name: str, sends_reasoning: bool) -> MessageWriter:
-        details = self._quirks.returns_reasoning_details
-        signs_calls = quirks_of(name).signs_calls and not details
-        return MessageWriter(
-            self._quirks.pdf_part, self._takes_cache_control(name), sends_reasoning, details, signs_calls
-        )
+        return bool(thinking or request.options.reasoning_effort or quirks_of(target.name).reasons_by_default)
 
     def list_request(self) -> WireRequest:
         return WireRequest(self.path("/models", None), method="GET")
@@ -224,5 +164,5 @@ class OpenAICodec(JsonCodec):
             body[self._quirks.dimensions_name] = dimensions
         return WireRequest(self.path("/embeddings", target.name), encode_json(body))
 
-    def decode_embedding(self, target: Target, body: bytes) -> Vectors:
+    def decode_embedding(self, target: Target, body: bytes) -> CountedVectors:
         return read_embeddings(body)

@@ -7,7 +7,8 @@ import struct
 from msgspec import Struct
 
 from registry.core.errors import ServerError
-from registry.providers.common.base import Vectors, checked_vectors, decode_body
+from registry.providers.codec import CountedVectors
+from registry.providers.common.base import checked_vectors, decode_body
 
 
 class _Vector(Struct):
@@ -31,7 +32,7 @@ class _Embeddings(Struct):
     usage: _Tokens | None = None
 
 
-def read_embeddings(body: bytes) -> Vectors:
+def read_embeddings(body: bytes) -> CountedVectors:
     reply = decode_body(body, _Embeddings)
     by_place = {
         place if item.index is None else item.index: item.values() for place, item in enumerate(reply.data)

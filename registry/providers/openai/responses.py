@@ -8,10 +8,12 @@ from typing import Any
 
 from registry.core.errors import BadRequestError
 from registry.core.messages import CacheMarker, Document, Image, Message, Thought, ToolCall
+from registry.core.runtime import Target
 from registry.providers.common.content import Block, data_url, has_content, parts_to_send
 from registry.providers.common.wire import encode_json
+from registry.providers.model_quirks import ModelQuirks
 from registry.providers.openai.chat_messages import cache_breakpoint, file_fields, kept_json
-from registry.providers.openai.profiles import SMALLEST_RESPONSES_LIMIT
+from registry.providers.openai.served_model import SMALLEST_RESPONSES_LIMIT
 from registry.providers.openai.tools_and_formats import MODES
 
 
@@ -21,16 +23,17 @@ def responses_body(
     tools: Sequence[Block],
     choice: str | None,
     form: Block | None,
-    reasons: bool,
-    phases: bool,
+    model: ModelQuirks,
+    target: Target,
 ) -> dict[str, Any]:
     """`fields` are the model and its options. `tools` and `form` are as chat completions takes them."""
     if fields.get("max_output_tokens", SMALLEST_RESPONSES_LIMIT) < SMALLEST_RESPONSES_LIMIT:
         raise BadRequestError(f"The Responses API takes no max_tokens below {SMALLEST_RESPONSES_LIMIT}.")
+    reasons = model.reasoning_levels or (model.family != "gpt" and target.capabilities.reasoning is not False)
     include = ["reasoning.encrypted_content"] if reasons else []
     if fields.pop("logprobs", False):
         include.append("message.output_text.logprobs")
-    items = [item for message in messages for item in _items(message, phases)]
+    items = [item for message in messages for item in _items(message, model.phases)]
     body = fields | {"store": False, "input": items}
     if include:
         body["include"] = include

@@ -82,14 +82,17 @@ class ResponsesReader(Reader):
         "content_filter": ContentFilterError,
         **dict.fromkeys(("max_messages", "reasoning_deadline_exceeded"), InvalidOutputError),
     }
-    _streamed: frozenset[int] = frozenset()
-    """The items whose content has come in deltas."""
-    _ended: frozenset[int] = frozenset()
     _summary = (-1, 0)
     _commenting = -1
     """The item that is commentary."""
     _commentary: list[str] | None = None
     """Held until the next item shows what it is: text before a call, or reasoning before the answer."""
+
+    def __init__(self, maker: str, turn: int, thinking_expected: bool, think_tag: str = "think") -> None:
+        super().__init__(maker, turn, thinking_expected, think_tag)
+        self._streamed: set[int] = set()
+        """The items whose content has come in deltas."""
+        self._ended: set[int] = set()
 
     def partial(self) -> Completion:
         so_far = super().partial()
@@ -134,8 +137,8 @@ class ResponsesReader(Reader):
                 self.add_refusal(delta)
             case _:
                 return
-        if delta and index not in self._streamed:
-            self._streamed |= {index}
+        if delta:
+            self._streamed.add(index)
 
     def _begin_item(self, index: int, item: _Item) -> None:
         if item.phase == "commentary":
@@ -169,7 +172,7 @@ class ResponsesReader(Reader):
             self._summary = place
 
     def _read_item(self, index: int, item: _Item) -> None:
-        self._ended |= {index}
+        self._ended.add(index)
         self._begin_item(index, item)
         is_new = index not in self._streamed
         if item.type == "message":
