@@ -156,8 +156,11 @@ class HealthBoard:
         now = self._clock.now()
         offset = now - self._clock.monotonic()
         with self._lock:
-            ours, self._unshared = {key: until + offset for key, until in self._unshared.items()}, {}
+            sent = self._unshared.copy()
+        ours = {key: until + offset for key, until in sent.items()}
         known = share(ours, now)
+        with self._lock:  # Only now, so that what a store in trouble did not take is sent again.
+            self._unshared = dict(self._unshared.items() - sent.items())
         self._heeded = {key: until for key, until in (self._heeded | ours).items() if until > now}
         for key, until in known.items():
             # Heeded once, or a breaker that a probe has since closed would open again.
@@ -185,7 +188,8 @@ class HealthBoard:
             ):
                 return True  # Our own news is as fresh, and good.
             endpoint.breaker.open(until, "failures in another process")
-        self._announce(endpoint, before, "open")
+        # The process that met the failures has warned of them.
+        self._announce(endpoint, before, "open", warn=False)
         return True
 
     def _blame(self, lease: ServerLease, settings: BreakerSettings, error: ProviderError) -> None:
@@ -209,9 +213,9 @@ class HealthBoard:
     def _extend(self, cooldown: Cooldown, until: float) -> None:
         self._unshared[cooldown.key] = cooldown.until = max(cooldown.until, until)
 
-    def _announce(self, endpoint: Endpoint, before: State, after: State) -> None:
+    def _announce(self, endpoint: Endpoint, before: State, after: State, warn: bool = True) -> None:
         if after != before:
-            level = logging.WARNING if after == "open" else logging.INFO
+            level = logging.WARNING if warn and after == "open" else logging.INFO
             log.log(level, "The breaker of %s at %s is now %s", endpoint.model_id, endpoint.server.url, after)
             self._observers.notify(BreakerChanged(endpoint.model_id, endpoint.server.url, after))
 

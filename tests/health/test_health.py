@@ -4,6 +4,7 @@ import gc
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import pytest
 
@@ -254,3 +255,16 @@ def test_reloads_leave_no_old_configuration_in_memory(connect, serve):
     assert kinds(client.chat("hi")) == [("b", None)]
     gc.collect()
     assert [snapshot() for snapshot in old] == [None] * 8
+
+
+def test_a_breaker_is_shared_after_the_store_was_away_and_only_its_own_process_warns(connect, serve, caplog):
+    settings = chain(serve().script(faults.answer()).always(faults.error()), serve(), state="s.db")
+    first, second = connect(settings), connect(settings)
+    second.chat("hi")
+    with patch.object(first.container.store(), "share_cooldowns", side_effect=registry.StoreError("away")):
+        answerers(first, 5)
+        first.container.flush()
+    first.container.flush()
+    second.container.flush()
+    assert kinds(second.chat("hi")) == [("b", None)]
+    assert caplog.text.count("is now open") == 1
