@@ -11,6 +11,8 @@ from registry.core.messages import Message
 REMEMBERED_TURNS = 10_000
 SHORT_PROMPT_CHARACTERS = 200
 """A prompt this short takes no time to read again."""
+OWN_FOLLOW_UPS = 20
+"""After this many in a row that continue its own turns, a process takes it that no other shares them."""
 _ATTACHMENT_SAMPLE = 4096
 
 
@@ -36,34 +38,54 @@ class Conversation:
 
 
 class Affinity:
-    """Chooses a conversation's server by rendezvous hashing, with a bound on that server's load."""
+    """Chooses a conversation's server by rendezvous hashing, with a bound on that server's load.
+
+    A hash lets processes agree with nothing shared, but can put two conversations on one server while
+    another has none. A process that has seen this happen, and that gets the follow-ups of its own turns,
+    needs nobody's agreement: it gives each new conversation the server that has been unused the longest.
+    """
 
     def __init__(self, urls: Sequence[str]) -> None:
         self._urls = [url.encode() for url in urls]
         self._served: OrderedDict[int | None, int] = OrderedDict()
-        """Where this process sent recent turns, so that a conversation which had to move is found again."""
+        """Where this process sent recent turns, so that one which is off its hashed server is found again."""
+        self._last_read = OrderedDict.fromkeys(range(len(urls)), b"")
+        """The key of the conversation that each server read last. The longest unused server is first."""
+        self._has_collided = False
+        self._own_follow_ups = OWN_FOLLOW_UPS
 
     def choose(self, conversation: Conversation, loads: Mapping[int, int]) -> int:
         """`loads` has the calls in flight on each usable server."""
         served, fewest = self._served, min(loads.values())
-        # A history that was continued before is a template, such as a prompt with examples.
-        follows_up = conversation.history is not None and conversation.history not in served
         # A cached prompt is worth a short queue. An opening turn has none, and leaves no server idle.
-        most = 2 * fewest + 2 if follows_up else fewest * 1.25
+        most = 2 * fewest + 2 if self._follows_up(conversation) else fewest * 1.25
         willing = [server for server, load in loads.items() if load <= most]
         if (last := served.get(conversation.previous_turn)) in willing:
             return last
-        if conversation.short and (last := served.get(conversation.turn)) is not None:
+        repeated_on = served.get(conversation.turn)
+        if conversation.short and repeated_on is not None:
             # In turn, or every conversation that opens with "Hello" would share one server.
-            return next((server for server in willing if server > last), willing[0])
+            return next((server for server in willing if server > repeated_on), willing[0])
+        if conversation.history is None and self._has_collided and self._own_follow_ups >= OWN_FOLLOW_UPS:
+            return next(server for server in (repeated_on, *self._last_read) if server in willing)
         return max(willing, key=lambda server: sha256(conversation.key + self._urls[server]).digest())
 
     def remember(self, conversation: Conversation, server: int) -> None:
+        if self._follows_up(conversation):
+            home = self._served.get(conversation.previous_turn)
+            self._own_follow_ups = 0 if home is None else self._own_follow_ups + 1
+            self._has_collided |= home is not None and self._last_read[home] != conversation.key
+        self._last_read[server] = conversation.key
+        self._last_read.move_to_end(server)
         for mark in filter(None, (conversation.turn, conversation.history)):
             self._served[mark] = server
             self._served.move_to_end(mark)
             if len(self._served) > 2 * REMEMBERED_TURNS:
                 self._served.popitem(last=False)
+
+    def _follows_up(self, conversation: Conversation) -> bool:
+        """A history that was continued before is a template, such as a prompt with examples."""
+        return conversation.history is not None and conversation.history not in self._served
 
 
 def _identity(message: Message) -> str:

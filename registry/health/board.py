@@ -17,7 +17,7 @@ from registry.core.observers import BreakerChanged, Observers
 from registry.core.ports import Clock
 from registry.core.refusal import Refusal
 from registry.core.request import ChatRequest
-from registry.health.affinity import Conversation
+from registry.health.affinity import Affinity, Conversation
 from registry.health.breaker import State
 from registry.health.outcomes import OutcomeLog
 from registry.health.pool import Cooldown, Endpoint, Pool, ServerState
@@ -56,6 +56,7 @@ class HealthBoard:
         self._servers: WeakValueDictionary[tuple[str, str], ServerState] = WeakValueDictionary()
         self._endpoints: WeakValueDictionary[str, Endpoint] = WeakValueDictionary()
         self._cooldowns: WeakValueDictionary[str, Cooldown] = WeakValueDictionary()
+        self._affinities: WeakValueDictionary[tuple[str, ...], Affinity] = WeakValueDictionary()
         self._unshared: dict[str, float] = {}
         self._heeded: dict[str, float] = {}
         self._exchanged_at = -inf
@@ -69,7 +70,8 @@ class HealthBoard:
             endpoints = tuple(self._endpoint(entry, url, pooled=len(urls) > 1) for url in urls)
             for endpoint in endpoints:
                 endpoint.is_in = is_in if len(urls) > 1 else None
-            return Pool(endpoints, self._cooldown(_key("quota", entry.runtime_id, credential)))
+            affinity = self._affinities.setdefault(tuple(each.key for each in endpoints), Affinity(urls))
+            return Pool(endpoints, self._cooldown(_key("quota", entry.runtime_id, credential)), affinity)
 
     def _server(self, runtime_id: str, url: str, pooled: bool = False) -> ServerState:
         # A pool is checked at its first use; a lone server's first call says all that a check would.

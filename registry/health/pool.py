@@ -73,11 +73,11 @@ class Endpoint:
 class Pool:
     """The servers of one model."""
 
-    def __init__(self, endpoints: tuple[Endpoint, ...], credential: Cooldown) -> None:
+    def __init__(self, endpoints: tuple[Endpoint, ...], credential: Cooldown, affinity: Affinity) -> None:
         self.endpoints = endpoints
         self.credential = credential
         self._turn = SystemRandom().randrange(len(endpoints))
-        self._affinity = Affinity([each.server.url for each in endpoints])
+        self._affinity = affinity
 
     def choose(
         self,

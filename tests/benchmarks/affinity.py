@@ -27,34 +27,21 @@ TITLES = {
     "litellm": "LiteLLM's Router, on its defaults",
     "litellm sessions": "LiteLLM with `session_affinity` and a `session_id`",
 }
-WORDS = [
-    "ward",
-    "night",
-    "doctor",
-    "blood",
-    "test",
-    "normal",
-    "pain",
-    "left",
-    "right",
-    "given",
-    "today",
-    "stable",
-]
+NOTE = "ward night doctor blood test normal pain left right given today stable"
 
 
-def opening(dice):
-    """About 600 tokens that no server has seen, after a system prompt that all share."""
-    notes = " ".join(dice.choices(WORDS, k=580))
+def opening(dice, words=580):
+    """About 600 tokens by default, that no server has seen, after a system prompt that all share."""
+    notes = " ".join(dice.choices(NOTE.split(), k=words))
     return [
         {"role": "system", "content": "You summarise notes."},
         {"role": "user", "content": f"Notes {dice.random()}: {notes}. What is the first word?"},
     ]
 
 
-def measure(subject, servers, conversations, at_once):
+def measure(subject, servers, conversations, at_once, untimed):
     dice = random.Random()
-    openings = [opening(dice) for _ in range(conversations)]
+    openings = [opening(dice, 5) for _ in range(untimed)] + [opening(dice) for _ in range(conversations)]
     job = {"subject": subject, "servers": servers, "openings": openings, "at_once": at_once}
     done = subprocess.run(
         [
@@ -67,13 +54,14 @@ def measure(subject, servers, conversations, at_once):
         env={**_QUIET, "PYTHONPATH": str(ROOT), "OLLAMA_HOST": servers[0], "OLLAMA_API_BASE": servers[0]},
         check=True,
     )
-    return json.loads(done.stdout.splitlines()[-1])
+    return json.loads(done.stdout.splitlines()[-1])[untimed:]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=4, help="of three conversations for each subject")
     parser.add_argument("--interleaved", action="store_true", help="open all three before any follows up")
+    parser.add_argument("--cold", action="store_true", help="without nine short, untimed conversations first")
     parser.add_argument("--slots", default="1", help="OLLAMA_NUM_PARALLEL, whose default is 1")
     options = parser.parse_args()
     os.environ["OLLAMA_NUM_PARALLEL"] = options.slots
@@ -93,7 +81,9 @@ def main():
         # By turns, so that a busy machine slows all subjects alike.
         for _ in range(options.rounds):
             for subject, found in results.items():
-                found += measure(subject, servers, 3, 3 if options.interleaved else 1)
+                found += measure(
+                    subject, servers, 3, 3 if options.interleaved else 1, 0 if options.cold else 9
+                )
     seconds = {subject: mean(each for each, _ in found) for subject, found in results.items()}
     rows = [
         (

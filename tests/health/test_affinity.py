@@ -3,8 +3,10 @@
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
+import yaml
 
 from registry import ExecutionContext, Image, Message
 from registry.testing import faults
@@ -95,3 +97,36 @@ def test_prompts_that_share_their_examples_do_not_queue_on_one_server(connect, p
     examples = [Message("user", "2+2"), Message("assistant", "4")]
     held_calls(connect(chain(pool)), pool, [[*examples, Message("user", f"{n}+1")] for n in range(3)])
     assert [len(server.requests) for server in pool] == [1, 1, 1]
+
+
+def take_turns(client, name, conversations=3):
+    """Opens the conversations, then continues each, and gives the servers that they stayed on."""
+    firsts = [client.chat(f"{name} {number}?", system=SYSTEM) for number in range(conversations)]
+    assert all(server_of(follow_up(client, first)) == server_of(first) for first in firsts)
+    return [server_of(first) for first in firsts]
+
+
+def test_once_conversations_have_collided_each_new_one_gets_a_server_to_itself(connect, pool):
+    client = connect(chain(pool))
+    take_turns(client, "Four on three servers", 4)
+    assert [len(set(take_turns(client, f"Ward {number}"))) for number in range(8)] == [3] * 8
+
+
+def test_a_process_that_is_sent_anothers_follow_up_goes_back_to_the_hash(connect, pool):
+    client, other = connect(chain(pool)), connect(chain(pool))
+    take_turns(client, "Four on three servers", 4)
+    follow_up(client, other.chat("Elsewhere?", system=SYSTEM))
+    firsts = [client.chat(f"Day {number}?", system=SYSTEM) for number in range(12)]
+    assert all(server_of(follow_up(other, first)) == server_of(first) for first in firsts)
+
+
+def test_a_reload_forgets_no_conversation(connect, pool, clock):
+    file = Path("application.yml")
+    file.write_text(yaml.safe_dump(chain(pool)))
+    client = connect(file=file)
+    firsts = [client.chat("Hello") for _ in range(2)]
+    file.write_text(yaml.safe_dump(chain(pool, layer={"options": {"seed": 7}})))
+    clock.advance(5)
+    second = follow_up(client, firsts[1])
+    assert server_of(second) == server_of(firsts[1]) != server_of(firsts[0])
+    assert any(request.body.get("seed") == 7 for server in pool for request in server.requests)
