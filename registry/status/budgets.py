@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from decimal import Decimal
 
 from registry.core.limits import TOTAL_SCOPE
@@ -11,6 +12,7 @@ from registry.usage.report import BudgetStatus
 
 _RUNNING_LOW = Decimal("0.8")
 _USED_UP = Decimal("0.98")
+_USER_BUDGETS_SHOWN = 5
 
 
 def judge_budget(budget: BudgetStatus, now: float) -> BudgetState:
@@ -28,6 +30,13 @@ def judge_budget(budget: BudgetStatus, now: float) -> BudgetState:
     return BudgetState(
         budget.scope, owner, budget.period, health, problem, refused_at, budget.cap, budget.spent
     )
+
+
+def fullest(user_budgets: Sequence[BudgetStatus], now: float) -> list[BudgetState]:
+    """The few users' budgets that are nearest their caps. They raise no alert, since each binds one user."""
+    used = [budget for budget in user_budgets if budget.spent and budget.cap]
+    used.sort(key=lambda budget: budget.spent / budget.cap, reverse=True)
+    return [judge_budget(budget, now) for budget in used[:_USER_BUDGETS_SHOWN]]
 
 
 def is_used_up(budget: BudgetState) -> bool:

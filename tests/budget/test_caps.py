@@ -13,6 +13,7 @@ from registry import Allowance, BudgetReached, ExecutionContext, create_containe
 from registry.cli import main
 from registry.core.reply import Usage
 from registry.selection.limit_guard import callers_wait
+from registry.status.budgets import fullest
 from registry.testing import ManualClock, faults
 from tests.budget.support import PAID
 from tests.fleet import chain
@@ -155,3 +156,20 @@ def test_a_server_can_refuse_a_caller_over_its_limit_at_once(connect, serve, clo
     finally:
         callers_wait.reset(token)
     assert caught.value.retry_after > 50 and not clock.sleeps
+
+
+def test_the_status_shows_the_users_budgets_that_are_nearest_their_caps(connect, serve, clock):
+    client = connect(
+        chain(serve(), models={"a": PAID}, **{"per-user": {"daily-usd": 0.36, "monthly-usd": 9}})
+    )
+    for user, calls in ("ann", 1), ("bo", 6), ("cy", 2):
+        for _ in range(calls):
+            client.chat("hi", ExecutionContext(user_id=user))
+    shown = fullest(client.container.usage().report().user_budgets, clock.now())
+    assert [(each.title, each.period, each.health) for each in shown] == [
+        ("user bo", "daily", "degraded"),
+        ("user cy", "daily", "healthy"),
+        ("user ann", "daily", "healthy"),
+        ("user bo", "monthly", "healthy"),
+        ("user cy", "monthly", "healthy"),
+    ]
