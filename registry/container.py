@@ -37,7 +37,8 @@ from registry.providers import presets
 from registry.selection.automatic import AutomaticRouter
 from registry.selection.bound_models import Complete, ServedModel
 from registry.selection.explain import Explainer
-from registry.selection.guards import Guards, HealthGuard, LimitGuard
+from registry.selection.guards import Guards
+from registry.selection.limit_guard import LimitGuard
 from registry.selection.planner import Planner
 from registry.selection.selector import Selector
 from registry.selection.strategy import DynamicModelSelectionStrategy, ModelSelectionStrategy
@@ -179,11 +180,8 @@ class RegistryContainer(containers.DeclarativeContainer):
         providers.Factory(partial, providers.Object(cache_advisor), store.provider, prices, clock),
     )
     advisor_chain = Singleton(AdvisorChain, advisors, shipped_advisors, registry)
-    guards = Singleton(
-        Guards,
-        providers.Factory(HealthGuard, routes, health),
-        providers.Factory(LimitGuard, prices, meter, usage_writer, clock),
-    )
+    limit_guard = Singleton(LimitGuard, prices, meter, usage_writer, clock)
+    guards = Singleton(Guards, routes, health, limit_guard)
     selection_strategy: providers.Provider[ModelSelectionStrategy] = Singleton(
         DynamicModelSelectionStrategy, registry, planner, guards, complete
     )

@@ -9,7 +9,6 @@ import inspect
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields, replace
-from math import inf
 from typing import Any, Protocol, TypeVar
 
 from registry.advisors.attempt import ModelAttempt
@@ -87,7 +86,12 @@ class AdvisedCall:
     """The advisor that answered in place of a model."""
 
     def __init__(
-        self, advisors: Sequence[object], context: ExecutionContext, driver: Driver, deadline: Deadline
+        self,
+        advisors: Sequence[object],
+        context: ExecutionContext,
+        driver: Driver,
+        deadline: Deadline,
+        counts: dict[str, int],
     ) -> None:
         self._entered: Sequence[object] = ()
         self._callers_context = context
@@ -95,13 +99,10 @@ class AdvisedCall:
         self.context = replace(context)
         self.driver = driver
         self.deadline = deadline
-        self.counts: dict[str, int] = {}
+        self.counts = counts
         """For the call's record in the ledger."""
         made = (each.for_call(self) if hasattr(each, "for_call") else each for each in advisors)
         self._advisors: Sequence[object] = [each for each in made if each is not None]
-
-    def time_left(self) -> float | None:
-        return None if self.deadline.at == inf else self.deadline.remaining()
 
     async def before(self, request: ChatRequest) -> tuple[ChatRequest, Completion | None]:
         return await self._enter("before", request, Completion)
@@ -173,7 +174,7 @@ class AdvisedCall:
         if result is not None and inspect.isawaitable(result):
             # Ours wait only through the driver, so the blocking one needs no thread for them.
             is_ours = isinstance(advisor, DriverAdvisor)
-            result = await (result if is_ours else self.driver.wait_for(result, self.time_left()))
+            result = await (result if is_ours else self.driver.wait_for(result, self.deadline.timeout()))
         if result is not None and not isinstance(result, allowed):
             name, kinds = type(advisor).__name__, " or a ".join(kind.__name__ for kind in allowed)
             raise ConfigError(f"{name}.{hook} returned a {type(result).__name__}. Return None, or a {kinds}.")

@@ -21,7 +21,8 @@ async def preview(
 
     The application's advisors are left out, since they may call a model or change something.
     """
-    advice = AdvisedCall(chain.shipped(), replace(context, use_cache=False), driver, Deadline(Clock(), inf))
+    context = replace(context, use_cache=False)
+    advice = AdvisedCall(chain.shipped(), context, driver, Deadline(Clock(), inf), counts={})
     previews: list[ChatRequest | Refusal] = []
     for candidate in plan.candidates:
         attempt = ModelAttempt(plan, candidate, request)

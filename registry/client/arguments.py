@@ -12,7 +12,7 @@ from registry.core.descriptors import NO_OPTIONS, ModelOptions
 from registry.core.errors import InvalidRequestError, did_you_mean
 from registry.core.messages import Message
 from registry.core.prompts import Prompt, read_messages
-from registry.core.reply import Reply
+from registry.core.reply import Accept
 from registry.core.request import ChatRequest, EmbeddingRequest, ToolSpec
 
 ToolLike = Callable[..., Any] | Mapping[str, Any] | ToolSpec
@@ -34,7 +34,7 @@ class ChatOptions(TypedDict, total=False):
     system: str | None
     tools: Sequence[ToolLike] | None
     tool_choice: str | None
-    accept: Callable[[Reply[Any]], object] | None
+    accept: Accept | None
     temperature: float | None
     top_p: float | None
     top_k: int | None
@@ -54,45 +54,23 @@ class ChatOptions(TypedDict, total=False):
     chat_template_kwargs: dict[str, Any] | None
 
 
-class JudgedRequest(ChatRequest, frozen=True):
-    """Carries the caller's `accept` to the call, which takes it off before any advisor or model is asked."""
-
-    accept: Callable[[Reply[Any]], object] | None = None
-
-    def plain(self) -> ChatRequest:
-        return ChatRequest(*msgspec.structs.astuple(self)[:-1])
-
-
-def read_request(
-    prompt: Prompt, output: Any, arguments: Mapping[str, Any], runs_tools: bool = False
-) -> ChatRequest:
+def read_request(prompt: Prompt, output: Any, arguments: Mapping[str, Any]) -> ChatRequest:
+    """`accept` is checked here too, though it is no part of what a model is asked."""
     messages = read_messages(prompt)
     if not arguments and output is None:
         return ChatRequest(messages)
     options = dict(arguments)
     if system := options.pop("system", None):
         messages = _with_system(system, messages)
-    tools, choice = options.pop("tools", None), options.pop("tool_choice", None)
-    specs: tuple[ToolSpec, ...] = ()
-    if tools:
-        from registry.tools.definitions import tool_specs
-
-        specs = tool_specs(tools)
-    if choice not in (None, "auto", "none") and choice not in [
-        *(s.name for s in specs),
-        specs and "required",
-    ]:
-        raise InvalidRequestError(
-            "tool_choice must be 'auto', 'none', 'required', or the name of a given tool."
-        )
+    tools, choice = _tools(options.pop("tools", None), options.pop("tool_choice", None))
+    if (accept := options.pop("accept", None)) is not None and not callable(accept):
+        raise InvalidRequestError("accept is a function that takes a Reply, and returns true to keep it.")
     spec = None
     if output is not None:
         from registry.output.extraction import output_spec
 
         spec = output_spec(output)
-    accept = options.pop("accept", None)
-    request = ChatRequest(messages, _options(options), specs, choice if specs else None, spec)
-    return request if accept is None else _judged(request, accept, runs_tools)
+    return ChatRequest(messages, _options(options), tools, choice, spec)
 
 
 def read_texts(texts: str | Iterable[str], dimensions: int | None) -> EmbeddingRequest:
@@ -107,11 +85,19 @@ def read_texts(texts: str | Iterable[str], dimensions: int | None) -> EmbeddingR
     return EmbeddingRequest(listed, dimensions)
 
 
-def _judged(request: ChatRequest, accept: Any, runs_tools: bool) -> JudgedRequest:
-    if not callable(accept):
-        raise InvalidRequestError("accept is a function that takes a Reply, and returns true to keep it.")
-    judge = (lambda reply: reply.tool_calls or accept(reply)) if runs_tools else accept
-    return JudgedRequest(**msgspec.structs.asdict(request), accept=judge)
+def _tools(tools: Sequence[ToolLike] | None, choice: str | None) -> tuple[tuple[ToolSpec, ...], str | None]:
+    specs: tuple[ToolSpec, ...] = ()
+    choices = [None, "auto", "none"]
+    if tools:
+        from registry.tools.definitions import tool_specs
+
+        specs = tool_specs(tools)
+        choices += ["required", *(spec.name for spec in specs)]
+    if choice not in choices:
+        raise InvalidRequestError(
+            "tool_choice must be 'auto', 'none', 'required', or the name of a given tool."
+        )
+    return specs, choice if specs else None
 
 
 def _with_system(system: str, messages: Sequence[Message]) -> tuple[Message, ...]:

@@ -122,8 +122,8 @@ class Batch:
     async def _ask(self, index: int, prompt: Prompt, context: ExecutionContext) -> BatchResult:
         try:
             request = read_request(prompt, self._output, self._options)
-            return BatchResult(
-                index, await self._dispatcher.chat(request, read_context(context), self._output)
-            )
+            accept = self._options.get("accept")
+            reply = await self._dispatcher.chat(request, read_context(context), self._output, accept)
+            return BatchResult(index, reply)
         except RegistryError as error:
             return BatchResult(index, error=error)

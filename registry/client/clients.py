@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
 
 from registry.client.arguments import ChatOptions, read_request, read_texts
 from registry.client.batch import DEFAULT_CONCURRENCY, Batch, BatchPrompt, BatchResult
-from registry.client.dispatcher import ChatCall, Dispatcher
+from registry.client.dispatcher import Dispatcher
 from registry.client.streams import AsyncStream, Stream
 from registry.client.tool_streams import AsyncToolStream, ToolStream
 from registry.core.blocking import run_blocking
 from registry.core.context import ExecutionContext, read_context
 from registry.core.prompts import Prompt
-from registry.core.reply import Embeddings, Reply
-from registry.core.request import ChatRequest
+from registry.core.reply import Accept, Embeddings, Reply
 from registry.health.discovery import ModelCheck, ModelDiscovery
 
 if TYPE_CHECKING:
@@ -35,26 +35,27 @@ class _Client:
         self._discovery = discovery
         self._release = release
 
-    def _streamed(self, prompt: Prompt, context: Context, output: Any, options: ChatOptions) -> ChatCall:
-        return self._round(read_request(prompt, output, options), read_context(context), output)
-
     def _tool_loop(
         self, prompt: Prompt, context: Context, output: Any, max_rounds: int, options: ChatOptions
     ) -> ToolLoop:
         from registry.tools.loop import ToolLoop
 
-        request, tools = read_request(prompt, output, options, runs_tools=True), options.get("tools") or ()
+        request, tools = read_request(prompt, output, options), options.get("tools") or ()
         driver, clock = self._dispatcher.driver, self._dispatcher.services.clock
         return ToolLoop(request, read_context(context), tools, max_rounds, driver, clock)
 
-    async def _run_tools(self, loop: ToolLoop, output: Any) -> Reply[Any]:
+    async def _run_tools(self, loop: ToolLoop, output: Any, accept: Accept | None) -> Reply[Any]:
         with loop.running():
             while loop.reply is None:
-                await loop.take(await self._dispatcher.chat(loop.request, loop.context, output))
+                await loop.take(await self._dispatcher.chat(loop.request, loop.context, output, accept))
         return loop.reply
 
-    def _round(self, request: ChatRequest, context: ExecutionContext, output: Any) -> ChatCall:
-        return ChatCall(self._dispatcher, request, context, output, streams=True)
+
+def _accept_of_answer(options: ChatOptions) -> Accept | None:
+    """In a tool loop, `accept` judges the answer, and not the rounds that call tools."""
+    if (accept := options.get("accept")) is None:
+        return None
+    return lambda reply: reply.tool_calls or accept(reply)
 
 
 class Client(_Client):
@@ -77,14 +78,17 @@ class Client(_Client):
         self, prompt: Prompt, context: Context = None, *, output: Any = None, **options: Unpack[ChatOptions]
     ) -> Reply[Any]:
         """One whole answer. Tool calls are returned, not run."""
+        request = read_request(prompt, output, options)
         return run_blocking(
-            self._dispatcher.chat(read_request(prompt, output, options), read_context(context), output)
+            self._dispatcher.chat(request, read_context(context), output, options.get("accept"))
         )
 
     def stream(
         self, prompt: Prompt, context: Context = None, *, output: Any = None, **options: Unpack[ChatOptions]
     ) -> Stream[Any]:
-        return Stream(self._streamed(prompt, context, output, options))
+        """The answer as it is written. The request goes out at the first read."""
+        request = read_request(prompt, output, options)
+        return Stream(self._dispatcher, request, read_context(context), output, options.get("accept"))
 
     def run_tools(
         self,
@@ -96,9 +100,8 @@ class Client(_Client):
         **options: Unpack[ChatOptions],
     ) -> Reply[Any]:
         """Runs the functions in `tools` as the model asks, until it answers."""
-        return run_blocking(
-            self._run_tools(self._tool_loop(prompt, context, output, max_rounds, options), output)
-        )
+        loop = self._tool_loop(prompt, context, output, max_rounds, options)
+        return run_blocking(self._run_tools(loop, output, _accept_of_answer(options)))
 
     def stream_tools(
         self,
@@ -111,7 +114,8 @@ class Client(_Client):
     ) -> ToolStream:
         """`run_tools`, as a stream."""
         loop = self._tool_loop(prompt, context, output, max_rounds, options)
-        return ToolStream(loop, lambda request, context: Stream(self._round(request, context, output)))
+        accept = _accept_of_answer(options)
+        return ToolStream(loop, partial(Stream, self._dispatcher, output=output, accept=accept))
 
     def batch(
         self,
@@ -129,6 +133,7 @@ class Client(_Client):
     def embed(
         self, texts: str | Sequence[str], context: Context = None, *, dimensions: int | None = None
     ) -> Embeddings:
+        """One vector for each text, all from one model."""
         return run_blocking(self._dispatcher.embed(read_texts(texts, dimensions), read_context(context)))
 
     def warm_up(self) -> list[ModelCheck]:
@@ -164,14 +169,14 @@ class AsyncClient(_Client):
     async def chat(
         self, prompt: Prompt, context: Context = None, *, output: Any = None, **options: Unpack[ChatOptions]
     ) -> Reply[Any]:
-        return await self._dispatcher.chat(
-            read_request(prompt, output, options), read_context(context), output
-        )
+        request = read_request(prompt, output, options)
+        return await self._dispatcher.chat(request, read_context(context), output, options.get("accept"))
 
     def stream(
         self, prompt: Prompt, context: Context = None, *, output: Any = None, **options: Unpack[ChatOptions]
     ) -> AsyncStream[Any]:
-        return AsyncStream(self._streamed(prompt, context, output, options))
+        request = read_request(prompt, output, options)
+        return AsyncStream(self._dispatcher, request, read_context(context), output, options.get("accept"))
 
     async def run_tools(
         self,
@@ -182,7 +187,8 @@ class AsyncClient(_Client):
         max_rounds: int = MAX_TOOL_ROUNDS,
         **options: Unpack[ChatOptions],
     ) -> Reply[Any]:
-        return await self._run_tools(self._tool_loop(prompt, context, output, max_rounds, options), output)
+        loop = self._tool_loop(prompt, context, output, max_rounds, options)
+        return await self._run_tools(loop, output, _accept_of_answer(options))
 
     def stream_tools(
         self,
@@ -195,9 +201,8 @@ class AsyncClient(_Client):
     ) -> AsyncToolStream:
         """`run_tools`, as a stream."""
         loop = self._tool_loop(prompt, context, output, max_rounds, options)
-        return AsyncToolStream(
-            loop, lambda request, context: AsyncStream(self._round(request, context, output))
-        )
+        accept = _accept_of_answer(options)
+        return AsyncToolStream(loop, partial(AsyncStream, self._dispatcher, output=output, accept=accept))
 
     def batch(
         self,

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import inf
 from typing import Any
 
 from registry.advisors.answers import answered_plan
 from registry.advisors.chain import AdvisedCall, AdvisorChain
-from registry.client.arguments import JudgedRequest
 from registry.core.blocking import run_blocking
 from registry.core.context import ExecutionContext
 from registry.core.ports import Deadline, Driver
 from registry.core.prompts import Prompt, read_messages
-from registry.core.reply import Completion, Embeddings, Reply, StreamEvent
+from registry.core.reply import Accept, Completion, Embeddings, Reply, StreamEvent
 from registry.core.request import ChatRequest, EmbeddingRequest
 from registry.execution.call import Call
 from registry.execution.chat_job import ChatJob
 from registry.execution.embedding_job import EmbeddingJob
+from registry.execution.job import Job
 from registry.execution.services import Services
 from registry.health.routes import Routes
 from registry.selection.planner import Planner
@@ -36,8 +36,10 @@ class Dispatcher:
     routes: Routes
     services: Services
 
-    async def chat(self, request: ChatRequest, context: ExecutionContext, output: Any = None) -> Reply[Any]:
-        call = ChatCall(self, request, context, output)
+    async def chat(
+        self, request: ChatRequest, context: ExecutionContext, output: Any, accept: Accept | None
+    ) -> Reply[Any]:
+        call = ChatCall(self, ChatJob(request, output), context, accept)
         await call.advance()
         assert call.reply is not None
         return call.reply
@@ -46,7 +48,7 @@ class Dispatcher:
         """For a model that the registry or the strategy handed out. The strategy is not asked again."""
         if not isinstance(request, ChatRequest):
             request = ChatRequest(read_messages(request))
-        call = ChatCall(self, request, context)
+        call = ChatCall(self, ChatJob(request, None), context, None)
         call.drawn_canary = canary
         run_blocking(call.advance())
         assert call.reply is not None
@@ -55,13 +57,12 @@ class Dispatcher:
     async def embed(self, request: EmbeddingRequest, context: ExecutionContext) -> Embeddings:
         if reload := self.planner.reload_under_way():
             await self.driver.wait_until_done(reload, None)
-        deadline, advice = self.begin(context)
-        if advice is None:
-            return await self._embed(EmbeddingJob(request), context, deadline)
+        job = EmbeddingJob(request)
+        deadline = self.begin(job, context)
+        if (advice := job.advice) is None:
+            return await self._embed(job, context, deadline)
         try:
-            request, given = await advice.before_embedding(request)
-            job = EmbeddingJob(request)
-            job.advice, job.given, advice.counts = advice, given, job.counts
+            job.request, job.given = await advice.before_embedding(request)
             result = await advice.after_embedding(await self._embed(job, advice.context, deadline))
         except BaseException as error:
             advice.end(error)
@@ -69,10 +70,14 @@ class Dispatcher:
         advice.end(None)
         return result
 
-    def begin(self, context: ExecutionContext) -> tuple[Deadline, AdvisedCall | None]:
-        clock, limit, advisors = self.services.clock, context.timeout_ms, self.advisors.current()
+    def begin(self, job: Job, context: ExecutionContext) -> Deadline:
+        """Starts the call's time, and gives the job its advisors if there are any."""
+        clock, limit = self.services.clock, context.timeout_ms
+        advisors = self.advisors.current()
         deadline = Deadline(clock, inf if limit is None else clock.monotonic() + limit / 1000)
-        return deadline, AdvisedCall(advisors, context, self.driver, deadline) if advisors else None
+        if advisors:
+            job.advice = AdvisedCall(advisors, context, self.driver, deadline, job.counts)
+        return deadline
 
     async def _embed(self, job: EmbeddingJob, context: ExecutionContext, deadline: Deadline) -> Embeddings:
         plan = self.planner.plan(context, embedding=True)
@@ -80,8 +85,7 @@ class Dispatcher:
             plan = answered_plan(plan, job.advice.answered_by)
         call = Call(self.services, self.driver, plan, context, job, deadline)
         await call.advance()
-        attempts, cost, metadata, request_id = call.recorder.outcome
-        return Embeddings(job.vectors, attempts[-1].model_id, job.usage, cost, attempts, metadata, request_id)
+        return job.embeddings(call.recorder.outcome)
 
 
 class ChatCall:
@@ -93,23 +97,16 @@ class ChatCall:
     _call: Call | None = None
     _deadline: Deadline | None = None
     _interrupted = False
-    _accept: Callable[[Reply[Any]], object] | None = None
 
     def __init__(
-        self,
-        dispatcher: Dispatcher,
-        request: ChatRequest,
-        context: ExecutionContext,
-        output: Any = None,
-        streams: bool = False,
+        self, dispatcher: Dispatcher, job: ChatJob, context: ExecutionContext, accept: Accept | None
     ) -> None:
         self._dispatcher = dispatcher
-        if isinstance(request, JudgedRequest):
-            self._accept, request = request.accept, request.plain()
-        self._asked = request
+        self._job = job
         self._context = context
-        self.blocks = dispatcher.driver.blocks
-        self.job = ChatJob(request, dispatcher.routes.of, output, streams)
+        self._accept = accept
+        self._asked = job.request
+        """As the caller gave it. Advisors may change the job's."""
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -119,7 +116,7 @@ class ChatCall:
         """The next events for a caller who streams, or `None` at the end, when `reply` is set."""
         if self.reply:
             return None
-        job = self.job
+        job = self._job
         try:
             call = self._call or await self._start()
             if (events := await call.advance()) is not None:
@@ -134,13 +131,14 @@ class ChatCall:
             raise
         if job.advice:
             job.advice.end(None)
+        # A stream that was held back until it was judged is shown now.
         return (work.view.held or None) if work.view else None
 
     def abandon(self) -> None:
         if self._call:
             self._call.abandon()
-        if self.job.advice:
-            self.job.advice.end(GeneratorExit())
+        if self._job.advice:
+            self._job.advice.end(GeneratorExit())
 
     def interrupt(self) -> None:
         """Makes a blocking `advance` on another thread run out of time."""
@@ -149,27 +147,28 @@ class ChatCall:
             self._deadline.end()
 
     async def _start(self) -> Call:
-        dispatcher, job, context = self._dispatcher, self.job, self._context
-        if reload := dispatcher.planner.reload_under_way():
-            await dispatcher.driver.wait_until_done(reload, None)
-        deadline, advice = dispatcher.begin(context)
-        self._deadline = deadline
+        dispatcher, job, context = self._dispatcher, self._job, self._context
+        planner, driver = dispatcher.planner, dispatcher.driver
+        if reload := planner.reload_under_way():
+            await driver.wait_until_done(reload, None)
+        self._deadline = deadline = dispatcher.begin(job, context)
         if self._interrupted:
             deadline.end()
-        if advice:
-            job.advice, context, advice.counts = advice, advice.context, job.counts
+
+        if advice := job.advice:
+            context = advice.context
             job.request, job.given = await advice.before(job.request)
+
         if advice and advice.answered_by:
-            plan = answered_plan(dispatcher.planner.plan(context, job.request), advice.answered_by)
+            plan = answered_plan(planner.plan(context, job.request), advice.answered_by)
         elif self.drawn_canary is not None:
-            plan = dispatcher.planner.plan(context, job.request, canary=self.drawn_canary)
+            plan = planner.plan(context, job.request, canary=self.drawn_canary)
         else:
-            plan = await dispatcher.selector.select(context, job.request, dispatcher.driver)
+            plan = await dispatcher.selector.select(context, job.request, driver)
+
         if self._accept or (plan.tier and plan.tier.settings.escalate and not job.given):
             from registry.execution.review import AnswerReview
 
-            job.review = AnswerReview(
-                dispatcher.planner, self._accept, self._asked, dispatcher.driver, deadline
-            )
-        self._call = Call(dispatcher.services, dispatcher.driver, plan, context, job, deadline)
+            job.review = AnswerReview(planner, self._accept, self._asked, driver, deadline)
+        self._call = Call(dispatcher.services, driver, plan, context, job, deadline)
         return self._call

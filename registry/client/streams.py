@@ -6,10 +6,13 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
-from registry.client.dispatcher import ChatCall
+from registry.client.dispatcher import ChatCall, Dispatcher
 from registry.core.blocking import run_blocking
+from registry.core.context import ExecutionContext
 from registry.core.errors import InvalidRequestError, RegistryError
-from registry.core.reply import Reply, StreamEvent, TextDelta
+from registry.core.reply import Accept, Reply, StreamEvent, TextDelta
+from registry.core.request import ChatRequest
+from registry.execution.stream_job import StreamJob
 from registry.execution.stream_view import Reading
 
 if TYPE_CHECKING:
@@ -24,8 +27,17 @@ class _Stream(Generic[OutputT]):
     _started = _closed = _in_read = False
     _partials: PartialValues | None = None
 
-    def __init__(self, call: ChatCall) -> None:
-        self._call = call
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        request: ChatRequest,
+        context: ExecutionContext,
+        output: Any,
+        accept: Accept | None,
+    ) -> None:
+        self._job = StreamJob(request, output, dispatcher.routes)
+        self._call = ChatCall(dispatcher, self._job, context, accept)
+        self._blocks = dispatcher.driver.blocks
 
     @property
     def reply(self) -> Reply[OutputT]:
@@ -44,7 +56,7 @@ class _Stream(Generic[OutputT]):
         if not self._in_read:
             self._call.abandon()
         # Else the reader is woken to settle the call, since it alone knows how far the request has come.
-        elif self._call.blocks:
+        elif self._blocks:
             self._call.interrupt()
         elif not was_closed:
             self._read_limit.reschedule(0)
@@ -53,8 +65,9 @@ class _Stream(Generic[OutputT]):
         self._in_read = True
         try:
             if not self._closed:
-                if self._call.blocks:
+                if self._blocks:
                     return await self._call.advance()
+                # No time limit: `close` reschedules it, to wake this task.
                 async with asyncio.timeout(None) as self._read_limit:
                     return await self._call.advance()
         except (RegistryError, TimeoutError):
@@ -68,7 +81,7 @@ class _Stream(Generic[OutputT]):
         """Returns what turns events into the items that the caller reads."""
         if self._started:
             raise InvalidRequestError("A stream can be read only once, inside its `with` block.")
-        job = self._call.job
+        job = self._job
         if reading.partials:
             from registry.output.streamed import PartialValues
 
@@ -76,7 +89,9 @@ class _Stream(Generic[OutputT]):
                 raise InvalidRequestError("partials() needs a stream that was opened with output=.")
             self._partials = PartialValues(job.request.output)
         self._started, job.reading = True, reading
-        return self._partials.feed if self._partials else tuple if reading.events else _texts
+        if self._partials:
+            return self._partials.feed
+        return tuple if reading.events else _texts
 
     def _last_items(self) -> Sequence[Any]:
         return self._partials.finish(self.reply.output) if self._partials else ()
@@ -96,7 +111,7 @@ class Stream(_Stream[OutputT]):
 
     def events(self, *, tool_deltas: bool = False, bare_json: bool = False) -> Iterator[StreamEvent]:
         """With `bare_json` and `output=`, the text is the JSON alone, without a fence or prose."""
-        return self._read(Reading(True, tool_deltas, bare_json))
+        return self._read(Reading(events=True, tool_deltas=tool_deltas, bare_json=bare_json))
 
     def partials(self) -> Iterator[Any]:
         """With `output=`: the JSON so far, as plain data. Only the last value has been validated."""
@@ -125,7 +140,7 @@ class AsyncStream(_Stream[OutputT]):
         return self._read(Reading())
 
     def events(self, *, tool_deltas: bool = False, bare_json: bool = False) -> AsyncIterator[StreamEvent]:
-        return self._read(Reading(True, tool_deltas, bare_json))
+        return self._read(Reading(events=True, tool_deltas=tool_deltas, bare_json=bare_json))
 
     def partials(self) -> AsyncIterator[Any]:
         return self._read(Reading(partials=True))

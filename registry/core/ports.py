@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import Future
+from math import inf
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from msgspec import Struct
@@ -59,6 +60,10 @@ class Deadline:
 
     def remaining(self) -> float:
         return self.at - self.clock.monotonic()
+
+    def timeout(self) -> float | None:
+        """`remaining`, or `None` where there is no limit, as a wait takes it."""
+        return None if self.at == inf else self.remaining()
 
     def end(self) -> None:
         """Ends the present blocking wait and all later ones, also from another thread."""

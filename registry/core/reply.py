@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from math import exp
@@ -144,6 +144,10 @@ class Reply(Struct, Serializable, Generic[OutputT]):
             self.annotations,
             self.logprobs,
         )
+
+
+Accept = Callable[[Reply[Any]], object]
+"""A caller's judge of an answer. A false result refuses it."""
 
 
 class Embeddings(Struct, Serializable):

@@ -14,14 +14,14 @@ from registry.core.errors import InvalidOutputError, ProviderError, RegistryErro
 from registry.core.ports import Deadline, Driver
 from registry.core.refusal import Refusal
 from registry.core.reply import Attempt, StreamEvent
-from registry.execution.attempt import RunningAttempt
+from registry.execution.attempt import ReadResult, RunningAttempt
 from registry.execution.final_error import final_error
 from registry.execution.job import Job
 from registry.execution.recorder import CallRecorder
 from registry.execution.schedule import NextAttempt
 from registry.execution.services import Services
-from registry.execution.stage import ReadResult, Stage, read
-from registry.selection.guards import AttemptReservation
+from registry.execution.stage import Stage
+from registry.selection.attempt_reservation import AttemptReservation
 from registry.selection.plan import Candidate, Plan
 from registry.selection.scope import current_scope
 
@@ -63,23 +63,27 @@ class Call:
     async def advance(self) -> Sequence[StreamEvent] | None:
         """The next events for a caller who streams, or `None` once a model has answered in full."""
         try:
-            while attempt := self._running or self._take(await self._next_attempt(self._stage)):
+            while True:
+                if self._running is None:
+                    self._take(await self._next_attempt(self._stage))
+                if (attempt := self._running) is None:
+                    break
                 if self._stage.plan.policy.hedge_after_ms != "off" and self._job.may_hedge(attempt.work):
                     attempt, result = await self._hedged_read(attempt)
                 else:
-                    result = await read(attempt, self._driver)
+                    result = await attempt.read()
                 if result is None:
                     if await self._stands(attempt):
                         return None
-                elif not isinstance(result, ProviderError):
+                elif isinstance(result, ProviderError):
+                    if not self._survive(attempt, result):
+                        break
+                else:
                     self._job.deliver(attempt.work, result)
                     return result
-                elif not self._survive(attempt, result):
-                    break
-        except BaseException as exit_:
-            self.abandon(
-                getattr(exit_, "error_kind", "error" if isinstance(exit_, Exception) else "cancelled")
-            )
+        except BaseException as error:
+            usual_kind = "error" if isinstance(error, Exception) else "cancelled"
+            self.abandon(getattr(error, "error_kind", usual_kind))
             raise
         raise self._give_up()
 
@@ -102,9 +106,6 @@ class Call:
             for turn in stage.turns:
                 if turn.wait > 0:
                     turn = await schedule.wait(turn, self._driver)
-                elif turn.candidate in stage.tried_early:
-                    stage.tried_early.remove(turn.candidate)
-                    continue
                 if self._out_of_time():
                     break
                 attempt = await self._start(stage, turn, schedule.waiter)
@@ -123,16 +124,15 @@ class Call:
         work = await self._job.prepare(stage.plan, turn.candidate, is_hedge=waiter is None)
         reservation = AttemptReservation(stage.plan, turn.candidate, self._context, work, self._scope)
         reservation.tried, reservation.last_resort = turn.tried, turn.last_resort
-        reservation.stand_in, reservation.waiter = work.stand_in, waiter
+        reservation.waiter = waiter
         if refusal := await self._services.guards.reserve(reservation, self._driver):
             return refusal
         return RunningAttempt(self._services, self._driver, reservation, work, self._deadline)
 
-    def _take(self, attempt: RunningAttempt | None) -> RunningAttempt | None:
+    def _take(self, attempt: RunningAttempt | None) -> None:
         self._running = attempt
         if attempt:
-            self.recorder.turn_to(attempt.reservation.candidate)
-        return attempt
+            self.recorder.turn_to(attempt.candidate)
 
     async def _hedged_read(self, first: RunningAttempt) -> tuple[RunningAttempt, ReadResult]:
         from registry.execution.hedging import Hedge
@@ -144,7 +144,7 @@ class Call:
 
     async def _stands(self, attempt: RunningAttempt) -> bool:
         """Settles a whole answer, and says whether it is the call's. If not, the next attempt is due."""
-        candidate, job = attempt.reservation.candidate, self._job
+        candidate, job = attempt.candidate, self._job
         self._running, settled = None, attempt.settle(True)
         if job.review:
             self._under_review = settled
@@ -181,28 +181,28 @@ class Call:
         return True
 
     def _refuse(self, attempt: RunningAttempt, settled: Attempt, doubt: Doubt) -> None:
-        candidate, schedule = attempt.reservation.candidate, self._stage.schedule
         self._last_error = error = InvalidOutputError(doubt.reason)
         self.recorder.attempted(_ended(settled, error.error_kind, doubt))
-        schedule.failed(candidate, error, attempt.lease.position, 1, self._is_yet_to_ask(attempt))
+        self._stage.schedule.failed(attempt.candidate, error, attempt.lease, self._is_yet_to_ask(attempt))
 
     def _is_yet_to_ask(self, attempt: RunningAttempt) -> bool:
         """The answer that would not do was a stored one, so the model itself still gets its turn."""
-        setback = self._stage.schedule.setbacks.get(attempt.reservation.candidate)
-        return attempt.work.stand_in is not None and not (setback and setback.count)
+        setback = self._stage.schedule.setbacks.get(attempt.candidate)
+        return attempt.work.stand_in is not None and not (setback and setback.failures)
 
     def _survive(self, attempt: RunningAttempt, error: ProviderError) -> bool:
         """Settles a failed attempt, and says whether the call goes on."""
-        candidate, route = attempt.reservation.candidate, attempt.reservation.route
-        kind, schedule, policy = error.error_kind, self._stage.schedule, self._stage.plan.policy
+        job, kind, policy = self._job, error.error_kind, self._stage.plan.policy
         self._running, self._last_error = None, error
         # The caller's own deadline is no fault of the server's.
         outcome = False if kind == "timeout" and self._out_of_time() else error
         self.recorder.attempted(attempt.settle(outcome, kind, str(error)))
-        self._job.ended_early(attempt.work, error)
-        mendable = self._job.can_mend(attempt.work, error, route) or self._is_yet_to_ask(attempt)
-        schedule.failed(candidate, error, attempt.lease.position, len(route.pool.endpoints), mendable)
-        return policy.fails_over_on(error) and self._job.recover(attempt.work, error, policy)
+        job.ended_early(attempt.work, error)
+        mendable = job.can_mend(attempt.work, error, attempt.reservation.route) or self._is_yet_to_ask(
+            attempt
+        )
+        self._stage.schedule.failed(attempt.candidate, error, attempt.lease, mendable)
+        return policy.fails_over_on(error) and job.recover(attempt.work, error, policy)
 
     def _give_up(self) -> RegistryError:
         recorder, plan, setbacks = self.recorder, self._stage.plan, self._stage.schedule.setbacks

@@ -20,7 +20,6 @@ from registry.execution.recorder import CallOutcome
 from registry.execution.server_chat import Deltas, ServerChat
 from registry.execution.stream_view import StreamView
 from registry.health.routes import Route
-from registry.models.entry import ModelEntry
 from registry.selection.demand import ChatDemand
 from registry.selection.plan import Plan
 
@@ -32,12 +31,10 @@ class ChatWork(ChatDemand):
     """The job fills this in before the attempt, and reads its results after."""
 
     view: StreamView | None = None
-    streams = False
     shows_tool_deltas = False
     output: Any = None
     given: Completion | None = None
     """An advisor's answer, which stands in for the model's."""
-    stand_in: ModelEntry | None = None
     rejected_options: frozenset[str] = frozenset()
     """Those that this model has refused in this call."""
 
@@ -65,7 +62,7 @@ class ChatWork(ChatDemand):
         return (self.advised.refusal if self.advised else None) or super().refusal()
 
     def exchange(self, route: Route, under_budget: bool) -> Exchange:
-        request, adjustments = self.bounded(route, under_budget)
+        request, adjustments = self.bounded(route)
         self._sent_limit = request.options.max_tokens
         if self._advice and self.advised:
             adjustments += tuple(self.advised.adjustments)
@@ -86,22 +83,18 @@ class ChatWork(ChatDemand):
         return self.view.relay(deltas) if self.view else ()
 
     async def accept(self, completion: Completion, unseen: Deltas) -> Sequence[StreamEvent]:
-        view, is_empty = self.view, not completion.tool_calls and not completion.text.strip()
+        view = self.view
+        is_empty = not completion.tool_calls and not completion.text.strip()
         last = view.last_deltas(completion, unseen) if view else ()
         if self._advice and self.advised:
             completion = await self._advice.after_attempt(completion, self.advised)
         is_cut = completion.finish_reason == "length"
-        if (
-            (used := completion.usage)
-            and not used.estimated
-            and used.output_tokens < self.protocol_limit // 2
-        ):
-            self.protocol_limit = 0  # It stopped far short of that limit, so the server's own one cut it.
         if view and view.trimmer:
-            last = [*last, *([TextDelta(rest)] if (rest := view.trimmer.finish(is_cut)) else ())]
+            if rest := view.trimmer.finish(is_cut, bool(completion.tool_calls)):
+                last = [*last, TextDelta(rest)]
             completion = structs.replace(completion, text=view.trimmer.text)
-        if is_cut and (is_empty or self.own_limit or self.protocol_limit or self.output is not None):
-            raise self._truncated(completion, is_empty)
+        if is_cut:
+            self._check_cut(completion, is_empty)
         try:
             self._check(completion, is_empty)
             if view and view.bare_json:
@@ -117,21 +110,21 @@ class ChatWork(ChatDemand):
         """`messages` are the caller's own: what an advisor adds would else pile up with each turn."""
         completion, found, last = self.completion, self.found, outcome.attempts[-1]
         return Reply(
-            completion.text,
-            completion.reasoning,
-            list(completion.tool_calls),
-            completion.finish_reason,
-            last.model_id,
-            last.usage,
-            outcome.cost,
-            outcome.attempts,
-            outcome.metadata,
-            outcome.request_id,
-            found.value if found else None,
-            found.source if found else None,
-            (*messages, completion.message()),
-            completion.annotations,
-            completion.logprobs,
+            text=completion.text,
+            reasoning=completion.reasoning,
+            tool_calls=list(completion.tool_calls),
+            finish_reason=completion.finish_reason,
+            model_id=last.model_id,
+            usage=last.usage,
+            cost=outcome.cost,
+            attempts=outcome.attempts,
+            metadata=outcome.metadata,
+            request_id=outcome.request_id,
+            output=found.value if found else None,
+            output_source=found.source if found else None,
+            messages=(*messages, completion.message()),
+            annotations=completion.annotations,
+            logprobs=completion.logprobs,
         )
 
     def _check(self, completion: Completion, is_empty: bool) -> None:
@@ -148,12 +141,19 @@ class ChatWork(ChatDemand):
                 "the answer has reasoning, but no text" if completion.reasoning else "the answer has no text"
             )
 
-    def _truncated(self, completion: Completion, is_empty: bool) -> TruncatedAnswerError:
-        limit, cut = self._sent_limit, "cut the answer off" + (" before it had any text" if is_empty else "")
-        if self.own_limit:
+    def _check_cut(self, completion: Completion, is_empty: bool) -> None:
+        """Cut text is a reply where the limit was the user's or the model's. Any other cut is an error."""
+        limit, used = self._sent_limit, completion.usage
+        cut = "cut the answer off" + (" before it had any text" if is_empty else "")
+        # One that stopped far short of the codec's limit was cut by the server's own.
+        stopped_short = used and not used.estimated and used.output_tokens < self.protocol_limit // 2
+        if self.limit and self.limit.may_cut:
             why = f"the limit of {limit} tokens, which modelreg set to keep within the budget, {cut}"
-        elif self.protocol_limit:
+            why += "; set max_tokens to allow a longer one" if self.limit.could_be_higher else ""
+        elif self.protocol_limit and not stopped_short:
             why = f"the token limit that modelreg chose for this protocol {cut}; set max_tokens"
+        elif not is_empty and self.output is None:
+            return
         elif limit is None:
             why = f"the server's own token limit or context window {cut}; set max_tokens, or ask for less"
         elif limit == self.request.options.max_tokens:
@@ -162,4 +162,4 @@ class ChatWork(ChatDemand):
             why = f"the model's limit of {limit} tokens {cut}; ask for less"
         error = TruncatedAnswerError(why)
         error.partial_text = completion.text
-        return error
+        raise error

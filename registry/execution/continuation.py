@@ -1,4 +1,4 @@
-"""Has a second model finish the text that a first one broke off."""
+"""Has a further attempt finish the text of a stream that broke off."""
 
 from __future__ import annotations
 
@@ -55,8 +55,8 @@ class OverlapTrimmer:
         self._kept.append(text)
         return text
 
-    def finish(self, is_cut: bool) -> str:
-        """What was still held back. Raises where the new text adds nothing to the old."""
+    def finish(self, is_cut: bool, calls_tools: bool = False) -> str:
+        """What was still held back. Raises where the new answer adds nothing to the old text."""
         rest = self._held[self._overlap :] if self._starts else ""
         # A short ending may well occur in the old text too.
         if rest and (
@@ -64,7 +64,7 @@ class OverlapTrimmer:
         ):
             rest = ""
         self._kept.append(rest)
-        if not any(map(str.strip, self._kept[1:])):
+        if not (calls_tools or any(map(str.strip, self._kept[1:]))):
             raise InvalidOutputError("the continuation added nothing to the text that was shown")
         return rest
 

@@ -8,19 +8,20 @@ from typing import Any
 
 from registry.advisors.answers import STAND_IN
 from registry.advisors.attempt import ModelAttempt
-from registry.advisors.chain import AdvisedCall
 from registry.core.errors import ConfigError, InvalidRequestError, ProviderError, ServerError
 from registry.core.ports import Driver, Vectors
 from registry.core.refusal import Refusal
-from registry.core.reply import NO_USAGE, Usage
+from registry.core.reply import NO_USAGE, Embeddings, Usage
 from registry.core.request import EmbeddingRequest
 from registry.core.tokens import Size, utf8_length
 from registry.execution.http_exchange import HttpExchange
 from registry.execution.job import AttemptTimer, Exchange, Job
 from registry.execution.own_chat import OwnExchange
+from registry.execution.recorder import CallOutcome
 from registry.health.routes import Route
 from registry.models.entry import ModelEntry
 from registry.providers.codec import WireRequest
+from registry.selection.answer_limit import AnswerLimit
 from registry.selection.plan import CallPolicy, Candidate, Plan
 from registry.transports.requests import RuntimeLink, read_body
 
@@ -31,29 +32,26 @@ class EmbeddingJob(Job):
     """One embedding call's state between its attempts."""
 
     operation = "embed"
-    advice: AdvisedCall | None = None
     given: Vectors | None = None
     """An advisor's vectors, which stand in for the model's."""
 
     def __init__(self, request: EmbeddingRequest) -> None:
         super().__init__()
-        self._request = request
+        self.request = request
         self.vectors: list[list[float]] = []
         self.usage = NO_USAGE
 
     async def prepare(self, plan: Plan, candidate: Candidate, is_hedge: bool) -> EmbeddingWork:
-        left = EmbeddingRequest(self._request.texts[len(self.vectors) :], self._request.dimensions)
-        work = EmbeddingWork(
-            left, left.dimensions or (len(self.vectors[0]) if self.vectors else 0), self.given
-        )
+        left = EmbeddingRequest(self.request.texts[len(self.vectors) :], self.request.dimensions)
+        width = left.dimensions or (len(self.vectors[0]) if self.vectors else 0)
+        work = EmbeddingWork(left, width, self.given)
         if self.advice and not candidate.refusal:
             work.advised = advised = ModelAttempt(plan, candidate, left)
             await self.advice.before_attempt(advised)
-            if not isinstance(advised.request, EmbeddingRequest) or len(advised.request.texts) != len(
-                left.texts
-            ):
+            sent = advised.request
+            if not isinstance(sent, EmbeddingRequest) or len(sent.texts) != len(left.texts):
                 raise ConfigError("An advisor's before_attempt must keep the number of texts to embed.")
-            work.leave_out(advised.request, advised.vectors)
+            work.leave_out(sent, advised.vectors)
         return work
 
     def answered(self, work: EmbeddingWork) -> None:
@@ -62,8 +60,19 @@ class EmbeddingJob(Job):
         self._notes = work.advised.metadata if work.advised else {}
 
     def recover(self, work: EmbeddingWork, error: ProviderError, policy: CallPolicy) -> bool:
-        self.answered(work)
+        self.answered(work)  # Keeps the batches that were done before the error.
         return self.given is None
+
+    def embeddings(self, outcome: CallOutcome) -> Embeddings:
+        return Embeddings(
+            vectors=self.vectors,
+            model_id=outcome.attempts[-1].model_id,
+            usage=self.usage,
+            cost=outcome.cost,
+            attempts=outcome.attempts,
+            metadata=outcome.metadata,
+            request_id=outcome.request_id,
+        )
 
 
 class EmbeddingWork:
@@ -73,6 +82,7 @@ class EmbeddingWork:
     begun = False
     advised: ModelAttempt | None = None
     stand_in: ModelEntry | None = None
+    limit: AnswerLimit | None = None
 
     def __init__(self, request: EmbeddingRequest, width: int, given: Vectors | None) -> None:
         self.request = request
@@ -142,10 +152,10 @@ class _OwnEmbedding(OwnExchange):
 
     async def read(self, driver: Driver, server: int, timer: AttemptTimer) -> None:
         request, found = self._work.request, self._given
-        timer.allow(timer.policy.timeout)
+        timer.restart()
         with self._as_provider_errors():
             if found is None:
-                found = await driver.call(self._bean.embed, request, timeout=timer.deadline.remaining())
+                found = await driver.call(self._bean.embed, request, timeout=timer.remaining())
             vectors = [list(map(float, vector)) for vector in found]
         self._work.add(vectors, len(request.texts), self._usage)
 
@@ -167,7 +177,7 @@ class _ServerEmbedding(HttpExchange):
         work = self._work
         try:
             while len(work.vectors) < len(work.request.texts):
-                timer.allow(timer.policy.timeout)
+                timer.restart()
                 self.billable, self._unanswered = False, self._next_batch()
                 await self._embed(self._unanswered, driver, server, timer)
                 self._unanswered = ()
@@ -176,7 +186,7 @@ class _ServerEmbedding(HttpExchange):
             self.billable = True
 
     async def _embed(self, batch: Sequence[str], driver: Driver, server: int, timer: AttemptTimer) -> None:
-        body = await read_body(await self._open(driver, server, lambda: self._encode(batch), timer.deadline))
+        body = await read_body(await self._open(driver, server, lambda: self._encode(batch), timer))
         self.close()
         vectors, usage = self._link.codec.decode_embedding(self._route.target, body)
         self._work.add(vectors, len(batch), usage or _estimate(batch, self._under_budget))

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterator
-from typing import Any, cast
 
 from registry.core.errors import ProviderError
 from registry.core.ports import Driver, Pending
 from registry.core.refusal import Refusal
-from registry.execution.attempt import RunningAttempt
-from registry.execution.job import Exchange, Job
+from registry.execution.attempt import ReadResult, RunningAttempt
+from registry.execution.hedge_history import HedgeHistory
+from registry.execution.job import Job
 from registry.execution.recorder import CallRecorder
 from registry.execution.schedule import NextAttempt, Setback
 from registry.execution.services import Services
-from registry.execution.stage import ReadResult, Stage, read
+from registry.execution.stage import Stage
 
 Start = Callable[[Stage, NextAttempt], Awaitable[RunningAttempt | Refusal]]
 Fail = Callable[[RunningAttempt, ProviderError], object]
@@ -35,38 +35,27 @@ class Hedge:
     async def run(self, first: RunningAttempt, start: Start, fail: Fail) -> tuple[RunningAttempt, ReadResult]:
         """`start` takes a turn through the guards, and `fail` settles an attempt while the other goes on."""
         clock, policy = self._services.clock, self._stage.plan.policy
-        history = self._services.hedge_history(first.reservation.candidate.entry.id, self._job.operation)
-        history.add_call()
-        delay = (
-            policy.hedge_after_ms / 1000 if isinstance(policy.hedge_after_ms, int) else history.percentile_95
-        )
-        began, second = clock.monotonic(), None
-        self._reads[first] = pending = self._driver.spawn(read(first, self._driver))
-        if delay is not None:
-            await self._driver.wait_for_first([pending], delay)
-            if not (pending.done() or first.work.begun) and history.hedges_left >= 1:
-                history.hedges_left -= 1
-                second = await self._start_second(first, start)
-                history.hedges_left += second is None
+        history = self._services.hedge_history(first.candidate.entry.id, self._job.operation)
+        began = clock.monotonic()
+        self._reads[first] = self._driver.spawn(first.read())
+        await self._hedge_if_slow(first, history, start)
 
         attempt, result = await self._next_to_end()
         first_failed = attempt is first and isinstance(result, ProviderError)
-        if (
-            isinstance(result, ProviderError)
-            and self._reads
-            and (attempt is second or policy.fails_over_on(result))
-        ):
-            # Else a hedge's refusal, such as a content filter's, would let the call go on past that model.
-            if policy.fails_over_on(result):
+        if isinstance(result, ProviderError) and self._reads:
+            # An error such as a content filter's ends the call if it is the first's. If it is the hedge's,
+            # that model keeps its own turn, or the call could go on past it.
+            if fails_over := policy.fails_over_on(result):
                 self._note_tried(first, attempt)
-            fail(attempt, result)
-            attempt, result = await self._next_to_end()
-            first_failed = first_failed or (attempt is first and isinstance(result, ProviderError))
+            if fails_over or attempt is not first:
+                fail(attempt, result)
+                attempt, result = await self._next_to_end()
+                first_failed = first_failed or isinstance(result, ProviderError)
         if not first_failed:
             # Also for a loser, which would have taken longer still: else the percentile would only ever fall.
             history.add_wait(clock.monotonic() - began)
         self.stop()
-        if attempt is second:
+        if attempt is not first:
             self._hand_over(first, attempt, won=not isinstance(result, ProviderError))
         return attempt, result
 
@@ -74,22 +63,30 @@ class Hedge:
         """Settles those that still run. It never waits, so it works during cancellation."""
         while self._reads:
             attempt, pending = self._reads.popitem()
-            attempt.timer.deadline.end()
-            pending.cancel()
-            attempt.exchange = cast(Exchange, _StillReading(attempt.exchange, pending))
-            self._recorder.attempted(attempt.settle(False, kind))
+            self._recorder.attempted(attempt.cancel(pending, kind))
 
-    async def _start_second(self, first: RunningAttempt, start: Start) -> RunningAttempt | None:
+    async def _hedge_if_slow(self, first: RunningAttempt, history: HedgeHistory, start: Start) -> None:
+        after_ms, pending = self._stage.plan.policy.hedge_after_ms, self._reads[first]
+        history.add_call()
+        if (delay := after_ms / 1000 if isinstance(after_ms, int) else history.percentile_95) is None:
+            return
+        await self._driver.wait_for_first([pending], delay)
+        if not (pending.done() or first.work.begun) and history.hedges_left >= 1:
+            history.hedges_left -= 1  # Beforehand, since other calls run while the guards reserve.
+            if not await self._start_second(first, start):
+                history.hedges_left += 1
+
+    async def _start_second(self, first: RunningAttempt, start: Start) -> bool:
         for turn in self._turns(first):
             second = await start(self._stage, turn)
             if isinstance(second, RunningAttempt):
-                self._reads[second] = self._driver.spawn(read(second, self._driver))
+                self._reads[second] = self._driver.spawn(second.read())
                 self._job.count("hedges")
                 self._job.note("hedged", True)
-                return second
-            if turn.candidate is not first.reservation.candidate:
+                return True
+            if turn.candidate is not first.candidate:
                 self._stage.schedule.setbacks.setdefault(turn.candidate, Setback(second.cause, second.reason))
-        return None
+        return False
 
     def _turns(self, first: RunningAttempt) -> Iterator[NextAttempt]:
         """Another server of the same model, and then each later candidate that has not failed."""
@@ -108,33 +105,14 @@ class Hedge:
         return attempt, result
 
     def _note_tried(self, first: RunningAttempt, attempt: RunningAttempt) -> None:
-        if attempt.reservation.candidate is not first.reservation.candidate:
-            self._stage.tried_early.add(attempt.reservation.candidate)
+        if attempt.candidate is not first.candidate:
+            self._stage.schedule.tried_early |= {attempt.candidate}
 
     def _hand_over(self, first: RunningAttempt, second: RunningAttempt, won: bool) -> None:
         self._note_tried(first, second)
         # It was only slow, so it may have another turn if nobody else gives an answer.
         slow = Setback("hedged", "hedged: it was slow to begin", ready_at=self._services.clock.monotonic())
-        self._stage.schedule.setbacks.setdefault(first.reservation.candidate, slow)
-        self._recorder.turn_to(second.reservation.candidate)
+        self._stage.schedule.setbacks.setdefault(first.candidate, slow)
+        self._recorder.turn_to(second.candidate)
         if won:
             self._job.count("hedge_wins")
-
-
-class _StillReading:
-    """An exchange that another thread or task is inside. It is closed once that has come out."""
-
-    def __init__(self, exchange: Exchange, pending: Pending) -> None:
-        self._exchange = exchange
-        self._pending = pending
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._exchange, name)
-
-    def close(self) -> None:
-        self._pending.add_done_callback(self._close)
-
-    def _close(self, pending: Pending) -> None:
-        if not pending.cancelled():
-            pending.exception()  # Taken, or asyncio would log it as lost.
-        self._exchange.close()

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from registry.advisors.attempt import ModelAttempt
+from registry.advisors.chain import AdvisedCall
 from registry.core.errors import ProviderError, RegistryError
 from registry.core.ports import Deadline, Driver
 from registry.core.reply import StreamEvent, Usage
 from registry.health.routes import Route
-from registry.models.entry import ModelEntry
 from registry.selection.demand import Demand
 from registry.selection.plan import CallPolicy, Candidate, Plan
 
@@ -19,30 +19,27 @@ if TYPE_CHECKING:
     from registry.execution.review import AnswerReview
 
 
-class _AttemptDeadline(Deadline):
-    __slots__ = ("_of_call",)
+class AttemptTimer(Deadline):
+    """One attempt's deadline. Each wait moves it by that wait's own limit, and never past the call's."""
 
-    def __init__(self, of_call: Deadline) -> None:
-        self.clock, self._of_call = of_call.clock, of_call
+    __slots__ = ("_of_call", "_policy")
+
+    def __init__(self, of_call: Deadline, policy: CallPolicy) -> None:
+        self.clock = of_call.clock
         self.at = self.latest = of_call.at
+        self._of_call = of_call
+        self._policy = policy
 
     def remaining(self) -> float:
         # Another thread may end either deadline, even just as this one moves `at`.
         return min(self.at, self.latest, self._of_call.latest) - self.clock.monotonic()
 
-
-class AttemptTimer:
-    """How long one attempt may wait: each wait has its own limit, and none passes the call's."""
-
-    __slots__ = ("deadline", "policy")
-
-    def __init__(self, call_deadline: Deadline, policy: CallPolicy) -> None:
-        self.deadline: Deadline = _AttemptDeadline(call_deadline)
-        self.policy = policy
+    def restart(self, *, for_first_token: bool = False) -> None:
+        """Allows the configured timeout from now."""
+        self.allow(self._policy.first_token_timeout if for_first_token else self._policy.timeout)
 
     def allow(self, seconds: float) -> None:
-        deadline = self.deadline
-        deadline.at = min(deadline.clock.monotonic() + seconds, deadline.latest)
+        self.at = min(self.clock.monotonic() + seconds, self.latest)
 
 
 class Exchange(Protocol):
@@ -68,8 +65,6 @@ class Work(Demand, Protocol):
 
     begun: bool
     """Some of the answer has come, whether or not the caller has seen it."""
-    stand_in: ModelEntry | None
-    """Set where an advisor has this model's answer already, so that no server or budget is needed."""
     advised: ModelAttempt | None
 
     def exchange(self, route: Route, under_budget: bool) -> Exchange: ...
@@ -80,6 +75,7 @@ class Job(ABC):
 
     operation: str
     finish_reason: str | None = None
+    advice: AdvisedCall | None = None
     review: AnswerReview | None = None
     """Set where a whole answer may yet be refused or escalated."""
 

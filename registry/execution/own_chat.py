@@ -87,34 +87,33 @@ class BeanChat(OwnExchange):
             self._items.close()
 
     async def _read_whole(self, driver: Driver, timer: AttemptTimer) -> None:
-        timer.allow(timer.policy.timeout)
+        timer.restart()
         with self._as_provider_errors():
-            answer = await driver.call(self._bean.complete, self._request, timeout=timer.deadline.remaining())
+            answer = await driver.call(self._bean.complete, self._request, timeout=timer.remaining())
         if not isinstance(answer, str | Completion):
             raise ServerError(f"complete() returned {type(answer).__name__}, not a str or a Completion")
         self._completion = Completion(answer) if isinstance(answer, str) else answer
 
     async def _read_stream(self, driver: Driver, timer: AttemptTimer) -> Sequence[StreamEvent]:
         """The next events, or none at the stream's end."""
-        timer.allow(timer.policy.timeout if self._items else timer.policy.first_token_timeout)
+        timer.restart(for_first_token=self._items is None)
         self._items = self._items or driver.iterate(self._bean.stream, self._request)
         while True:
             with self._as_provider_errors():
-                item = await self._items.next(timer.deadline.remaining())
+                item = await self._items.next(timer.remaining())
             if item is END:
                 return ()
             if isinstance(item, Completion):
                 self._completion = item
                 return ()
-            if not isinstance(
-                delta := TextDelta(item) if isinstance(item, str) else item, TextDelta | ReasoningDelta
-            ):
+            delta = TextDelta(item) if isinstance(item, str) else item
+            if not isinstance(delta, TextDelta | ReasoningDelta):
                 raise ServerError(f"stream() gave {type(item).__name__}, not a str, a delta or a Completion")
             if delta.text:
                 self._streamed.append(delta)
                 if events := self._receiver.relay([delta]):
                     return events
-                timer.allow(timer.policy.timeout)
+                timer.restart()
 
     def _so_far(self) -> Completion:
         """The pieces that the caller saw are the text, whatever a closing `Completion` says."""

@@ -6,7 +6,9 @@ import logging
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from registry.core.context import ExecutionContext, user_of
 from registry.core.ids import new_id
@@ -24,7 +26,7 @@ from registry.selection.scope import CallScope
 log = logging.getLogger("modelreg.fallback")
 
 
-class CallOutcome(NamedTuple):
+class CallOutcome(Struct, frozen=True):
     """What a reply says of its call."""
 
     attempts: tuple[Attempt, ...]
@@ -118,31 +120,31 @@ class CallRecorder:
         return outcome
 
     def _close(self, chosen: Candidate | None, error_kind: str | None) -> None:
-        context, plan, attempts, setbacks = self._context, self._first_plan, self.attempts, self._setbacks
+        context, plan, attempts = self._context, self._first_plan, self.attempts
         self.metadata = self.describe(chosen)
         write_outcome(context, self.metadata, plan.snapshot)
-        last = self.chosen
+        asked, fell_back = plan.selection, self.chosen is not None and self.chosen.position > 0
         self.record = record = CallRecord(
-            self.request_id,
-            self._started_at,
-            self._job.operation,
-            user_of(context),
-            context.allowance.name if context.allowance else None,
-            asked if isinstance(asked := plan.selection.tier, int) else None,
-            plan.selection.model,
-            chosen.entry.id if chosen else None,
-            chosen.source if chosen else None,
-            setbacks[self._plan.candidates[0]].first_cause if last and last.position else None,
-            error_kind,
-            self._job.finish_reason if chosen else None,
-            (self._services.clock.monotonic() - self._started) * 1000,
-            attempts[-1].usage if attempts else NO_USAGE,
-            _nanos(attempts),
-            tuple(attempts),
-            self._refusals() if setbacks else self._passed_over,
-            plan.tier.name if plan.tier else None,
-            plan.group,
-            tuple(self._job.counts.items()),
+            request_id=self.request_id,
+            started_at=self._started_at,
+            operation=self._job.operation,
+            user_id=user_of(context),
+            allowance=context.allowance.name if context.allowance else None,
+            layer=asked.tier if isinstance(asked.tier, int) else None,
+            requested_model=asked.model,
+            model_id=chosen.entry.id if chosen else None,
+            source=chosen.source if chosen else None,
+            fallback_cause=self._setbacks[self._plan.candidates[0]].first_cause if fell_back else None,
+            error_kind=error_kind,
+            finish_reason=self._job.finish_reason if chosen else None,
+            latency_ms=(self._services.clock.monotonic() - self._started) * 1000,
+            usage=attempts[-1].usage if attempts else NO_USAGE,
+            cost_nanos=_nanos(attempts),
+            attempts=tuple(attempts),
+            passed_over=self._refusals() if self._setbacks else self._passed_over,
+            tier=plan.tier.name if plan.tier else None,
+            group=plan.group,
+            counts=tuple(self._job.counts.items()),
         )
         self._services.usage_writer.record(record)
         if self._scope:
@@ -157,18 +159,24 @@ class CallRecorder:
     def _log_fallback(self, chosen: Candidate) -> None:
         """Kinds only, never a provider's words, which may quote the prompt."""
         earlier = self._plan.candidates[: chosen.position]
-        lost = ", ".join([f"{each.entry.id} ({self._setbacks[each].first_cause})" for each in earlier])
-        if self._setbacks[earlier[0]].first_cause == "hedged":
+        causes = {each.entry.id: self._setbacks[each].first_cause for each in earlier}
+        first_cause = causes[earlier[0].entry.id]
+        if first_cause == "hedged":
             return
+        lost = ", ".join([f"{model_id} ({cause})" for model_id, cause in causes.items()])
         if len(self.attempts) > 1:
             log.warning("%s answered request %r in place of %s", chosen.entry.id, self.request_id, lost)
-        elif self._setbacks[earlier[0]].first_cause != "switched":
+        elif first_cause != "switched":
             _log_standing_fallback(id(self._plan), lost, chosen.entry.id, self._started // 60)
 
 
 def _nanos(attempts: Sequence[Attempt]) -> int | None:
-    costs: list[Any] = [attempt.cost_nanos for attempt in attempts]
-    return None if None in costs else sum(costs)
+    total = 0
+    for attempt in attempts:
+        if attempt.cost_nanos is None:
+            return None
+        total += attempt.cost_nanos
+    return total
 
 
 def _usd(nanos: int | None) -> Decimal | None:

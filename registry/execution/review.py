@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import inspect
 import logging
-from collections.abc import Callable
 from functools import lru_cache
-from math import inf
 from typing import Any
 
 from msgspec import Struct, structs
 
 from registry.core.ports import Deadline, Driver
-from registry.core.reply import Reply
+from registry.core.reply import Accept, Reply
 from registry.core.request import ChatRequest
 from registry.execution.chat_work import ChatWork
 from registry.execution.recorder import CallOutcome
@@ -21,8 +19,6 @@ from registry.selection.plan import Candidate, Plan
 from registry.selection.planner import Planner
 
 log = logging.getLogger("modelreg.fallback")
-
-Accept = Callable[[Reply[Any]], object]
 
 
 class Doubt(Struct, frozen=True):
@@ -79,8 +75,7 @@ class AnswerReview:
     async def _is_accepted(self, accept: Accept, reply: Reply[Any]) -> bool:
         result = accept(reply)
         if inspect.isawaitable(result):
-            left = None if self._deadline.at == inf else self._deadline.remaining()
-            result = await self._driver.wait_for(result, left)
+            result = await self._driver.wait_for(result, self._deadline.timeout())
         return bool(result)
 
     def _tiers_doubt(self, plan: Plan, tier: Tier, reply: Reply[Any]) -> str | None:

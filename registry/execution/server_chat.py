@@ -80,11 +80,11 @@ class ServerChat(HttpExchange):
             return None
         if response := self._response:
             # Counted from now, so that a slow reader is never taken for a slow model.
-            timer.allow(timer.policy.timeout)
+            timer.restart()
         else:
-            timer.allow(timer.policy.first_token_timeout if self._streamed else timer.policy.timeout)
+            timer.restart(for_first_token=self._streamed)
             configured = self._link
-            self._response = response = await self._open(driver, server, self._encode, timer.deadline)
+            self._response = response = await self._open(driver, server, self._encode, timer)
             if self._link is not configured:
                 self._start_reader()
         reader = self._reader
@@ -122,10 +122,10 @@ class ServerChat(HttpExchange):
 
     async def _read_stream(self, response: HttpResponse, timer: AttemptTimer) -> Sequence[StreamEvent]:
         """The next events, or none at the stream's end."""
-        reader, deadline = self._reader, timer.deadline
+        reader = self._reader
         try:
             while not reader.done:
-                if deadline.remaining() <= 0:
+                if timer.remaining() <= 0:
                     raise RequestTimeoutError("timed out")
                 if not (piece := await response.read()):
                     return ()
@@ -133,7 +133,7 @@ class ServerChat(HttpExchange):
                 if (deltas := reader.feed(piece)) and (events := self._receiver.relay(deltas)):
                     return events
                 if reader.progress != progress:
-                    timer.allow(timer.policy.timeout)
+                    timer.restart()
         except (ConnectionFailedError, RequestTimeoutError):
             if reader.finished:
                 return ()

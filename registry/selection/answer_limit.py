@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from functools import lru_cache
-from typing import NamedTuple
 
 from registry.core.errors import ProviderError, TruncatedAnswerError
 from registry.health.routes import Route
@@ -27,42 +26,60 @@ _TOO_LARGE = re.compile(
 )
 
 
-class AnswerLimit(NamedTuple):
-    """What one call's earlier attempts have shown about a candidate's answer."""
+class AnswerLimit:
+    """The limit of one attempt. A provider bills up to it, so it can't grow once the request has left."""
 
-    is_long: bool = False
-    """It was cut at the first try's limit."""
-    refused: int | None = None
-    """The server took this limit for too large, so its own is lower."""
+    tokens = 0
+    """The longest answer that the reservation covers."""
+    affordable_tokens = LONGEST_ANSWER_TOKENS * 100
+    """Lowered by the guard to what the budget can pay for."""
+    must_be_sent = False
+    """False where the model stops there without being told."""
+    may_cut = False
+    """It is sent, and is not simply the model's own limit."""
+    could_be_higher = False
+    """Both the model and, as far as is known, the budget allow a longer answer."""
 
-    def after(
-        self, error: ProviderError, route: Route, tokens: int, could_be_higher: bool
-    ) -> AnswerLimit | None:
-        """For another attempt, where a limit of `tokens` that we chose has caused this error."""
-        if isinstance(error, TruncatedAnswerError):
-            return self._replace(is_long=True) if could_be_higher else None
-        text = str(error)[:2000]
-        if error.error_kind not in ("bad_request", "context_length") or not _TOO_LARGE.match(text):
+    def __init__(self, was_cut: bool = False, refused: int | None = None) -> None:
+        """Takes what the call's earlier attempts have shown: a cut answer, or a limit that is too large."""
+        self._was_cut = was_cut
+        self._refused = refused
+
+    def choose(self, route: Route, first_try_tokens: int) -> None:
+        longest, stops_there = self._longest(route)
+        most = min(longest, self.affordable_tokens)
+        self.tokens = most if self._was_cut else min(most, first_try_tokens)
+        self.could_be_higher = self.tokens < most
+        self.must_be_sent = self.tokens < longest or not stops_there
+        self.may_cut = self.must_be_sent and self.tokens != route.target.capabilities.max_output_tokens
+
+    def was_outgrown(self, error: ProviderError) -> bool:
+        """It has cut the answer, and the budget may well pay for the rest."""
+        return self.may_cut and self.could_be_higher and isinstance(error, TruncatedAnswerError)
+
+    def after(self, error: ProviderError, route: Route) -> AnswerLimit | None:
+        """The next attempt's, where this limit has caused the error and another could work."""
+        if self.was_outgrown(error):
+            return AnswerLimit(True, self._refused)
+        kind, text = error.error_kind, str(error)[:2000]
+        if not (self.may_cut and kind in ("bad_request", "context_length") and _TOO_LARGE.match(text)):
             return None
-        if error.error_kind == "bad_request" and "context" not in text:  # Else it depends on the prompt.
-            route.refused_max_tokens = min(tokens, route.refused_max_tokens or tokens)
-        return self._replace(refused=tokens)
+        if kind == "bad_request" and "context" not in text:  # Else it depends on the prompt.
+            route.refused_max_tokens = min(self.tokens, route.refused_max_tokens or self.tokens)
+        return AnswerLimit(self._was_cut, self.tokens)
 
-    def longest(self, route: Route) -> tuple[int, bool]:
+    def _longest(self, route: Route) -> tuple[int, bool]:
         """The most tokens that the model can write, and whether it stops there without being told."""
         can, entry = route.target.capabilities, route.entry
-        refused = [tokens for tokens in (self.refused, route.refused_max_tokens) if tokens]
-        if refused:
+        if refused := [tokens for tokens in (self._refused, route.refused_max_tokens) if tokens]:
             return min(refused), True
         if can.max_output_tokens:
             return can.max_output_tokens, False
         if entry.runtime and entry.runtime.provider.price_source and not entry.price:
             return _longest_by_name(entry.name), True
-        return (
-            (can.context_window, True)
-            if can.context_window and route.link
-            else (LONGEST_ANSWER_TOKENS, False)
-        )
+        if can.context_window and route.link:
+            return can.context_window, True
+        return LONGEST_ANSWER_TOKENS, False
 
 
 @lru_cache(256)

@@ -1,4 +1,4 @@
-"""What the guards share: the attempt that they judge, and the shape of a guard."""
+"""The attempt that the guards judge, and what they have reserved for it."""
 
 from __future__ import annotations
 
@@ -7,12 +7,9 @@ from collections.abc import Mapping
 from registry.budget.prices import FREE, Price
 from registry.budget.queues import Waiter
 from registry.core.context import ExecutionContext
-from registry.core.ports import Driver
-from registry.core.refusal import Refusal
 from registry.core.reply import NO_USAGE, Usage
 from registry.health.board import ServerLease
 from registry.health.routes import Route
-from registry.models.entry import ModelEntry
 from registry.selection.demand import Demand
 from registry.selection.plan import Candidate, Plan
 from registry.selection.scope import CallScope
@@ -25,19 +22,21 @@ class AttemptReservation:
     tried: frozenset[int] = frozenset()
     """The servers that this round has already used."""
     last_resort = False
+    """No other candidate is left, so it may probe a server whose breaker is open."""
     waiter: Waiter | None = None
     """The call that it belongs to, if that can wait."""
-    stand_in: ModelEntry | None = None
-    """Takes the model's place before the guards, where an advisor has its answer already."""
 
+    # Set by the guards.
     route: Route
     lease: ServerLease | None = None
     price: Price | None = FREE
     caps: Mapping[str, int] = {}
+    """The budgets that bind it, in nanos by scope."""
     worst: Usage = NO_USAGE
-    under_budget = False
+    """The most that it can use, under a budget."""
     made_at = 0.0
     stored: Reservation | None = None
+    """What the store holds for it, until that is settled."""
 
     def __init__(
         self,
@@ -52,15 +51,3 @@ class AttemptReservation:
         self.context = context
         self.demand = demand
         self.scope = scope
-
-
-class Guard:
-    """One reason to pass a candidate over. One that also `takes` something has a `reserve` too."""
-
-    takes = reads_store = False
-
-    def check(self, attempt: AttemptReservation) -> Refusal | None:
-        raise NotImplementedError
-
-    async def reserve(self, attempt: AttemptReservation, driver: Driver) -> Refusal | None:
-        raise NotImplementedError

@@ -17,8 +17,9 @@ from registry.core.request import ChatRequest
 from registry.health.routes import Routes
 from registry.models.entry import ModelEntry
 from registry.models.snapshot import Snapshot
+from registry.selection.attempt_reservation import AttemptReservation
 from registry.selection.demand import ChatDemand
-from registry.selection.guards import AttemptReservation, Guards
+from registry.selection.guards import Guards
 from registry.selection.plan import CallPolicy, Candidate, Plan, SelectionRequest, make_plan, tier_request
 from registry.selection.selector import Selector
 from registry.selection.strategy import NO_REQUEST

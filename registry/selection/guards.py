@@ -1,4 +1,14 @@
-"""The one ordered list of guards. Calls reserve through it; `select_model` and `explain` only check."""
+"""The guards that every candidate passes. Calls reserve through them; the strategy and `explain` check.
+
+In order:
+1. the configuration: a model that is unknown, unavailable, not local or not allowed;
+2. the code around the call: a pipeline run does not go back to a model that it has left;
+3. capabilities: tools, images, documents and the context window;
+4. health: breakers and cooldowns;
+5. budgets and rate limits.
+
+The last two take something, which `release` gives back.
+"""
 
 from __future__ import annotations
 
@@ -9,104 +19,45 @@ from registry.core.reply import NO_USAGE, Usage
 from registry.core.tokens import has_pdf
 from registry.health.board import HealthBoard
 from registry.health.routes import Routes
-from registry.selection.attempt_reservation import AttemptReservation, Guard
+from registry.models.entry import ModelEntry
+from registry.selection.attempt_reservation import AttemptReservation
 from registry.selection.demand import ChatDemand
 from registry.selection.limit_guard import LimitGuard
-
-__all__ = ["AttemptReservation", "Guards", "HealthGuard", "LimitGuard", "Outcome"]
 
 Outcome = ProviderError | bool
 """True for an answer, the server's error, or False for an end that says nothing about the server."""
 
 
-class ConfigurationGuard(Guard):
-    """Unknown, unavailable, not local or not allowed. The plan has worked these out already."""
-
-    def check(self, attempt: AttemptReservation) -> Refusal | None:
-        return attempt.candidate.refusal
-
-
-class ScopeGuard(Guard):
-    """A pipeline run that has left a model does not go back to it."""
-
-    def check(self, attempt: AttemptReservation) -> Refusal | None:
-        reason = attempt.scope and attempt.scope.passes_over(attempt.plan, attempt.candidate)
-        return Refusal("switched", reason) if reason else None
-
-
-class CapabilityGuard(Guard):
-    """Tools, images, documents and the context window."""
-
-    def __init__(self, routes: Routes) -> None:
-        self._routes = routes
-
-    def check(self, attempt: AttemptReservation) -> Refusal | None:
-        demand, entry = attempt.demand, attempt.candidate.entry
-        if isinstance(demand, ChatDemand) and has_pdf(demand.request):
-            route = self._routes.of(entry)
-            if entry.capabilities.documents is False or (
-                route.link and not route.link.codec.takes_documents(route.target)
-            ):
-                return Refusal("capability", "it reads only text documents, and no PDF or other file")
-        return demand.refusal()
-
-
-class HealthGuard(Guard):
-    """Breakers and cooldowns. It reserves a place on one of the model's servers."""
-
-    takes = True
-
-    def __init__(self, routes: Routes, health: HealthBoard) -> None:
-        self.routes = routes
-        self._health = health
-
-    def check(self, attempt: AttemptReservation) -> Refusal | None:
-        attempt.route = self.routes.of(attempt.stand_in or attempt.candidate.entry)
-        return self._health.refusal(attempt.route.pool, attempt.plan.snapshot.settings.breaker)
-
-    async def reserve(self, attempt: AttemptReservation, driver: Driver) -> Refusal | None:
-        attempt.route = self.routes.of(attempt.stand_in or attempt.candidate.entry)
-        settings = attempt.plan.snapshot.settings.breaker
-        request = attempt.demand.request if isinstance(attempt.demand, ChatDemand) else None
-        lease = self._health.acquire(
-            attempt.route.pool, settings, attempt.tried, attempt.last_resort, request, attempt.context.user_id
-        )
-        if isinstance(lease, Refusal):
-            return lease
-        attempt.lease = lease
-        return None
-
-    def release(self, attempt: AttemptReservation, outcome: Outcome) -> None:
-        if attempt.lease:
-            self._health.release(attempt.lease, attempt.plan.snapshot.settings.breaker, outcome)
-
-
 class Guards:
-    """Every candidate passes these, in this order."""
+    """Says why a candidate must be passed over, or reserves all that its attempt needs."""
 
-    def __init__(self, health: HealthGuard, limits: LimitGuard) -> None:
+    def __init__(self, routes: Routes, health: HealthBoard, limits: LimitGuard) -> None:
+        self._routes = routes
         self._health = health
         self._limits = limits
-        self._in_order = (ConfigurationGuard(), ScopeGuard(), CapabilityGuard(health.routes), health, limits)
 
     def check(self, attempt: AttemptReservation, *, with_store: bool = True) -> Refusal | None:
         """Takes nothing. With the store, it may block."""
-        for guard in self._in_order:
-            if (with_store or not guard.reads_store) and (refusal := guard.check(attempt)):
-                return refusal
-        return None
+        return (
+            self._check_model(attempt)
+            or self._health.refusal(attempt.route.pool, attempt.plan.snapshot.settings.breaker)
+            or (self._limits.check(attempt) if with_store else None)
+        )
 
     async def reserve(self, attempt: AttemptReservation, driver: Driver) -> Refusal | None:
-        """Takes all that the attempt needs, or nothing. What it took goes back through `release`."""
+        """Takes all that the attempt needs, or nothing."""
         try:
-            for guard in self._in_order:
-                if refusal := await guard.reserve(attempt, driver) if guard.takes else guard.check(attempt):
-                    self._health.release(attempt, False)
-                    return refusal
+            refusal = (
+                self._check_model(attempt)
+                or self._take_server(attempt)
+                or await self._limits.reserve(attempt, driver)
+            )
         except BaseException:
             self.release(attempt, driver)
             raise
-        return None
+        if refusal:
+            self.release(attempt, driver)
+        return refusal
 
     def release(
         self,
@@ -116,5 +67,45 @@ class Guards:
         nanos: int = 0,
         usage: Usage = NO_USAGE,
     ) -> None:
-        self._health.release(attempt, outcome)
-        self._limits.release(attempt, driver, nanos, usage)
+        if attempt.lease:
+            self._health.release(attempt.lease, attempt.plan.snapshot.settings.breaker, outcome)
+        if attempt.stored or nanos:
+            self._limits.release(attempt, driver, nanos, usage)
+
+    def _check_model(self, attempt: AttemptReservation) -> Refusal | None:
+        """The first three guards. An attempt that passes them gets its route."""
+        candidate, demand = attempt.candidate, attempt.demand
+        if candidate.refusal:
+            return candidate.refusal
+        if attempt.scope and (reason := attempt.scope.passes_over(attempt.plan, candidate)):
+            return Refusal("switched", reason)
+        if (
+            isinstance(demand, ChatDemand)
+            and has_pdf(demand.request)
+            and not self._reads_pdfs(candidate.entry)
+        ):
+            return Refusal("capability", "it reads only text documents, and no PDF or other file")
+        if refusal := demand.refusal():
+            return refusal
+        attempt.route = self._routes.of(demand.stand_in or candidate.entry)
+        return None
+
+    def _reads_pdfs(self, entry: ModelEntry) -> bool:
+        if entry.capabilities.documents is False:
+            return False
+        route = self._routes.of(entry)
+        return route.link is None or route.link.codec.takes_documents(route.target)
+
+    def _take_server(self, attempt: AttemptReservation) -> Refusal | None:
+        lease = self._health.acquire(
+            attempt.route.pool,
+            attempt.plan.snapshot.settings.breaker,
+            attempt.tried,
+            attempt.last_resort,
+            attempt.demand.request if isinstance(attempt.demand, ChatDemand) else None,
+            attempt.context.user_id,
+        )
+        if isinstance(lease, Refusal):
+            return lease
+        attempt.lease = lease
+        return None

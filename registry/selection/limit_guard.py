@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 
 from msgspec import structs
 
@@ -20,8 +20,8 @@ from registry.core.money import day_of, month_of, to_usd
 from registry.core.ports import Clock, Driver
 from registry.core.refusal import Refusal
 from registry.core.reply import Usage
-from registry.selection.answer_limit import FIRST_TRY_TOKENS
-from registry.selection.attempt_reservation import AttemptReservation, Guard
+from registry.selection.answer_limit import FIRST_TRY_TOKENS, AnswerLimit
+from registry.selection.attempt_reservation import AttemptReservation
 from registry.selection.demand import SHORTEST_ANSWER_TOKENS, ChatDemand
 from registry.stores.contract import LOCK_WAIT_SECONDS, Denial, Reservation, Settlement, StoreBusyError
 from registry.usage.writer import UsageWriter
@@ -37,10 +37,8 @@ callers_wait: ContextVar[bool] = ContextVar("modelreg_callers_wait", default=Tru
 """Whether a call waits for its own caller's rate limit. A server tells its callers when to retry instead."""
 
 
-class LimitGuard(Guard):
-    """It reserves the attempt's worst case in the store."""
-
-    takes = reads_store = True
+class LimitGuard:
+    """Reserves an attempt's worst case in the store."""
 
     def __init__(self, prices: Prices, meter: Meter, usage_writer: UsageWriter, clock: Clock) -> None:
         self._prices = prices
@@ -115,30 +113,28 @@ class LimitGuard(Guard):
         attempt.price = price = self._prices.of(route.entry)
         if price is not FREE:
             attempt.caps = caps_for(plan.snapshot, route.entry, context, now)
-            attempt.under_budget = bool(attempt.caps)
         limits = route.limits
         if context.allowance:
             limits += caller_limits(context.allowance, not (attempt.waiter and attempt.waiter.was_admitted))
         if not (attempt.caps or limits):
             return None
-        if attempt.caps and price and isinstance(demand, ChatDemand):
-            demand.fair_tokens = price.answer_tokens(min(attempt.caps.values()) // _CALLS_A_BUDGET)
-            demand.recent_tokens = self._long_answers.get(route.entry.id, 0)
-        attempt.worst, expected_tokens = demand.forecast(route, attempt.under_budget)
-        nanos, least = 0, None
         if attempt.caps:
             if price is None:
                 return Refusal("budget", f"it {NEEDS_PRICE}")
-            nanos = price.worst_nanos(attempt.worst)
-            if isinstance(demand, ChatDemand) and demand.own_tokens > SHORTEST_ANSWER_TOKENS:
-                least = _cost_by_answer(attempt, demand)(SHORTEST_ANSWER_TOKENS)
+            if isinstance(demand, ChatDemand):
+                fair_tokens = price.answer_tokens(min(attempt.caps.values()) // _CALLS_A_BUDGET)
+                demand.limit_answer(route, fair_tokens, self._long_answers.get(route.entry.id, 0))
+        attempt.worst, expected_tokens = demand.forecast(route, bool(attempt.caps))
+        least = None
+        if demand.limit and demand.limit.tokens > SHORTEST_ANSWER_TOKENS:
+            least = _worst_nanos(attempt, demand.limit, SHORTEST_ANSWER_TOKENS)
         margin = _LONG_JOB_SECONDS if demand.outlasts_timeout else _GRACE_SECONDS
         return Reservation(
             id=new_id(),
             at=now,
             expires_at=now + plan.policy.timeout + margin,
             month=month_of(now, plan.snapshot.zone),
-            nanos=nanos,
+            nanos=price.worst_nanos(attempt.worst) if price and attempt.caps else 0,
             caps=attempt.caps,
             tokens=expected_tokens,
             limits=limits,
@@ -152,26 +148,23 @@ def _stops_waiting_for_lock(attempt: AttemptReservation, began: float) -> float:
     if attempt.waiter is None:
         return began
     left = attempt.waiter.call_ends_at - began
-    nothing_else = attempt.under_budget and attempt.candidate is attempt.plan.candidates[-1]
+    nothing_else = attempt.caps and attempt.candidate is attempt.plan.candidates[-1]
     return began + min(LOCK_WAIT_SECONDS, left if nothing_else else left / 2) - _LOCK_TURN_SECONDS
 
 
-def _cost_by_answer(attempt: AttemptReservation, demand: ChatDemand) -> Callable[[int], int]:
-    """The worst case, with another limit of our own on the answer."""
-    price, worst = attempt.price or FREE, attempt.worst
-    beside = worst.output_tokens - demand.own_tokens
-    return lambda tokens: price.worst_nanos(structs.replace(worst, output_tokens=beside + tokens))
+def _worst_nanos(attempt: AttemptReservation, limit: AnswerLimit, tokens: int) -> int:
+    """What the attempt could cost if its limit were `tokens`."""
+    output_tokens = attempt.worst.output_tokens - limit.tokens + tokens
+    return (attempt.price or FREE).worst_nanos(structs.replace(attempt.worst, output_tokens=output_tokens))
 
 
 def _shortened(attempt: AttemptReservation, verdict: Verdict) -> bool:
     """Lowers our own limit to the longest answer that the budget can still pay for."""
-    demand = attempt.demand
-    if not (
-        isinstance(verdict, Denial) and verdict.left_nanos is not None and isinstance(demand, ChatDemand)
-    ):
+    limit = attempt.demand.limit
+    if not (limit and isinstance(verdict, Denial) and verdict.left_nanos is not None):
         return False
-    cost = _cost_by_answer(attempt, demand)
-    demand.affordable_tokens = bisect_right(range(demand.own_tokens), verdict.left_nanos, key=cost) - 1
+    cost = partial(_worst_nanos, attempt, limit)
+    limit.affordable_tokens = bisect_right(range(limit.tokens), verdict.left_nanos, key=cost) - 1
     return True
 
 

@@ -15,9 +15,10 @@ from registry.core.refusal import Refusal
 from registry.core.request import ChatRequest
 from registry.models.model_registry import DynamicModelRegistry
 from registry.models.tiers import model_key
+from registry.selection.attempt_reservation import AttemptReservation
 from registry.selection.bound_models import Complete, SelectedModel
 from registry.selection.demand import ChatDemand
-from registry.selection.guards import AttemptReservation, Guards
+from registry.selection.guards import Guards
 from registry.selection.metadata import describe, write_outcome
 from registry.selection.plan import Candidate, Plan
 from registry.selection.planner import Planner

@@ -83,7 +83,9 @@ class Finder:
     async def _detect(self, text: str) -> list[Span]:
         spans: list[Span] = []
         for detector in self._rules.detectors if text.strip() else ():
-            found = await self._call.driver.call(detect, detector, text, timeout=self._call.time_left())
+            found = await self._call.driver.call(
+                detect, detector, text, timeout=self._call.deadline.timeout()
+            )
             spans += [Span(start, end, _kind(kind)) for start, end, kind in found]
         return spans
 
