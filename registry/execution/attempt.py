@@ -11,6 +11,7 @@ from registry.core.errors import ContentFilterError, ProviderError
 from registry.core.ports import Deadline, Driver, Pending
 from registry.core.redaction import short_line, without_secrets
 from registry.core.reply import NO_USAGE, Attempt, StreamEvent, Usage
+from registry.execution.http_exchange import HttpExchange
 from registry.execution.job import AttemptTimer, Work
 from registry.execution.services import Services
 from registry.selection.attempt_reservation import AttemptReservation
@@ -50,7 +51,10 @@ class RunningAttempt:
         except BaseException:
             services.guards.release(reservation, driver)
             raise
-        services.monitor.check_if_due(reservation.route, reservation.plan.snapshot.settings)
+        settings = reservation.plan.snapshot.settings
+        if self.candidate.must_be_local and isinstance(self._exchange, HttpExchange):
+            self._exchange.confirms_local = services.monitor.enabled and settings.health_interval_ms > 0
+        services.monitor.check_if_due(reservation.route, settings)
         self._started = services.clock.monotonic()
 
     async def read(self) -> ReadResult:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from registry.core.errors import ConnectionFailedError
+from registry.core.errors import BadRequestError, ConnectionFailedError, ProviderError, RequestTimeoutError
 from registry.core.ports import Deadline, Driver, HttpRequest, HttpResponse
 from registry.health.routes import Route
 from registry.providers.codec import WireRequest
 from registry.transports import requests as wire
 from registry.transports.requests import RuntimeLink
+
+_STAYS_LOCAL_SECONDS = 10.0
 
 
 class HttpExchange:
@@ -17,6 +19,8 @@ class HttpExchange:
 
     adjustments: tuple[str, ...] = ()
     whole = False
+    confirms_local = False
+    """Before the prompt is sent, the server's list must not show the model as one that it forwards."""
     _billable = False
     _sending: HttpRequest | None = None
     _response: HttpResponse | None = None
@@ -39,6 +43,8 @@ class HttpExchange:
         self, driver: Driver, server: int, encode: Callable[[], WireRequest], deadline: Deadline
     ) -> HttpResponse:
         """Afterwards `_link` has the codec that reads the reply: Ollama's, if the server proved to be one."""
+        if self.confirms_local:
+            await self._confirm_local(driver, server, deadline)
         configured = self._link
         if server in configured.as_configured or self._route.target.api:
             return await self._send(driver, server, encode(), deadline)
@@ -52,6 +58,26 @@ class HttpExchange:
             return await self._send(driver, server, encode(), deadline)
 
         return await send_uncut(driver, configured, server, deadline, send)
+
+    async def _confirm_local(self, driver: Driver, server: int, deadline: Deadline) -> None:
+        route, codec, now = self._route, self._link.codec, deadline.clock.monotonic()
+        if now < route.local_until.get(server, now):
+            return
+        request = codec.list_request()
+        try:
+            body = await wire.read_body(await self._send(driver, server, request, deadline))
+            listed = codec.decode_list(request, body).models
+        except (ConnectionFailedError, RequestTimeoutError):
+            raise
+        except ProviderError:
+            return  # Such as a proxy that passes only chats. It says nothing of the model.
+        finally:
+            self.close()
+            self.billable = False
+        if codec.is_listed(route.entry.name, frozenset(model.name for model in listed if model.remote)):
+            raise BadRequestError("its server forwards this model to a cloud, so the prompt was not sent")
+        if codec.is_listed(route.entry.name, frozenset(model.name for model in listed)):
+            route.local_until[server] = now + _STAYS_LOCAL_SECONDS
 
     async def _send(
         self, driver: Driver, server: int, request: WireRequest, deadline: Deadline

@@ -78,6 +78,8 @@ class Candidate:
     """Set where the configuration alone rules it out."""
     identifiers: str = "off"
     """The strictest rule on identifiers among the request's, and those of the tier that it comes from."""
+    must_be_local: bool = False
+    """A rule of this call counts on its being local, which only its server can confirm."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -127,6 +129,7 @@ def make_plan(snapshot: Snapshot, selection: SelectionRequest) -> Plan:
             defaults.merged(each.entry.descriptor.options).merged(overrides),
             _refusal(snapshot, selection, policy, each) or (_NOT_CHOSEN if position < first else None),
             _identifiers(snapshot, tier, policy, each, selection.embedding),
+            _must_be_local(snapshot, selection, policy, each),
         )
         for position, each in enumerate(ordered)
     )
@@ -205,6 +208,21 @@ def _refusal(
     if source.name != "custom_strategy" and (refusal is None or refusal.cause == "credentials"):
         return fallback_refusal(snapshot, entry, source.listed_by, named) or refusal
     return refusal
+
+
+def _must_be_local(
+    snapshot: Snapshot, selection: SelectionRequest, policy: CallPolicy, source: _Source
+) -> bool:
+    """`ollama cp` can give a cloud model any name, so the name alone does not show it."""
+    entry, tiers = source.entry, snapshot.tiers.values()
+    if not (entry.free and entry.runtime and entry.runtime.provider.name == "ollama"):
+        return False
+    return bool(
+        policy.local_only
+        or (source.listed_by and source.listed_by.settings.local_only)
+        or (selection.model and selection.tier is None and source.name != "explicit_model")
+        or strictest(policy.identifiers, *(tier.settings.identifiers for tier in tiers)) != "off"
+    )
 
 
 def _identifiers(
