@@ -73,12 +73,26 @@ class _LazyGroup(click.Group):
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
-@click.option("--config", metavar="FILE", help="The YAML file. Default: config/application.yml.")
-@click.option("--profile", "profiles", metavar="NAME", multiple=True, help="A profile to apply. Repeatable.")
+@click.option(
+    "--config",
+    metavar="FILE",
+    help="The YAML or .properties file. Default: MODELREG_CONFIG, config/application.yml or application.yml.",
+)
+@click.option(
+    "--profile",
+    "profiles",
+    metavar="NAME",
+    multiple=True,
+    help="A profile to apply. Repeatable. Default: MODELREG_PROFILES.",
+)
 @click.version_option(package_name="modelreg", message="modelreg %(version)s")
 @click.pass_context
 def main(ctx: click.Context, config: str | None, profiles: tuple[str, ...]) -> None:
-    """Route prompts among local and cloud language models, by tiers set in YAML."""
+    """Route prompts among local and cloud language models, by tiers set in YAML.
+
+    Exits 0 when done, 1 if a call, check or row failed, 2 for bad usage, input or configuration, and
+    130 on Ctrl-C. In --json output, money is a string of exact US dollars, or null for an unknown price.
+    """
     ctx.obj = Invocation(config, profiles)
     ctx.call_on_close(ctx.obj.close)
     # All is closed by then, and Python would spend a quarter of a short command on looking for garbage.

@@ -18,12 +18,6 @@ def command() -> None:
 @click.pass_obj
 def clear(invocation: Invocation) -> None:
     """Delete every cached answer from the state store. Spend and records stay."""
-    container = invocation.container()
-    store = container.store()
-    if container.registry().snapshot().configuration.file is None:
-        terminal.note(
-            "There is no configuration file here. For an application's cache, give its file with --config.",
-            "yellow",
-        )
+    store = invocation.container_of_an_application().store()
     count = store.cache.clear()
     terminal.show(terminal.styled(f"Deleted {counted(count, 'cached answer')} from {store}."))

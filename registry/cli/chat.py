@@ -7,9 +7,9 @@ from typing import Any
 
 import click
 
-from registry.cli import outcomes, terminal
+from registry.cli import calls, terminal
 from registry.cli.invocation import Invocation
-from registry.cli.options import max_tokens_option, selection_options, system_option
+from registry.cli.options import json_option, max_tokens_option, selection_options, system_option
 from registry.cli.prompt import read_prompt
 from registry.core.context import ExecutionContext
 from registry.core.errors import RegistryError, StreamInterruptedError
@@ -21,7 +21,7 @@ from registry.core.reply import Reply
 @selection_options
 @system_option
 @max_tokens_option
-@terminal.json_option
+@json_option
 @click.pass_obj
 def command(
     invocation: Invocation,
@@ -33,17 +33,27 @@ def command(
 ) -> None:
     """Ask a model. The answer goes to stdout, and who answered to stderr.
 
+    With no configuration, a local Ollama's first chat model answers. After a prompt, standard input is
+    read only if you add -. It may be up to 16 MiB of UTF-8.
+
+    An answer that your own token limit cut is reported, and exits 0. Any other cut answer exits 1.
+
+    --json prints `text`, `reasoning`, `model_id`, `finish_reason`, `usage`, `cost`, `metadata`,
+    `request_id` and `attempts`. On a failure, `error` has `kind`, `message` and `retry_after`.
+
     \b
       modelreg chat --tier 1 "What is the capital of France?"
       modelreg chat < question.txt
       modelreg chat "Summarise this report." - < report.txt
     """
     terminal.show_warnings()
-    reply = (_print_json if as_json else _print_stream)(invocation, words, context, options)
-    if not as_json:
-        if lost := outcomes.who_lost(reply):
+    if as_json:
+        reply = _print_json(invocation, words, context, options)
+    else:
+        reply = _print_stream(invocation, words, context, options)
+        if lost := calls.who_lost(reply):
             terminal.note(lost, "yellow")
-        terminal.note(f"Answered by {outcomes.who_answered(reply)}")
+        terminal.note(f"Answered by {calls.who_answered(reply)}")
     if reply.finish_reason == "length":
         limit = "--max-tokens" if options["max_tokens"] else "a token limit"
         terminal.note(f"The answer is incomplete: it was cut off by {limit}.", "yellow")
@@ -76,8 +86,8 @@ def _print_json(
     except RegistryError as error:
         terminal.print_json(
             {
-                "error": outcomes.error_fields(error),
-                "attempts": list(map(outcomes.priced, error.attempts)),
+                "error": calls.error_fields(error),
+                "attempts": list(map(calls.priced, error.attempts)),
                 "metadata": {key: _unmarked(value) for key, value in context.metadata.items()},
                 "request_id": error.request_id,
             }
@@ -85,7 +95,7 @@ def _print_json(
         raise
     names = ("text", "reasoning", "model_id", "finish_reason", "usage", "cost", "metadata", "request_id")
     fields = {name: getattr(reply, name) for name in names}
-    terminal.print_json({**fields, "attempts": list(map(outcomes.priced, reply.attempts))})
+    terminal.print_json({**fields, "attempts": list(map(calls.priced, reply.attempts))})
     return reply
 
 

@@ -11,6 +11,7 @@ from registry.cli import terminal
 from registry.cli.exits import exits_section
 from registry.cli.figures import counted
 from registry.cli.invocation import Invocation
+from registry.cli.options import json_option
 from registry.container import RegistryContainer
 from registry.core.errors import StoreError
 from registry.core.limits import TOTAL_SCOPE
@@ -29,12 +30,16 @@ class _Trouble(Struct):
 
 @click.command("check")
 @click.option("--warm-up", is_flag=True, help="Also load the local models that requests go to first.")
-@terminal.json_option
+@json_option
 @click.pass_obj
 def command(invocation: Invocation, warm_up: bool, as_json: bool) -> None:
     """Validate the configuration, and reach each server and the store.
 
-    No prompt is sent. Exits 1 if anything is missing or unreachable, or if the latest calls keep failing.
+    It looks for each model on each of its servers, and lists every way for a prompt to leave your
+    premises. No prompt is sent. Under a top-level `local-only`, only local servers are contacted.
+
+    Exits 1, with the fix, if a server, a model or a key is missing, be it a backup's, or if the latest
+    calls keep failing.
     """
     container = invocation.container()
     directory = container.directory()
@@ -43,34 +48,37 @@ def command(invocation: Invocation, warm_up: bool, as_json: bool) -> None:
     models = directory.check()
     warmed = directory.warm_up() if warm_up else []
     store, store_problem = str(container.store()), _store_problem(container)
-    problems = bool(store_problem) + len({(m.model_id, m.server) for m in (*models, *warmed) if m.problem})
     status = container.status_board().report(check_servers=False, with_store=not store_problem)
-    met = list(_met_by_calls(status, {check.model_id for check in models if check.problem}))
-    warnings = sum(not each.fatal for each in met)
-    problems += len(met) - warnings
+    troubles = list(_met_by_calls(status, {check.model_id for check in models if check.problem}))
+    failed = {(check.model_id, check.server) for check in (*models, *warmed) if check.problem}
+    warnings = sum(not each.fatal for each in troubles)
+    problems = bool(store_problem) + len(failed) + len(troubles) - warnings
     if as_json:
         state = {"location": store, "problem": store_problem}
-        found = {"models": models, "warmed_up": warmed, "store": state, "calls": met, "exits": ways_out}
+        found = {"models": models, "warmed_up": warmed, "store": state, "calls": troubles, "exits": ways_out}
         terminal.print_json({"ok": not problems, "file": file and str(file), **found})
     else:
-        state_rows = [(_FAILED, store_problem) if store_problem else (_OK, store)]
-        met_rows = [(_FAILED if each.fatal else _WARNING, each.problem) for each in met]
-        ready = f"Ready, with {counted(warnings, 'warning')}." if warnings else "Ready."
-        warm_rows = terminal.table(("", ""), _rows(warmed)) if warmed else "No model needs it."
+        state_row = (_FAILED, store_problem) if store_problem else (_OK, store)
+        trouble_rows = [(_FAILED if each.fatal else _WARNING, each.problem) for each in troubles]
+        warm_rows = terminal.pairs(_rows(warmed)) if warmed else "No model needs it."
         terminal.show(
             terminal.styled(f"{file} is valid." if file else "There is no configuration file."),
-            *terminal.section("Models", terminal.table(("", ""), _rows(models))),
+            *terminal.section("Models", terminal.pairs(_rows(models))),
             *(terminal.section("Warm-up", warm_rows) if warm_up else ()),
-            *(terminal.section("Latest calls", terminal.table(("", ""), met_rows)) if met else ()),
-            *terminal.section("State", terminal.table(("", ""), state_rows)),
+            *(terminal.section("Latest calls", terminal.pairs(trouble_rows)) if troubles else ()),
+            *terminal.section("State", terminal.pairs([state_row])),
             *exits_section(ways_out, "Ways for a prompt to leave the premises"),
             "",
-            terminal.styled(
-                (f"{counted(problems, 'problem')}.", "bold red") if problems else (ready, "green")
-            ),
+            terminal.styled(_summary(problems, warnings)),
         )
     if problems:
         raise click.exceptions.Exit(1)
+
+
+def _summary(problems: int, warnings: int) -> tuple[str, str]:
+    if problems:
+        return f"{counted(problems, 'problem')}.", "bold red"
+    return f"Ready, with {counted(warnings, 'warning')}." if warnings else "Ready.", "green"
 
 
 def _store_problem(container: RegistryContainer) -> str | None:

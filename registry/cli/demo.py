@@ -10,7 +10,7 @@ import click
 from rich.console import Group, RenderableType
 from rich.padding import Padding
 
-from registry.cli import outcomes, terminal
+from registry.cli import calls, terminal
 from registry.cli.figures import counted
 from registry.cli.sandbox import sandbox
 from registry.client.clients import Client
@@ -39,7 +39,11 @@ _RELOAD_PATIENCE_SECONDS = 10
 
 @click.command("demo")
 def command() -> None:
-    """See tiers, an override, an outage and a live edit. Needs no keys or servers."""
+    """See tiers, an override, an outage and a live edit. Needs no keys or servers.
+
+    It runs against stand-in servers on this machine, reads none of your files or variables, and leaves
+    no file behind.
+    """
     terminal.show_warnings()
     with (
         FaultServer("A stand-in answer from gpu1.") as gpu1,
@@ -75,14 +79,14 @@ def _scene(title: str, *blocks: RenderableType) -> None:
     terminal.show(*terminal.section(title, *blocks))
 
 
-def _ask(client: Client, **wishes: Any) -> RenderableType:
-    arguments = ", ".join(f"{name}={value!r}" for name, value in wishes.items())
+def _ask(client: Client, **fields: Any) -> RenderableType:
+    arguments = ", ".join(f"{name}={value!r}" for name, value in fields.items())
     call = terminal.styled((f"client.chat(prompt, ExecutionContext({arguments}))", "cyan"))
     try:
-        reply = client.chat("Hello", ExecutionContext(**wishes))
+        reply = client.chat("Hello", ExecutionContext(**fields))
     except RegistryError as error:
         return Group(call, Padding.indent(terminal.styled((error, "yellow")), 2))
-    lines = (outcomes.who_lost(reply), "yellow"), (reply.text, ""), (outcomes.who_answered(reply), "dim")
+    lines = (calls.who_lost(reply), "yellow"), (reply.text, ""), (calls.who_answered(reply), "dim")
     return Group(call, *(Padding.indent(terminal.styled(line), 2) for line in lines if line[0]))
 
 

@@ -7,20 +7,21 @@ from decimal import Decimal
 from typing import Any
 
 import click
-from pydantic import BaseModel
+from pydantic import BaseModel, SecretStr
 from rich.console import RenderableType
 
 from registry.cli import terminal
 from registry.cli.exits import exits_section
 from registry.cli.figures import digits
 from registry.cli.invocation import Invocation
-from registry.cli.options import selection_options
+from registry.cli.options import json_option, selection_options
 from registry.cli.prompt import read_prompt
 from registry.core.context import ExecutionContext
 from registry.models.tiers import model_key
 from registry.selection.explain import ExplainedCandidate, Explanation
 from registry.selection.plan import CallPolicy
 from registry.settings.configuration import Configuration, KeyPath
+from registry.settings.shapes import kebab
 
 _VERDICT_STYLES = {"chosen": "bold green", "standby": "cyan", "passed_over": "yellow"}
 
@@ -28,12 +29,21 @@ _VERDICT_STYLES = {"chosen": "bold green", "standby": "cyan", "passed_over": "ye
 @click.command("explain")
 @click.argument("words", nargs=-1, metavar="[PROMPT]")
 @selection_options
-@terminal.json_option
+@json_option
 @click.pass_obj
 def command(invocation: Invocation, words: tuple[str, ...], context: ExecutionContext, as_json: bool) -> None:
     """Show which model would answer and why. No model is called.
 
-    With a prompt, intent routing and the guards on its size and cost count too.
+    It lists each candidate and why it wins or loses, the rules in force, each way for the prompt to
+    leave your premises, and the file and line or the variable behind each setting. Secrets are hidden.
+    Of `models`, only the candidates are shown, unless you add --json.
+
+    With a prompt, routing, masking and the guards on its size and cost count too. The state store is
+    read, so the breakers and spend of running services count.
+
+    \b
+      modelreg explain --tier 2 --model code
+      modelreg explain "Translate this letter."
     """
     terminal.show_warnings()
     container = invocation.container()
@@ -62,7 +72,7 @@ def command(invocation: Invocation, words: tuple[str, ...], context: ExecutionCo
         *terminal.section("Candidates, in order", _candidates(explanation)),
         *(terminal.section("Canary", terminal.styled(explanation.canary)) if explanation.canary else ()),
         *_routing(explanation),
-        *terminal.section("Policy", terminal.table(("", ""), _policy(explanation.policy))),
+        *terminal.section("Policy", terminal.pairs(_policy(explanation.policy))),
         *exits_section(explanation.exits, "Ways for this prompt to leave the premises"),
         *terminal.section("Settings", *_origins(configuration, settings)),
     )
@@ -79,7 +89,7 @@ def _routing(explanation: Explanation) -> list[RenderableType]:
 def _candidates(explanation: Explanation) -> RenderableType:
     if not explanation.candidates:
         return f"None. Set {model_key(explanation.layer)} or default-model."
-    return terminal.table(("", ""), (row for each in explanation.candidates for row in _candidate(each)))
+    return terminal.pairs(row for each in explanation.candidates for row in _candidate(each))
 
 
 def _candidate(candidate: ExplainedCandidate) -> Iterator[tuple[object, object]]:
@@ -102,7 +112,7 @@ def _policy(policy: CallPolicy) -> list[tuple[str, object]]:
         ("local-only", _as_typed(policy.local_only)),
         ("fail-over-on", _as_typed(policy.fail_over_on)),
         ("stream-recovery", policy.stream_recovery),
-        ("identifiers", policy.identifiers.replace("_", "-")),
+        ("identifiers", kebab(policy.identifiers)),
         ("cache.ttl-ms", policy.cache_ttl_ms),
     ]
 
@@ -121,7 +131,7 @@ def _settings(value: Any, keys: KeyPath = (), path: KeyPath = ()) -> Iterator[tu
         for name, field in type(value).model_fields.items():
             if name in value.model_fields_set and (item := getattr(value, name)) is not None:
                 shown = item if field.repr else "(hidden)"
-                yield from _settings(shown, (*keys, name.replace("_", "-")), (*path, name))
+                yield from _settings(shown, (*keys, kebab(name)), (*path, name))
     elif isinstance(value, dict):
         for name, item in value.items():
             yield from _settings(item, (*keys, name), (*path, name))
@@ -130,7 +140,7 @@ def _settings(value: Any, keys: KeyPath = (), path: KeyPath = ()) -> Iterator[tu
 
 
 def _as_typed(value: Any) -> str:
-    if hasattr(value, "get_secret_value"):
+    if isinstance(value, SecretStr):
         return "(hidden)" if value.get_secret_value() else "(empty)"
     if isinstance(value, tuple):
         return f"[{', '.join(_as_typed(getattr(item, 'model', item)) for item in value)}]"

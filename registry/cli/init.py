@@ -23,13 +23,18 @@ from registry.settings.variables import Variables, visible_variables
 def command(invocation: Invocation) -> None:
     """Write a starter configuration from what is on this machine.
 
-    It goes to config/application.yml, or to the path of --config. Nothing is overwritten.
+    It goes to config/application.yml, or to the path in --config or MODELREG_CONFIG. Exits 2 if that
+    would overwrite or hide a file.
+
+    Ollama's smallest chat model goes on layer 1 and its largest on layer 2, with `local-only` if that
+    server is local. Without any, a key for OpenAI, Anthropic or Gemini gives that provider's models.
+    Keys are written as placeholders, such as ${OPENAI_API_KEY:}.
     """
     environ = visible_variables()
     named = invocation.config_file or environ.get("MODELREG_CONFIG")
     file = Path(os.path.expanduser(named or USUAL_FILES[0]))  # noqa: PTH111 - Path's can raise
     # A new file in the first of the usual places would silently replace one in another.
-    for existing in filter(os.path.lexists, [file] if named else USUAL_FILES):
+    if existing := next(filter(os.path.lexists, [file] if named else USUAL_FILES), None):
         raise InvalidRequestError(
             f"{existing} exists, and is left as it is. To write another: modelreg --config FILE init"
         )
@@ -39,11 +44,8 @@ def command(invocation: Invocation) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
     with file.open("x", encoding="utf-8") as stream:
         stream.write(starter_file(findings, Path.cwd()))
-    _report(
-        findings,
-        file,
-        f"modelreg --config {shlex.quote(str(file))}" if invocation.config_file else "modelreg",
-    )
+    modelreg = f"modelreg --config {shlex.quote(str(file))}" if invocation.config_file else "modelreg"
+    _report(findings, file, modelreg)
 
 
 def _report(findings: Findings, file: Path, modelreg: str) -> None:
@@ -55,11 +57,12 @@ def _report(findings: Findings, file: Path, modelreg: str) -> None:
         ("Layer 1", (fast, "bold")),
         ("Layer 2", (strong, "bold")),
     ]
-    steps = [f"{modelreg} check", f'{modelreg} chat --tier 1 "What is the capital of France?"']
+    steps = []
     if not (findings.local_models or findings.cloud):
-        steps[:0] = ["ollama serve"] * (not findings.reached) + [f"ollama pull {fast}"]
+        steps += [f"ollama pull {fast}"] if findings.reached else ["ollama serve", f"ollama pull {fast}"]
+    steps += [f"{modelreg} check", f'{modelreg} chat --tier 1 "What is the capital of France?"']
     terminal.show(
-        terminal.table(("", ""), rows),
+        terminal.pairs(rows),
         "",
         terminal.styled("Wrote ", (file, "bold")),
         *terminal.section("Next", *(terminal.styled((step, "cyan")) for step in steps)),

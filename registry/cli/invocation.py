@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from registry.container import RegistryContainer
@@ -14,18 +14,32 @@ class Invocation:
     def __init__(self, config_file: str | None, profiles: tuple[str, ...]) -> None:
         self.config_file = config_file
         self.profiles = profiles
-        self._containers: list[RegistryContainer] = []
+        self._container: RegistryContainer | None = None
 
-    def container(self, **options: Any) -> RegistryContainer:
-        """A new container, closed when the command ends. `options` are those of `create_container`."""
+    def container(self) -> RegistryContainer:
+        """It is closed when the command ends."""
         from registry.container import create_container
 
-        container = create_container(self.config_file, profiles=self.profiles, **options)
-        # Built now, so that a bad `state` is reported once, and not again on closing.
-        container.store()
-        self._containers.append(container)
+        if self._container is None:
+            container = create_container(self.config_file, profiles=self.profiles)
+            # Built now, so that a bad `state` is reported once, and not again on closing.
+            container.store()
+            self._container = container
+        return self._container
+
+    def container_of_an_application(self) -> RegistryContainer:
+        """For a command about stored state. With no file, that state is probably not the one meant."""
+        from registry.cli import terminal
+
+        container = self.container()
+        if container.registry().snapshot().configuration.file is None:
+            terminal.note(
+                f"There is no configuration file here, so this uses {container.store()}. "
+                "For an application's state, give its file with --config.",
+                "yellow",
+            )
         return container
 
     def close(self) -> None:
-        while self._containers:
-            self._containers.pop().release()
+        if self._container:
+            self._container.release()

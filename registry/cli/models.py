@@ -11,10 +11,12 @@ from registry.budget.prices import Price
 from registry.cli import terminal
 from registry.cli.figures import digits
 from registry.cli.invocation import Invocation
+from registry.cli.options import json_option
 from registry.container import RegistryContainer
 from registry.core.errors import ConfigError, ProviderError
 from registry.models.entry import ModelEntry
 from registry.models.snapshot import Snapshot
+from registry.providers.codec import ListedModel
 
 
 @click.command("models")
@@ -25,10 +27,15 @@ from registry.models.snapshot import Snapshot
     metavar="[RUNTIME]",
     help="Ask the servers what they offer: of each runtime in use, or of this one.",
 )
-@terminal.json_option
+@json_option
 @click.pass_obj
 def command(invocation: Invocation, available: str | None, as_json: bool) -> None:
-    """List the configured models, or those that servers offer."""
+    """List the configured models, or those that servers offer.
+
+    A configured model is shown with its tiers, its runtime, whether it is local, its aliases, and its
+    price in US dollars per million input and output tokens. --available exits 1 if a runtime does not
+    answer.
+    """
     container = invocation.container()
     if available is None:
         _list_configured(container, as_json)
@@ -80,12 +87,18 @@ def _per_million(femtos_a_token: int) -> Decimal:
     return Decimal(femtos_a_token).scaleb(-9)
 
 
+def _role_in_words(role: dict[str, Any]) -> str:
+    if "canary" in role:
+        return f"{role['layer']} canary"
+    return f"{role['layer']} backup" if role["backup"] else str(role["layer"])
+
+
 def _row(model: dict[str, Any]) -> tuple[object, ...]:
-    roles = [
-        f"{role['layer']}{' canary' * ('canary' in role) or ' backup' * role['backup']}"
-        for role in model["layers"]
-    ]
-    roles += ["embedding"] * (model["type"] == "embedding") + ["default"] * model["default"]
+    roles = list(map(_role_in_words, model["layers"]))
+    if model["type"] == "embedding":
+        roles.append("embedding")
+    if model["default"]:
+        roles.append("default")
     price = ("unknown", "yellow")
     if model["price"]:
         amounts = model["price"].values()
@@ -116,7 +129,7 @@ def _list_available(container: RegistryContainer, only: str, as_json: bool) -> b
         listings.append({"runtime": name, "models": models, "problem": problem})
         if as_json:
             continue
-        if rows := [(name, (each.name, "bold"), _kind(each.chat, each.remote)) for each in models]:
+        if rows := [(name, (each.name, "bold"), _remarks(each)) for each in models]:
             terminal.show(terminal.table(("", "", ""), rows))
         else:
             terminal.note(f"{name}: {problem or 'it has no models'}", "yellow")
@@ -125,5 +138,6 @@ def _list_available(container: RegistryContainer, only: str, as_json: bool) -> b
     return not any(listing["problem"] for listing in listings)
 
 
-def _kind(chat: bool, remote: bool) -> str:
-    return ", ".join(["not for chat"] * (not chat) + ["forwarded to a cloud"] * remote)
+def _remarks(model: ListedModel) -> str:
+    remarks = [] if model.chat else ["not for chat"]
+    return ", ".join([*remarks, "forwarded to a cloud"] if model.remote else remarks)

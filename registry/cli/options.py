@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from functools import wraps
+from pathlib import Path
 from typing import Any
 
 import click
@@ -11,6 +13,7 @@ import click
 from registry.core.context import ExecutionContext
 
 Command = Callable[..., None]
+INPUT_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 def _number_or_name(text: str) -> int | str:
@@ -21,30 +24,49 @@ def _number_or_name(text: str) -> int | str:
     return int(text)
 
 
-_SELECTION = (
-    click.option(
-        "--tier", type=_number_or_name, metavar="TIER", help="1 is layer 1, and above it layer 2; or a name."
-    ),
-    click.option("--model", metavar="NAME", help="A model or alias to try first."),
-    click.option("--level", metavar="NAME", help="An analysis level: quick, normal or deep."),
-    click.option("--task", metavar="NAME", help="A task type, such as threat-filtering."),
-    click.option("--no-fallback", is_flag=True, help="The first candidate answers, or the call fails."),
-    click.option("--local-only", is_flag=True, help="Use no model outside the premises."),
-)
-
-
-def utf8_text(_context: object, _parameter: object, text: str | None) -> str | None:
-    """Python hands over an argument's undecodable bytes as surrogates, which no server takes."""
-    try:
-        (text or "").encode()
-    except UnicodeEncodeError:
-        raise click.BadParameter("it is not UTF-8 text.") from None
+def _utf8_text(text: str) -> str:
+    if not is_utf8(text):
+        raise ValueError("it is not UTF-8 text.")
     return text
 
 
-system_option = click.option("--system", metavar="TEXT", callback=utf8_text, help="A system prompt.")
+def is_utf8(argument: str) -> bool:
+    """Python hands over an argument's undecodable bytes as surrogates, which no server takes."""
+    return re.search("[\ud800-\udfff]", argument) is None
+
+
+def output_option(metavar: str, description: str) -> Callable[[Command], Command]:
+    """The command receives it as `target`."""
+    return click.option(
+        "-o", "--output", "target", metavar=metavar, required=True, type=Path, help=description
+    )
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+local_only_option = click.option("--local-only", is_flag=True, help="Use no model outside the premises.")
+system_option = click.option("--system", metavar="TEXT", type=_utf8_text, help="A system prompt.")
 max_tokens_option = click.option(
     "--max-tokens", type=click.IntRange(1, 10**7), metavar="N", help="The longest answer, in tokens."
+)
+column_option = click.option(
+    "--column",
+    metavar="NAME",
+    help="The column or key that holds the prompt. A row's `system`, `tier` and `model` are then not read.",
+)
+_SELECTION = (
+    click.option(
+        "--tier",
+        type=_number_or_name,
+        metavar="TIER",
+        help="A tier's name, or a number: 1 is layer 1, and anything above is layer 2.",
+    ),
+    click.option("--model", metavar="NAME", help="A model or alias to try first."),
+    click.option("--level", metavar="NAME", help="An analysis level: quick, normal or deep."),
+    click.option(
+        "--task", metavar="NAME", help="A task type: one of `task-types`, or such as threat-filtering."
+    ),
+    click.option("--no-fallback", is_flag=True, help="The first candidate answers, or the call fails."),
+    local_only_option,
 )
 
 

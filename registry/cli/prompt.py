@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import click
 
 from registry.cli import terminal
-from registry.cli.options import utf8_text
+from registry.cli.options import is_utf8
 from registry.core.errors import InvalidRequestError
 
 MAX_PIPED_BYTES = 16 * 2**20
@@ -18,7 +18,9 @@ MAX_PIPED_BYTES = 16 * 2**20
 
 def read_prompt(words: Sequence[str]) -> str:
     """Standard input is read only without words or with `-`: an inherited one may never end."""
-    instruction = utf8_text(None, None, " ".join(word for word in words if word != "-")) or ""
+    instruction = " ".join(word for word in words if word != "-")
+    if not is_utf8(instruction):
+        raise InvalidRequestError("The prompt is not UTF-8 text.")
     if words and "-" not in words:
         if _input_is_redirected():
             terminal.note("Standard input was not read. To add it to the prompt, end the command with -")

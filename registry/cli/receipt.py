@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from registry.cli import terminal
-
-if TYPE_CHECKING:
-    from registry.pipeline import Receipt
+from registry.cli.options import json_option
+from registry.pipeline import Receipt, ReceiptError, ReceiptMismatchError
+from registry.pipeline.receipt import configured_key, read_key
 
 _UNREADABLE = 2
 _file_argument = click.argument("file", type=click.Path())
@@ -28,33 +28,39 @@ def command() -> None:
 
 @command.command()
 @_file_argument
-@terminal.json_option
+@json_option
 def show(file: str, as_json: bool) -> None:
     """Draw the run. This checks nothing: `verify` does."""
-    receipt, _ = _open(file, None, wants_key=False)
+    with _exiting_if_unreadable():
+        receipt = Receipt.read(file)
     if as_json:
-        return terminal.print_json(receipt)
-    console, colour = terminal.console(), "green" if receipt.status == "completed" else "red"
+        terminal.print_json(receipt)
+        return
     title = _line(f"{receipt.pipeline}, run {receipt.run_id}: "), "bold"
+    status = receipt.status, "green" if receipt.status == "completed" else "red"
     on_model = _line(f" on {receipt.final_model}") if receipt.final_model else ""
-    console.print(terminal.styled(title, (receipt.status, colour), on_model), end="\n\n")
-    for text, style in _drawing(receipt):
-        console.print(terminal.styled((_line(text), style)))
     signed = "unsigned" if receipt.signature is None else "signed"
-    console.print(terminal.styled("\n", _line(f"trace_hash {receipt.trace_hash}")))
-    console.print(terminal.styled((f"This receipt is {signed}. `modelreg receipt verify` checks it.", "dim")))
-    return None
+    terminal.show(
+        terminal.styled(title, status, on_model),
+        "",
+        *(terminal.styled((_line(text), style)) for text, style in _drawing(receipt)),
+        "",
+        terminal.styled(_line(f"trace_hash {receipt.trace_hash}")),
+        terminal.styled((f"This receipt is {signed}. `modelreg receipt verify` checks it.", "dim")),
+    )
 
 
 @command.command()
 @_file_argument
 @_key_option
-@terminal.json_option
+@json_option
 def verify(file: str, key_file: Path | None, as_json: bool) -> None:
-    """Recompute the hashes and, with a key, the signature. Exits 1 on a mismatch."""
-    from registry.pipeline import ReceiptMismatchError
+    """Recompute the hashes and, with a key, the signature.
 
-    receipt, key = _open(file, key_file)
+    With a key, an unsigned receipt is refused. Exits 1 on a mismatch, and 2 if a file can't be read.
+    """
+    with _exiting_if_unreadable():
+        key, receipt = _key(key_file), Receipt.read(file)
     try:
         receipt.verify(key)
     except ReceiptMismatchError as mismatch:
@@ -62,16 +68,17 @@ def verify(file: str, key_file: Path | None, as_json: bool) -> None:
             terminal.print_json({"valid": False, "problem": str(mismatch)})
         raise
     if as_json:
-        return terminal.print_json(
+        terminal.print_json(
             {"valid": True, "signature_checked": key is not None, "trace_hash": receipt.trace_hash}
         )
+        return
     if key is not None:
         verdict = "The hashes and the signature match."
     elif receipt.signature is None:
         verdict = "The hashes match. It is unsigned, so whoever changed it could have recomputed them."
     else:
         verdict = "The hashes match. The signature was not checked, since no key was given."
-    return terminal.write(f"{verdict}\ntrace_hash {receipt.trace_hash}\n")
+    terminal.write(f"{verdict}\ntrace_hash {receipt.trace_hash}\n")
 
 
 @command.command()
@@ -79,19 +86,21 @@ def verify(file: str, key_file: Path | None, as_json: bool) -> None:
 @_key_option
 def sign(file: str, key_file: Path | None) -> None:
     """Print the receipt with a signature."""
-    receipt, key = _open(file, key_file)
+    with _exiting_if_unreadable():
+        key, receipt = _key(key_file), Receipt.read(file)
     if key is None:
         raise click.UsageError("Give --key-file, or set MODELREG_RECEIPT_KEY.")
     terminal.write(receipt.signed(key).to_json() + "\n")
 
 
-def _open(file: str, key_file: Path | None, wants_key: bool = True) -> tuple[Receipt, str | None]:
-    from registry.pipeline import Receipt, ReceiptError
-    from registry.pipeline.receipt import configured_key, read_key
+def _key(file: Path | None) -> str | None:
+    return read_key(file) if file else configured_key()
 
+
+@contextmanager
+def _exiting_if_unreadable() -> Iterator[None]:
     try:
-        key = read_key(key_file) if key_file else configured_key() if wants_key else None
-        return Receipt.read(file), key
+        yield
     except ReceiptError as error:
         terminal.complain(str(error))
         raise click.exceptions.Exit(_UNREADABLE) from None

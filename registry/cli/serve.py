@@ -1,4 +1,4 @@
-"""`modelreg serve`."""
+"""`modelreg serve`"""
 
 from __future__ import annotations
 
@@ -17,7 +17,11 @@ from registry.cli.invocation import Invocation
 )
 @click.pass_obj
 def command(invocation: Invocation, host: str, port: int, workers: int) -> None:
-    """Serve OpenAI's and Anthropic's APIs, with a status page and metrics."""
+    """Serve OpenAI's and Anthropic's APIs, with a status page and metrics.
+
+    Point a client at http://127.0.0.1:4000/v1, and name a tier or a model as its `model`. The status
+    page is at /status, and Prometheus metrics at /metrics. Needs the `gateway` extra.
+    """
     from registry.gateway.app import require_extra
 
     require_extra("granian", "prometheus_client", "cryptography")

@@ -27,8 +27,6 @@ _PIPED_WIDTH = 400
 _MOST_FITTED_ROWS = 200
 """Fitting columns to the screen costs half a millisecond a row, so longer tables are only padded."""
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-
 
 def printable(text: object) -> str:
     """With each control character spelled out, as `\\x1b`, so that no terminal obeys it."""
@@ -40,7 +38,7 @@ def console(*, stderr: bool = False) -> Console:
     from rich.console import Console
 
     stream = sys.stderr if stderr else sys.stdout
-    _reconfigure(stream, errors="backslashreplace")
+    _escape_unencodable(stream)
     width = None if stream.isatty() else _PIPED_WIDTH
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
 
@@ -61,8 +59,8 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Renderab
     cells = [[cell if isinstance(cell, Text) else styled(cell) for cell in row] for row in rows]
     titles, to_right = [each.lstrip(">") for each in headings], [each[:1] == ">" for each in headings]
     if len(cells) > _MOST_FITTED_ROWS:
-        lines = [titles] * any(titles) + [[cell.plain for cell in row] for row in cells]
-        return Text(_padded(lines, to_right))
+        lines = [[cell.plain for cell in row] for row in cells]
+        return Text(_padded([titles, *lines] if any(titles) else lines, to_right))
     grid = Table(box=None, pad_edge=False, header_style="dim", show_header=any(titles))
     for title, right in zip(titles, to_right, strict=True):
         grid.add_column(title, justify="right" if right else "left", overflow="fold")
@@ -71,11 +69,16 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Renderab
     return grid
 
 
+def pairs(rows: Iterable[Sequence[object]]) -> RenderableType:
+    """Two columns with no headings, such as names and their values."""
+    return table(("", ""), rows)
+
+
 def _padded(lines: Sequence[Sequence[str]], to_right: Sequence[bool]) -> str:
     columns = []
     for column, right in zip(zip(*lines, strict=True), to_right, strict=True):
-        width = max(map(len, column))
-        columns.append([cell.replace("\n", " ").rjust(width * right).ljust(width) for cell in column])
+        width, pad = max(map(len, column)), str.rjust if right else str.ljust
+        columns.append([pad(cell.replace("\n", " "), width) for cell in column])
     return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
 
 
@@ -121,7 +124,7 @@ _WARNINGS = _Warnings(logging.WARNING)
 def write(text: str) -> None:
     """To stdout at once: printable on a terminal, and exactly, in UTF-8, anywhere else."""
     if sys.stdout.isatty():
-        _reconfigure(sys.stdout, errors="backslashreplace")
+        _escape_unencodable(sys.stdout)
         sys.stdout.write(printable(text))
         sys.stdout.flush()
     else:
@@ -148,6 +151,6 @@ def _spell_money(value: Any) -> Any:
     return digits(value) if isinstance(value, Decimal) else value
 
 
-def _reconfigure(stream: object, *, errors: str) -> None:
+def _escape_unencodable(stream: object) -> None:
     if isinstance(stream, io.TextIOWrapper):
-        stream.reconfigure(errors=errors)
+        stream.reconfigure(errors="backslashreplace")

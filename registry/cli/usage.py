@@ -10,8 +10,9 @@ from typing import Any
 
 import click
 
-from registry.cli import outcomes, terminal, usage_view
+from registry.cli import calls, terminal, usage_view
 from registry.cli.invocation import Invocation
+from registry.cli.options import json_option
 from registry.core.errors import RegistryError
 from registry.core.ledger import CallRecord
 from registry.usage.report import UsageRow
@@ -25,14 +26,14 @@ _CALL_COLUMNS = (
 
 
 @click.command("usage")
-@click.option("--month", metavar="YYYY-MM", help="Default: the present one.")
+@click.option("--month", metavar="YYYY-MM", help="The month to report. Default: the present one.")
 @click.option(
     "--by",
     type=click.Choice(["model", "day", "user", "caller", "tier"], case_sensitive=False),
-    help="Default: model.",
+    help="What each row of the table stands for. Default: model.",
 )
 @click.option("--request", "request_id", metavar="ID", help="Show the calls made under this request ID.")
-@terminal.json_option
+@json_option
 @click.option("--csv", "as_csv", is_flag=True, help="Print the table as CSV.")
 @click.pass_obj
 def command(
@@ -43,19 +44,21 @@ def command(
     as_json: bool,
     as_csv: bool,
 ) -> None:
-    """Report a month's spend, budgets, fallbacks and latency."""
+    """Report a month's spend, budgets, fallbacks and latency.
+
+    To see an application's calls, give its file with --config, so that both use one store. A cost marked
+    +? leaves out calls whose price is unknown. --json prints the whole report. --csv puts an apostrophe
+    before anything that a spreadsheet would run as a formula.
+
+    \b
+      modelreg usage --month 2026-12 --by user --csv
+      modelreg usage --request REQUEST_ID
+    """
     if as_json and as_csv:
         raise click.UsageError("Give --json or --csv, not both.")
     if request_id is not None and (month or by):
         raise click.UsageError("--request does not go with --month or --by.")
-    container = invocation.container()
-    if container.registry().snapshot().configuration.file is None:
-        terminal.note(
-            f"There is no configuration file here, so this reads {container.store()}. "
-            "For an application's calls, give its file with --config.",
-            "yellow",
-        )
-    ledger = container.usage()
+    ledger = invocation.container_of_an_application().usage()
     if request_id is not None:
         _print_calls(ledger.find(request_id), request_id, as_json, as_csv)
         return
@@ -74,13 +77,11 @@ def _print_calls(records: list[CallRecord], request_id: str, as_json: bool, as_c
         raise RegistryError(
             f"No call has the request ID {request_id!r}. Single calls are kept for ledger-retention-days."
         )
-    calls = [
-        {**outcomes.priced(each), "attempts": list(map(outcomes.priced, each.attempts))} for each in records
-    ]
+    priced = [{**calls.priced(each), "attempts": list(map(calls.priced, each.attempts))} for each in records]
     if as_json:
-        terminal.print_json(calls)
+        terminal.print_json(priced)
     elif as_csv:
-        flat = (call | call["usage"] for call in terminal.plain(calls))
+        flat = (call | call["usage"] for call in terminal.plain(priced))
         _print_csv(_CALL_COLUMNS, ([call[column] for column in _CALL_COLUMNS] for call in flat))
     else:
         terminal.show(*[block for record in records for block in usage_view.call(record)][1:])

@@ -9,9 +9,9 @@ from datetime import UTC, datetime
 from rich.console import RenderableType
 
 from registry.cli import terminal
+from registry.cli.calls import priced
 from registry.cli.figures import counted, dollars, duration
-from registry.cli.outcomes import priced
-from registry.cli.terminal import section, styled, table
+from registry.cli.terminal import pairs, section, styled, table
 from registry.core.ledger import CallRecord
 from registry.core.money import to_usd
 from registry.usage.report import BudgetStatus, CanaryRow, Saving, UsageReport, UsageRow
@@ -42,7 +42,7 @@ def month(report: UsageReport, by: str, rows: list[UsageRow]) -> Iterator[Render
         causes = ((each.cause, counted(each.calls, "call"), f"{each.rate:.1%}") for each in report.fallbacks)
         yield from section(f"Fallbacks: {report.fallback_rate:.1%} of calls", table(("", ">", ">"), causes))
     if features := list(_features(report)):
-        yield from section("Caches, escalation, hedges and identifiers", table(("", ""), features))
+        yield from section("Caches, escalation, hedges and identifiers", pairs(features))
     if latency := report.latency:
         times = map(duration, (latency.p50_ms, latency.p95_ms, latency.p99_ms))
         yield from section("Latency", "median {}, 95th percentile {}, 99th {}".format(*times))
@@ -69,7 +69,7 @@ def call(record: CallRecord) -> list[RenderableType]:
         (f"Attempt {n}", f"{a.model_id} at {a.server}: {a.error_kind or 'ok'}, {duration(a.latency_ms)}")
         for n, a in enumerate(record.attempts, 1)
     ]
-    return section(f"Request {record.request_id} ({record.operation})", table(("", ""), rows))
+    return section(f"Request {record.request_id} ({record.operation})", pairs(rows))
 
 
 def _features(report: UsageReport) -> Iterator[tuple[str, str]]:

@@ -5,7 +5,6 @@ A half-saved file is often valid YAML, so a guard that is merely missing is neve
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,8 +13,8 @@ from registry.core.errors import ConfigError
 from registry.models.snapshot import Snapshot, constant_name
 from registry.settings.configuration import Configuration, KeyPath
 from registry.settings.problems import dotted
+from registry.settings.shapes import kebab
 
-_FILE_AND_LINE = re.compile(r"(.+):\d+")
 _LIMITS = ("monthly_usd", "daily_usd", "requests_per_minute", "tokens_per_minute", "concurrent_calls")
 _NEW_VALUE = "give it a new value"
 _WAYS_TO_END = {
@@ -29,14 +28,14 @@ _WAYS_TO_END = {
 
 def require_safe_edit(old: Snapshot, new: Snapshot) -> None:
     before, after = old.configuration, new.configuration
-    lost = _yaml_files(before) - _yaml_files(after) if before.profiles == after.profiles else set()
-    if not _yaml_files(after, models_only=True):
-        lost |= _yaml_files(before, models_only=True)
+    lost = _files(before) - _files(after) if before.profiles == after.profiles else set()
+    if not _files(after, models_only=True):
+        lost |= _files(before, models_only=True)
     if lost:
         raise ConfigError(f"{min(lost)}: the file is gone, empty or cut short. If that is meant, restart.")
     for key in ("state", "application_name"):
         if getattr(before.settings, key) != getattr(after.settings, key):
-            raise after.error((key,), f"changing `{key.replace('_', '-')}` needs a restart.")
+            raise after.error((key,), f"changing `{kebab(key)}` needs a restart.")
     for path, origin in before.origins.items():
         if (way := _way_to_end(path)) and _is_left_out(path, old, new) and _still_matters(path, old, new):
             raise _refusal(f"'{dotted(path)}' was set at {origin}, and is now left out", way)
@@ -62,7 +61,9 @@ def _way_to_end(path: KeyPath) -> str | None:
 def _is_left_out(path: KeyPath, old: Snapshot, new: Snapshot) -> bool:
     """Gone, or replaced only by a looser value that a weaker source or a default had all along."""
     was, now = _value(old, path), _value(new, path)
-    if was is None or was == "off" or was is (path[-1] == "local"):
+    # `local: false` is the guard, and for `local-only` it is `true`.
+    loosest = path[-1] == "local"
+    if was is None or was == "off" or was is loosest:
         return False
     if path not in new.configuration.origins:
         return True
@@ -151,11 +152,10 @@ def _starts_on_the_premises(snapshot: Snapshot, tier: TierId | None) -> bool:
     return first is None or snapshot.entries[first].free
 
 
-def _yaml_files(configuration: Configuration, models_only: bool = False) -> set[str]:
+def _files(configuration: Configuration, models_only: bool = False) -> set[str]:
     """The files that give any setting, or that name a model."""
     return {
-        place[1]
-        for path, origin in configuration.origins.items()
+        file
+        for path, file in configuration.files.items()
         if not models_only or path[0] in ("models", "default_model") or path[-1] == "model"
-        if (place := _FILE_AND_LINE.fullmatch(origin))
     }

@@ -36,7 +36,8 @@ class EntryFactory:
         name = name or model_id
         prefix, _, rest = name.partition("/")
         if rest and (runtime := self._prefixed_runtime(prefix, rest)):
-            return self.on_runtime(model_id, rest, runtime, f"rule 2: the prefix '{prefix}/'")
+            entry = self.on_runtime(model_id, rest, runtime, f"rule 2: the prefix '{prefix}/'")
+            return replace(entry, prefixed=True)
         provider, rule = guess_provider(name)
         guessed = None if provider == UNBOUND else self._runtimes.for_guess(provider)
         return self.on_runtime(model_id, name, guessed, rule)

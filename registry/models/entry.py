@@ -39,7 +39,10 @@ class ModelEntry:
     extra_body: Mapping[str, Any] = field(default_factory=dict, repr=False)
     forwarded: bool = False
     """Its server only passes prompts on to a cloud, as Ollama does for `-cloud` models."""
+    prefixed: bool = False
+    """It was named as runtime/model, so its runtime is no guess."""
     hint: str = ""
+    """For an unknown name: the configured one that was probably meant, as a sentence."""
     learned: ModelCapabilities | None = None
     """What its server has said of it."""
 

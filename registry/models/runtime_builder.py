@@ -14,13 +14,15 @@ from registry.core.runtime import Provider, Runtime, Server
 from registry.models.addresses import Address
 from registry.settings.configuration import Configuration
 from registry.settings.schema import RateLimitSettings, RuntimeSettings
+from registry.settings.shapes import kebab
 
 _CLOUD_SETTINGS = ("region", "project", "location", "api_version")
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"[ -~]*")
-_SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
-    ("", "0", "false", "no", "off"), False
-)
+_SWITCH = {
+    **dict.fromkeys(("1", "true", "yes", "on"), True),
+    **dict.fromkeys(("", "0", "false", "no", "off"), False),
+}
 
 
 def rate_limit(scope: str, settings: RateLimitSettings | None) -> RateLimit | None:
@@ -104,7 +106,7 @@ class RuntimeBuilder:
     def _addresses(self) -> list[Address]:
         for key, value in self._cloud.items():
             if value and not re.fullmatch(r"[\w.:-]+" if key == "project" else r"[\w-]+", value):
-                raise self._error(key, f"`{key.replace('_', '-')}` holds characters that it cannot have.")
+                raise self._error(key, f"`{kebab(key)}` holds characters that it cannot have.")
         texts = self._written_addresses()
         said_local_of_a_cloud = self._settings.local and not self._provider.self_hosted
         if not texts and self._provider.base_url and self._is_the_providers_own and not said_local_of_a_cloud:
@@ -151,7 +153,7 @@ class RuntimeBuilder:
     def _missing_setting(self, addresses: list[Address]) -> str | None:
         for key in self._provider.required_settings:
             if key in self._cloud and not self._cloud[key]:
-                return self._advice(key.replace("_", "-"), self._provider.setting_variables.get(key, ()))
+                return self._advice(kebab(key), self._provider.setting_variables.get(key, ()))
         return None if addresses else self._advice("base-url", self._provider.url_variables)
 
     def _missing_key(self, local: bool) -> str | None:

@@ -89,7 +89,7 @@ class Snapshot:
     def private_names(self) -> dict[str, KeyPath]:
         """The names of models and tiers that are on the premises, each with the setting that gives it."""
         names: dict[str, KeyPath] = {
-            name: ("models", model_id, *["aliases"] * (name != model_id))
+            name: ("models", model_id) if name == model_id else ("models", model_id, "aliases")
             for name, model_id in list(self.names.items())
             if self.entries[model_id].free
         }

@@ -18,9 +18,11 @@ class Assignment(Struct, gc=False):
     """What one source says a setting is."""
 
     rank: tuple[int, int]
+    """Its source's number, then its shape's priority. The highest wins."""
     shape: Shape
     node: Node
     items: dict[int, Node] | None = None
+    """By index, for a list that is not written as one text."""
 
 
 class Binder:
@@ -29,7 +31,7 @@ class Binder:
     def __init__(self, problems: Problems) -> None:
         self.problems = problems
         self.assignments: dict[KeyPath, list[Assignment]] = {}
-        self.sections: dict[KeyPath, str] = {}
+        self.sections: dict[KeyPath, Node] = {}
         """Where each section was first opened."""
         self.named: dict[KeyPath, Node] = {}
         """Entries of `models`, `runtimes` and the like, which count even when empty."""
@@ -51,8 +53,7 @@ class Binder:
             if self._is_single(node, path):
                 self._assign(shape, node, path)
         elif isinstance(node.value, Pairs):
-            if path not in self.sections:
-                self.sections[path] = node.origin
+            self.sections.setdefault(path, node)
             (self._section if shape.kind == "section" else self._map)(shape, node, path)
         elif node.value not in (None, "", ()):
             self._short_form(shape, node, path)
@@ -99,13 +100,14 @@ class Binder:
         else:
             self._assign(shape, node, path)
             return
-        earlier = self.assignments.get(path, ())
-        if isinstance(node.value, Pairs) and earlier and earlier[-1].rank == (self._source, shape.priority):
-            items = earlier[-1].items
-        else:
-            items = None
-        if items is None:
-            self._assign(shape, node, path, items := {})
+        earlier = self.assignments.get(path, [])
+        # `backups[0]` and `backups[1]` of one source arrive apart, and make one list.
+        goes_on = (
+            isinstance(node.value, Pairs) and earlier and earlier[-1].rank == (self._source, shape.priority)
+        )
+        if (items := earlier[-1].items if goes_on else None) is None:
+            items = {}
+            self._assign(shape, node, path, items)
         for index, child in indexed:
             here = (*path, str(index))
             for item in self._item(shape.item, child, here):
@@ -148,7 +150,7 @@ class Binder:
                 self._assign(shape.fields["model"], node, (*path, "model"))
         elif shape.guarded is None or shape.takes_a_name or not path:
             keys = [kebab(field.name) for field in shape.fields.values()]
-            example = "model" if shape.takes_a_name else "layer1" if not path else keys[0] if keys else "NAME"
+            example = "model" if shape.takes_a_name else next(iter(keys), "NAME") if path else "layer1"
             found = "a list" if isinstance(node.value, tuple) else "one value"
             fix = (
                 "Use 'backups' for several."

@@ -30,6 +30,8 @@ class Configuration:
     profiles: tuple[str, ...] = ()
     origins: Mapping[KeyPath, str] = field(default_factory=dict)
     """For each value and each section above one: `application.yml:12`, a variable's name, or `code`."""
+    files: Mapping[KeyPath, str] = field(default_factory=dict)
+    """The file's name, for each of `origins` that is in a YAML or properties file."""
     environ: Mapping[str, str] = field(default_factory=dict, repr=False)
     """The process's variables over those of `.env`."""
     notes: tuple[str, ...] = ()

@@ -19,10 +19,9 @@ _PLACEHOLDER = {"type": "string", "pattern": r"\$\{.+\}"}
 def json_schema() -> dict[str, Any]:
     """The keys in kebab case, with the short forms and placeholders that the loader accepts."""
     strict = schema.Settings.model_json_schema()
-    descriptions = _descriptions()
-    root = _section(strict, descriptions)
+    root = _section(strict)
     root["properties"] |= {name: {"description": "Spring's keys."} for name in ("spring", "contexa")}
-    definitions = {name: _section(section, descriptions) for name, section in strict["$defs"].items()}
+    definitions = {name: _section(section) for name, section in strict["$defs"].items()}
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "modelreg configuration",
@@ -34,13 +33,12 @@ def json_schema() -> dict[str, Any]:
     }
 
 
-def _section(strict: dict[str, Any], descriptions: dict[tuple[str, str], str]) -> dict[str, Any]:
+def _section(strict: dict[str, Any]) -> dict[str, Any]:
     model: type[BaseModel] = getattr(schema, strict["title"])
-    properties = {}
+    properties, descriptions = {}, _descriptions(model)
     for name, field in strict["properties"].items():
-        owner = next(base.__name__ for base in model.__mro__ if (base.__name__, name) in descriptions)
         default = {"default": field["default"]} if field.get("default") not in (None, [], {}) else {}
-        properties[kebab(name)] = {"description": descriptions[owner, name], **default, **_loosened(field)}
+        properties[kebab(name)] = {"description": descriptions[name], **default, **_loosened(field)}
         if any(isinstance(each, BeforeValidator) for each in model.model_fields[name].metadata):
             properties[kebab(name)]["anyOf"].append({"enum": ["off", False]})
     # Nothing is required, since a profile or a variable may supply the rest.
@@ -71,11 +69,12 @@ def _loosened(field: dict[str, Any]) -> dict[str, Any]:
     return {"anyOf": [*forms, {"type": "null"}]}
 
 
-def _descriptions() -> dict[tuple[str, str], str]:
+def _descriptions(model: type[BaseModel]) -> dict[str, str]:
     """Fields' docstrings. Having pydantic read them would slow every start."""
+    ours = (base for base in model.__mro__ if base.__module__.startswith(schema.__name__))
     return {
-        (section.name, ast.unparse(field.target)): ast.literal_eval(docstring.value)
-        for section in ast.parse(inspect.getsource(schema)).body
+        ast.unparse(field.target): ast.literal_eval(docstring.value)
+        for section in ast.parse("".join(map(inspect.getsource, ours))).body
         if isinstance(section, ast.ClassDef)
         for field, docstring in pairwise(section.body)
         if isinstance(field, ast.AnnAssign) and isinstance(docstring, ast.Expr)

@@ -13,6 +13,7 @@ from pydantic import BaseModel, SecretStr
 from registry.core.errors import ConfigError
 
 MAX_DEPTH = 64
+MAX_KEY_LENGTH = 1024
 
 Style = Literal["plain", "quoted", "tagged", "variable", "code"]
 
@@ -29,6 +30,12 @@ class Node(Struct, gc=False):
     @property
     def origin(self) -> str:
         return f"{self.source}:{self.line}" if self.line else self.source
+
+    def as_list(self) -> tuple[Node, ...]:
+        """One value counts as a list of one."""
+        if isinstance(self.value, tuple):
+            return self.value
+        return () if self.value is None else (self,)
 
     def under(self, *keys: str) -> Node:
         node = self

@@ -15,6 +15,7 @@ MAX_LENGTH = 65_536
 MAX_TOTAL_LENGTH = 16_000_000
 
 _OPENING = re.compile(r"\\?\$\{")
+_UNDECODED = re.compile("[\udc80-\udcff]")
 _BRACE = re.compile(r"[{}]")
 
 
@@ -40,7 +41,8 @@ class Placeholders:
         if node.value is None:
             return ""
         text = str(node.value)
-        return self._fill(text, 0) if "${" in text and node.style in ("plain", "quoted") else text
+        is_from_a_file = node.style in ("plain", "quoted")
+        return self._fill(text, 0) if is_from_a_file and ("${" in text or not text.isascii()) else text
 
     @cached_property
     def _properties(self) -> dict[str, Node]:
@@ -51,6 +53,8 @@ class Placeholders:
             raise UnusableValueError(
                 f"has placeholders that form a loop or nest more than {MAX_NESTING} deep."
             )
+        if _UNDECODED.search(text):
+            raise UnusableValueError("is not UTF-8 text. Save the file as UTF-8.")
         parts, position, length = [], 0, 0
         while opening := _OPENING.search(text, position):
             parts.append(text[position : opening.start()])

@@ -13,14 +13,15 @@ from typing import Any, NamedTuple
 from registry.core.errors import ConfigError
 from registry.settings.binder import Binder
 from registry.settings.configuration import Configuration
-from registry.settings.files import read_bytes, read_documents
+from registry.settings.files import read_documents, read_text
+from registry.settings.merging import LayeredSource
 from registry.settings.nodes import Node, from_python, leaves
 from registry.settings.placeholders import Placeholders
 from registry.settings.problems import Problems, UnusableValueError
 from registry.settings.profiles import DEFAULT, Profiles, split_names
 from registry.settings.spring import is_spring, root_shape
 from registry.settings.spring_models import unread_keys
-from registry.settings.values import LayeredSource
+from registry.settings.values import ValueReader
 from registry.settings.variable_binder import VariableBinder
 from registry.settings.variables import Variables, latest
 
@@ -51,8 +52,10 @@ class ConfigSource:
         profiles: Sequence[str] | str | None = None,
         overrides: Mapping[str, Any] | None = None,
         environ: Mapping[str, str] | None = None,
+        directory: Path | None = None,
     ) -> None:
-        self._directory = Path.cwd()
+        """`environ` and `directory` stand in for the process's variables and its working directory."""
+        self._directory = directory or Path.cwd()
         self._file = file
         self._profiles = profiles if isinstance(profiles, str) else ",".join(profiles or ())
         self._overrides = overrides
@@ -94,9 +97,8 @@ class ConfigSource:
 
         binder = Binder(Problems())
         project = _project_of(file) if file else self._directory
-        source = LayeredSource(
-            binder, Placeholders(environ, active, partial(self._secret, project)), self._directory, project
-        )
+        placeholders = Placeholders(environ, active, partial(self._secret, project))
+        source = LayeredSource(binder, ValueReader(placeholders, binder.problems, self._directory, project))
         root = root_shape(shared=is_spring(documents))
         for document in active:
             binder.next_source()
@@ -122,15 +124,17 @@ class ConfigSource:
         policies = (settings.routing, *(tier.escalate for tier in settings.all_tiers.values()))
         self._watch(Path(each.policy) for each in policies if each and each.policy)
         notes = (*source.notes, *unread_keys(active, settings), *_unread_twins(file, documents))
-        return Configuration(settings, file, profiles, source.origins, environ, notes, source.mentions)
+        return Configuration(
+            settings, file, profiles, source.origins, source.files, environ, notes, source.mentions
+        )
 
     def _secret(self, project: Path, name: str) -> str:
         """Without the space around it, as pydantic-settings reads a secret. A rotated one is reloaded."""
         path = project / name
         self._watch([path])
         try:
-            return read_bytes(path).decode("utf-8-sig").strip()
-        except (ConfigError, UnicodeDecodeError):
+            return read_text(path).strip()
+        except ConfigError:
             raise UnusableValueError(f"needs the file {path}, which can't be read as UTF-8 text.") from None
 
     def _locate(self) -> tuple[Path | None, list[Variables]]:
@@ -204,8 +208,10 @@ class ConfigSource:
 
 def _unread_twins(file: Path | None, documents: list[Node]) -> Iterator[str]:
     """Spring merges application.yml with application.properties."""
-    for suffix in _SUFFIXES if file and is_spring(documents) else ():
-        if file and (twin := file.with_suffix(suffix)) != file and _stamp(twin):
+    if file is None or not is_spring(documents):
+        return
+    for suffix in _SUFFIXES:
+        if (twin := file.with_suffix(suffix)) != file and _stamp(twin):
             yield f"{twin.name} is not read, though Spring would merge it with {file.name}."
 
 

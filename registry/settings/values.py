@@ -1,139 +1,54 @@
-"""The settings source: picks each setting's winning assignment, expands it and validates the whole."""
+"""Turns what one source wrote for a setting into the value that pydantic validates."""
 
 from __future__ import annotations
 
 import math
 import os
 import re
-from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pydantic import SecretStr, ValidationError
-from pydantic.fields import FieldInfo
-from pydantic_settings import PydanticBaseSettingsSource
+from pydantic import SecretStr
 
-from registry.settings.binder import QUOTE_IT, Assignment, Binder
-from registry.settings.configuration import KeyPath, nearest_origin
+from registry.settings.binder import QUOTE_IT, Assignment
+from registry.settings.configuration import KeyPath
 from registry.settings.nodes import Node, Pairs
 from registry.settings.placeholders import Placeholders
-from registry.settings.problems import UnusableValueError
-from registry.settings.schema import Settings, loading_from
+from registry.settings.problems import Problems, UnusableValueError
 from registry.settings.shapes import Shape
-from registry.settings.spring_models import SpringModels
 
-_UNSET: Any = object()
-_LAYERS: tuple[KeyPath, ...] = (("layer1",), ("layer2",))
-_GUARDS = ("local_only", "local", "monthly_usd", "daily_usd", "base_url", "layers", "identifiers")
+UNSET: Any = object()
+"""An empty value, which sets nothing."""
 _JSON_WORDS = {"true": True, "false": False, "null": None}
 _JSON_NUMBER = r"-?(?:0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]+)?"
 
 
-class _Unprinted(dict[str, Any]):
-    """pydantic-settings can log what a source returns, and `extra-body` may hold a secret."""
+class ValueReader:
+    """Fills placeholders, splits lists and makes paths absolute."""
 
-    def __repr__(self) -> str:
-        return f"<settings for {', '.join(self)}>"
-
-
-class LayeredSource(PydanticBaseSettingsSource):
-    """The pydantic-settings source that merges files, variables and code."""
-
-    def __init__(self, binder: Binder, placeholders: Placeholders, directory: Path, project: Path) -> None:
-        super().__init__(Settings)
-        self.origins: dict[KeyPath, str] = {}
-        self.notes: list[str] = []
-        self.mentions: dict[KeyPath, int] = {}
-        self._binder = binder
-        self._problems = binder.problems
-        self._placeholders = placeholders
+    def __init__(
+        self, placeholders: Placeholders, problems: Problems, directory: Path, project: Path
+    ) -> None:
+        """A path in a file starts from `project`, and any other from the working `directory`."""
+        self.placeholders = placeholders
+        self._problems = problems
         self._directory = directory
         self._project = project
 
-    def settings(self) -> Settings:
-        token = loading_from.set((self,))
-        try:
-            settings = Settings()
-        except ValidationError as error:
-            self._report(error)
-            self._problems.check()
-            raise
-        finally:
-            loading_from.reset(token)
-        self._problems.check()
-        return settings
-
-    def names_under(self, path: KeyPath) -> Iterator[str]:
-        """The entries of a map so far. A model counts as soon as a layer names it."""
-        depth = len(path)
-        for known in (*self._binder.named, *self._binder.assignments):
-            if len(known) > depth and known[:depth] == path:
-                yield known[depth]
-            elif path == ("models",) and (known[-1] in ("model", "default_model", "backups")):
-                for assignment in self._binder.assignments.get(known, ()):
-                    with suppress(UnusableValueError):
-                        value = self._value(assignment, known)
-                        names = [item["model"] for item in value] if isinstance(value, list) else [value]
-                        yield from (name for name in names if isinstance(name, str))
-
-    def get_field_value(self, field: FieldInfo, field_name: str) -> tuple[Any, str, bool]:
-        return self().get(field_name), field_name, False
-
-    def __call__(self) -> dict[str, Any]:
-        assignments = {path: list(rivals) for path, rivals in self._binder.assignments.items()}
-        spring = SpringModels(assignments, self._value, self._problems)
-        spring.translate()
-        self.notes = spring.notes
-        winners = {path: won for path, rivals in assignments.items() if (won := self._winner(rivals, path))}
-        for tier in dict.fromkeys([*_LAYERS, *(path[:2] for path in winners if path[0] == "tiers")]):
-            self._settle_backups(winners, tier)
-        values = _Unprinted()
-        for path, node in self._binder.named.items():
-            self._put(values, path, {}, node)
-        # Only in `extra-body` can one source's value stand where another has a section.
-        for path, (assignment, value) in sorted(winners.items(), key=_json_by_rank):
-            self._put(values, path, value, assignment.node)
-            for index, item in (assignment.items or {}).items():
-                self.origins[(*path, str(index))] = item.origin
-        return values
-
-    def _winner(self, assignments: list[Assignment], path: KeyPath) -> tuple[Assignment, Any] | None:
-        """An empty value sets nothing, so what a lower source says still holds."""
-        for assignment in sorted(assignments, key=lambda assignment: assignment.rank, reverse=True):
-            filled = self._placeholders.filled
-            try:
-                value = self._value(assignment, path)
-            except UnusableValueError as error:
-                # Spring's name is often filled in by a build or a platform that we don't run under.
-                if path == ("application_name",) and assignment.shape.target:
-                    continue
-                self._problems.about(assignment.node.origin, path, str(error))
-                return None
-            if value is not _UNSET:
-                self.mentions[path] = len(assignments) + self._placeholders.filled - filled
-                return assignment, value
-        node = assignments[-1].node
-        if path[-1] in _GUARDS and node.style != "variable" and re.fullmatch(r"\$\{[^:]*\}", str(node.value)):
-            fix = "Give the variable a value, or write ${NAME:} if the setting may be left out."
-            self._problems.about(node.origin, path, f"comes from an empty variable. {fix}")
-        # An address that was meant and is missing must not be taken for the provider's usual one.
-        return (assignments[-1], []) if path[-1] == "base_url" and path[0] == "runtimes" else None
-
-    def _value(self, assignment: Assignment, path: KeyPath) -> Any:
+    def read(self, assignment: Assignment, path: KeyPath) -> Any:
         shape, node = assignment.shape, assignment.node
         if shape.kind == "json":
             return self._json(node)
         if shape.kind == "list":
             return self._list(assignment)
         if node.value is None and node.style == "code":
-            return _UNSET
-        text = self._placeholders.expand(node)
+            return UNSET
+        text = self.placeholders.expand(node)
         if not text.strip():
             keeps_empty = shape.name == "api_key" or (
                 path[-2:-1] == ("replacements",) and node.style != "plain"
             )
-            return _typed(shape, "") if keeps_empty else _UNSET
+            return _typed(shape, "") if keeps_empty else UNSET
         if shape.name == "state" and text.strip().lower() in ("memory", ":memory:"):
             text = "memory"
         elif shape.name in ("state", "ca_file", "policy") and "://" not in text:
@@ -141,7 +56,7 @@ class LayeredSource(PydanticBaseSettingsSource):
             start = self._directory if node.style in ("variable", "code") else self._project
             text = str(start / os.path.expanduser(text))  # noqa: PTH111 - Path's raises for an unknown user
         elif shape.target == ("application_name",) and re.fullmatch("@.+@", text):
-            return _UNSET
+            return UNSET
         return _typed(shape, text)
 
     def _list(self, assignment: Assignment) -> Any:
@@ -153,9 +68,9 @@ class LayeredSource(PydanticBaseSettingsSource):
                 raise UnusableValueError(
                     f"has no item [{min(missing)}]. Items replace the whole list: start at [0]."
                 )
-            texts = [self._placeholders.expand(item) for _, item in sorted(assignment.items.items())]
-        elif not (text := self._placeholders.expand(node)) or not (is_verbatim or text.strip()):
-            return _UNSET
+            texts = [self.placeholders.expand(item) for _, item in sorted(assignment.items.items())]
+        elif not (text := self.placeholders.expand(node)) or not (is_verbatim or text.strip()):
+            return UNSET
         elif is_verbatim:
             texts = text.split(",") if node.style == "variable" or text != node.value else [text]
         else:
@@ -179,56 +94,12 @@ class LayeredSource(PydanticBaseSettingsSource):
             if not isinstance(node.value, str | int | float | None):
                 raise UnusableValueError("takes only what JSON can hold.")
             return node.value
-        text = self._placeholders.expand(node)
+        text = self.placeholders.expand(node)
         if node.style == "quoted":
             return text
         if (number := re.fullmatch(_JSON_NUMBER, text)) and math.isfinite(float(text)):
             return float(text) if number[1] or number[2] else int(text)
         return _JSON_WORDS.get(text.lower(), text)
-
-    def _settle_backups(self, winners: dict[KeyPath, tuple[Assignment, Any]], tier: KeyPath) -> None:
-        """`backup` and `backups` are one list, which a later source replaces whole."""
-        ranks = {
-            p: winners[p][0].rank for p in ((*tier, "backup", "model"), (*tier, "backups")) if p in winners
-        }
-        for path, rank in ranks.items():
-            assignment, value = winners[path]
-            if rank < max(ranks.values()):
-                del winners[path]
-            elif value and (*tier, "model") not in winners and not self._problems.any_under(tier):
-                self._problems.about(
-                    assignment.node.origin, tier, "has backups but no 'model'. Name its primary model."
-                )
-
-    def _put(self, values: dict[str, Any], path: KeyPath, value: Any, node: Node) -> None:
-        for depth, key in enumerate(path[:-1], 1):
-            if not isinstance(values.get(key), dict):
-                values[key] = {}
-                self.origins[path[:depth]] = self._binder.sections.get(path[:depth], node.origin)
-            values = values[key]
-        values[path[-1]] = value
-        self.origins[path] = node.origin
-
-    def _report(self, error: ValidationError) -> None:
-        for detail in error.errors(include_url=False, include_input=False, include_context=False):
-            path = tuple(map(str, detail["loc"]))
-            if detail["type"] == "missing":
-                if self._problems.any_under(path):
-                    continue
-                message = "is missing or empty."
-            else:
-                message = (
-                    _REWORDED.get(detail["type"]) or detail["msg"].replace("Input should", "should") + "."
-                )
-            self._problems.about(nearest_origin(self.origins, path), path, message)
-
-
-_REWORDED = {
-    "int_parsing": "should be a whole number, with no unit or separator.",
-    "float_parsing": "should be a number, such as 0.7.",
-    "decimal_parsing": "should be an amount such as 1200 or 0.25, with no currency sign or comma.",
-    "bool_parsing": "should be true or false.",
-}
 
 
 def _typed(shape: Shape, text: str) -> Any:
@@ -243,8 +114,3 @@ def _typed(shape: Shape, text: str) -> Any:
         case "choice":
             return text.strip().lower().replace("-", "_")
     return text.strip()
-
-
-def _json_by_rank(winner: tuple[KeyPath, tuple[Assignment, Any]]) -> int:
-    assignment = winner[1][0]
-    return assignment.rank[0] if assignment.shape.kind == "json" else 0

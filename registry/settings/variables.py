@@ -11,7 +11,7 @@ from pathlib import Path
 from dotenv.parser import parse_stream
 
 from registry.core.errors import ConfigError
-from registry.settings.files import read_bytes
+from registry.settings.files import read_text
 from registry.settings.nodes import Node
 
 PREFIX = "MODELREG_"
@@ -33,12 +33,8 @@ class Variables:
         """A folder of that name is somebody's virtual environment."""
         if not os.path.isfile(path):  # noqa: PTH113 - unlike Path.is_file, it is quiet in a closed folder
             return cls({})
-        try:
-            text = read_bytes(path).decode("utf-8-sig")
-        except UnicodeDecodeError:
-            raise ConfigError(f"{path}: not UTF-8 text. Save the file as UTF-8.") from None
         values, origins = {}, {}
-        for binding in parse_stream(io.StringIO(text, newline=None)):
+        for binding in parse_stream(io.StringIO(read_text(path), newline=None)):
             statement = binding.original.string.lstrip()
             line = binding.original.line + binding.original.string.removesuffix(statement).count("\n")
             if "\0" in statement:  # Windows PowerShell's >> appends UTF-16 to any file.

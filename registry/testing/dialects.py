@@ -63,8 +63,8 @@ class OpenAiDialect:
         data = [{"index": n, "embedding": _vector(text, dimensions)} for n, text in enumerate(texts)]
         return _json({"data": data, "usage": {"prompt_tokens": len(texts), "total_tokens": len(texts)}})
 
-    def _chunk(self, delta: dict[str, Any], finish_reason: str | None = None) -> bytes:
-        return self.frame(_json({"choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}]}))
+    def _chunk(self, delta: dict[str, Any]) -> bytes:
+        return self.frame(_json({"choices": [{"index": 0, "delta": delta, "finish_reason": None}]}))
 
     def _calls(self, act: Act) -> dict[str, Any]:
         functions = [{"name": name, "arguments": json.dumps(arguments)} for name, arguments in act.tool_calls]

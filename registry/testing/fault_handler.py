@@ -9,10 +9,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler
 from itertools import repeat
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from registry.testing.dialects import OllamaDialect, OpenAiDialect, ResponsesDialect, words
 from registry.testing.faults import Act
+
+if TYPE_CHECKING:
+    from registry.testing.fault_server import FaultServer
 
 _PACE_SECONDS = 0.05
 _JSON = "application/json"
@@ -27,25 +30,14 @@ class ReceivedRequest:
     body: Any
 
 
-class Stage(Protocol):
-    """What a fault server's handlers share with it."""
-
-    text: str
-    models: list[str]
-    cloud_models: set[str]
-    listings: int
-
-    def act_for(self, request: ReceivedRequest) -> Act: ...
-
-
 class FaultHandler(BaseHTTPRequestHandler):
     """Answers one connection to a fault server, or fails as scripted."""
 
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
-    def __init__(self, stage: Stage, *args: Any) -> None:
-        self._stage = stage
+    def __init__(self, owner: FaultServer, *args: Any) -> None:
+        self._owner = owner
         with suppress(OSError):  # The client left, or the server was stopped.
             super().__init__(*args)
 
@@ -60,20 +52,20 @@ class FaultHandler(BaseHTTPRequestHandler):
         """Quiet: tests read `requests`."""
 
     def do_GET(self) -> None:
-        self._stage.listings += 1
-        self._send(Act(), _JSON, [self._dialect.models(self._stage.models, self._stage.cloud_models)])
+        self._owner.listings += 1
+        self._send(Act(), _JSON, [self._dialect.models(self._owner.models, self._owner.cloud_models)])
 
     def do_POST(self) -> None:
         length = int(self.headers.get("content-length", 0))
         if len(content := self.rfile.read(length)) < length:
             raise ConnectionAbortedError("The client left in mid-request.")
         body = json.loads(content or b"{}")
-        if self.path == "/api/show":  # Free, like a listing, so it takes no cue.
+        if self.path == "/api/show":  # Free, like a listing, so it is not scripted.
             self._send(Act(), _JSON, [b"{}"])
             return
         headers = {name.lower(): value for name, value in self.headers.items()}
-        act, dialect = self._stage.act_for(ReceivedRequest(self.path, headers, body)), self._dialect
-        text = self._stage.text if act.text is None else act.text
+        act, dialect = self._owner.act_for(ReceivedRequest(self.path, headers, body)), self._dialect
+        text = self._owner.text if act.text is None else act.text
         time.sleep(act.delay)
         if act.mishap in ("drop", "hang"):
             self._leave(wait=act.mishap == "hang")

@@ -12,7 +12,8 @@ from typing import Self
 from registry.testing.fault_handler import FaultHandler, ReceivedRequest
 from registry.testing.faults import Act
 
-Cue = Act | Callable[[ReceivedRequest], Act]
+Step = Act | Callable[[ReceivedRequest], Act]
+"""What to do with a request, or a function that decides that from it."""
 
 
 class FaultServer:
@@ -27,8 +28,8 @@ class FaultServer:
         """Chats and embeddings, without health checks, which `listings` counts."""
         self.listings = 0
         self.connections_made = 0
-        self._script: deque[Cue] = deque()
-        self._usual: Cue = Act()
+        self._script: deque[Step] = deque()
+        self._usual: Step = Act()
         self._changed = Condition()
         self._connections: set[socket.socket] = set()
         self._listener: tuple[socket.socket, Thread] | None = None
@@ -39,22 +40,22 @@ class FaultServer:
     def url(self) -> str:
         return f"http://127.0.0.1:{self._port}"
 
-    def script(self, *cues: Cue) -> Self:
+    def script(self, *steps: Step) -> Self:
         """What to do with the next requests, one each."""
-        self._script.extend(cues)
+        self._script.extend(steps)
         return self
 
-    def always(self, cue: Cue) -> Self:
+    def always(self, step: Step) -> Self:
         """What to do with every request beyond the script."""
-        self._usual = cue
+        self._usual = step
         return self
 
     def act_for(self, request: ReceivedRequest) -> Act:
         with self._changed:
             self.requests.append(request)
-            cue = self._script.popleft() if self._script else self._usual
+            step = self._script.popleft() if self._script else self._usual
             self._changed.notify_all()
-        return cue(request) if callable(cue) else cue
+        return step(request) if callable(step) else step
 
     def wait_for_requests(self, count: int, timeout: float = 5.0) -> bool:
         with self._changed:

@@ -8,20 +8,20 @@ from collections.abc import Callable
 from registry.core.reply import Completion
 from registry.core.request import ChatRequest
 
-Line = str | Completion | Exception | Callable[[ChatRequest], str | Completion]
+Answer = str | Completion | Exception | Callable[[ChatRequest], str | Completion]
 
 
 class ScriptedModel:
-    """Gives its lines in order, and then the last one for ever. An exception is raised, a function called."""
+    """Gives its answers in order, then the last one for ever. An exception is raised, a function called."""
 
-    def __init__(self, first: Line, *rest: Line, local: bool = True) -> None:
+    def __init__(self, first: Answer, *rest: Answer, local: bool = True) -> None:
         self.local = local
         self.requests: list[ChatRequest] = []
-        self._lines = deque((first, *rest))
+        self._answers = deque((first, *rest))
 
     def complete(self, request: ChatRequest) -> str | Completion:
         self.requests.append(request)
-        line = self._lines.popleft() if len(self._lines) > 1 else self._lines[0]
-        if isinstance(line, Exception):
-            raise line
-        return line(request) if callable(line) else line
+        answer = self._answers.popleft() if len(self._answers) > 1 else self._answers[0]
+        if isinstance(answer, Exception):
+            raise answer
+        return answer(request) if callable(answer) else answer

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from registry.cli.batch import formats
+from registry.cli import records
 from registry.cli.batch.rows import RowReader
 from registry.testing import faults
 
@@ -71,7 +71,7 @@ def test_each_row_gets_its_result_in_the_order_of_the_input(modelreg, site):
 
 
 def test_bad_rows_are_reported_by_line_and_the_rest_go_on(modelreg, monkeypatch):
-    monkeypatch.setattr(formats, "MAX_ROW_CHARACTERS", 20_000)
+    monkeypatch.setattr(records, "MAX_ROW_CHARACTERS", 20_000)
     bad = {
         '{"prompt": ': "not JSON",
         "[" * 19_000: "not JSON",
@@ -149,7 +149,8 @@ def test_any_text_survives_both_formats():
     rows = (json.dumps({"prompt": prompt}, ensure_ascii=False) for prompt in prompts)
     Path("in.jsonl").write_text("\n".join(rows), encoding="utf-8")
     for name in ("in.csv", "in.jsonl"):
-        assert [row.prompt for row in formats.read_rows(Path(name), RowReader("prompt"))] == prompts
+        reader = RowReader("prompt")
+        assert [reader.read(record).prompt for record in reader.records(Path(name))] == prompts
 
 
 def test_a_row_can_tighten_local_only_but_not_loosen_it(modelreg, site):

@@ -279,3 +279,11 @@ def test_a_wildcard_is_served_no_wider_than_before_and_never_without_its_budget(
     assert result.settings["gateway"] == {"wildcards": ["anthropic/claude-*"]}
     assert "clients of claude-* now ask for anthropic/claude-*" in result.stderr
     assert "no wildcard with a budget" in result.stderr
+
+
+def test_the_new_file_is_judged_without_this_folder_s_variables(modelreg):
+    Path(".env").write_text("MODELREG_PROFILES=elsewhere")
+    Path("litellm.yaml").write_text("model_list: [{model_name: a, litellm_params: {model: ollama/a}}]")
+    result = modelreg("import-litellm", "litellm.yaml")
+    assert result.exit_code == 0
+    assert "does not load" not in result.stderr

@@ -98,3 +98,17 @@ def test_what_cannot_be_tuned_says_why(tune, rows, options, said):
     write(rows)
     result = tune(*options)
     assert (result.exit_code, said in result.stderr) == (2, True), result.stderr
+
+
+def test_somebody_else_s_picture_is_not_overwritten(tune):
+    write(outcomes(200))
+    Path("policy.svg").write_text("<svg>A logo</svg>")
+    assert tune().exit_code == 2
+    assert Path("policy.svg").read_text() == "<svg>A logo</svg>"
+
+
+def test_a_table_s_mistakes_get_remedies_that_tune_has(modelreg):
+    Path("table.csv").write_text("question,weak_ok,strong_ok\nHi,1,1\n")
+    assert "--column" not in modelreg("tune", "table.csv", "-o", "policy.json").stderr
+    Path("table.csv").write_text("prompt,weak_ok,strong_ok,Weak OK\nHi,0,1,1\n")
+    assert "line 2: `Weak OK` is given twice" in modelreg("tune", "table.csv", "-o", "policy.json").stderr

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from registry.core.errors import ConfigError
-from registry.settings import files
+from registry.settings import yaml_nodes
 
 SECRET = "Zq7xK2mPw9vLt4Rb"
 EXAMPLES = sorted((Path(__file__).parents[2] / "config").glob("*.yml"))
@@ -94,7 +94,7 @@ def test_a_broken_dotenv(refusal, write, content, expected):
     assert expected in refusal()
 
 
-@pytest.mark.parametrize("loader", [files._Loader, yaml.SafeLoader])
+@pytest.mark.parametrize("loader", [yaml_nodes._Loader, yaml.SafeLoader])
 @pytest.mark.parametrize(
     "text",
     [
@@ -122,7 +122,7 @@ def test_a_broken_dotenv(refusal, write, content, expected):
     ],
 )
 def test_no_message_holds_a_secret(refusal, monkeypatch, loader, text):
-    monkeypatch.setattr(files, "_Loader", loader)
+    monkeypatch.setattr(yaml_nodes, "_Loader", loader)
     assert SECRET.lower() not in refusal(text.format(s=SECRET)).lower()
 
 

@@ -129,3 +129,13 @@ def test_a_lone_model_is_no_default_where_spring_was_told_otherwise(snapshot):
         "~model.chat=none", "~model.embedding=ollama", "~openai.chat.model=m", "~openai.embedding.model=e"
     )
     assert (found.default_model, found.default_embedding_model) == (None, None)
+
+
+def test_latin_1_is_refused_only_where_it_would_be_misread(tmp_path, configure):
+    file, theirs = tmp_path / "application.properties", "# réglages\nspring.banner.text=Café\nretries=2\n"
+    file.write_text(theirs, encoding="latin-1")
+    assert configure().settings.retries == 2
+    for ours in ("identifier-rules.terms=Müller", "identifier-rules.terms=${spring.banner.text}"):
+        file.write_text(theirs + ours, encoding="latin-1")
+        with pytest.raises(ConfigError, match=r"application\.properties:4: .* not UTF-8"):
+            configure()

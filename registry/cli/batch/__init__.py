@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import asyncio
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 import click
@@ -11,11 +11,19 @@ import click
 from registry.cli import terminal
 from registry.cli.batch.job import BatchRun, concurrency_option
 from registry.cli.batch.output import JobId, Output
-from registry.cli.batch.output_lock import lock_output
-from registry.cli.batch.progress import Progress
+from registry.cli.batch.rows import RowReader
 from registry.cli.batch.spool import Spool
 from registry.cli.invocation import Invocation
-from registry.cli.options import max_tokens_option, selection_options, system_option
+from registry.cli.options import (
+    INPUT_FILE,
+    column_option,
+    max_tokens_option,
+    output_option,
+    selection_options,
+    system_option,
+)
+from registry.cli.output_files import lock_output
+from registry.cli.records import naming_the_file
 from registry.container import RegistryContainer
 from registry.core.context import ExecutionContext
 from registry.core.errors import InvalidRequestError
@@ -28,19 +36,9 @@ _JOB_FIELDS = (
 
 
 @click.command("batch")
-@click.argument("source", metavar="IN", type=click.Path(exists=True, dir_okay=False, path_type=Path))
-@click.option(
-    "-o",
-    "--output",
-    "target",
-    metavar="OUT",
-    required=True,
-    type=Path,
-    help="The JSONL file for the results.",
-)
-@click.option(
-    "--column", metavar="NAME", help="The column or key that holds the prompt. The others are then data."
-)
+@click.argument("source", metavar="IN", type=INPUT_FILE)
+@output_option("OUT", "The JSONL file for the results. Only its owner can read it.")
+@column_option
 @concurrency_option
 @selection_options
 @system_option
@@ -56,29 +54,36 @@ def command(
     context: ExecutionContext,
     **options: Any,
 ) -> None:
-    """Answer each row of a JSONL or CSV file.
+    """Answer each row of a JSONL, CSV or TSV file.
 
-    A row has a `prompt` or `messages`, and may have `id`, `system`, `tier`, `model` and `local_only`.
+    A row has a `prompt` or OpenAI-style `messages`, and may have `id`, `system`, `tier`, `model` and
+    `local_only`. No row can lift --local-only or the rules of the job's tier. A bad row is reported
+    with its line, and the rest go on.
+
+    Each line of OUT has `row`, `line`, `id`, `text`, `model_id`, `finish_reason`, `fallback`, `cost`,
+    `usage`, `request_id` and `error`.
+
     Run the same command again to resume, or to retry the rows that failed. With a higher --max-tokens,
-    it also redoes the rows that were cut.
+    it also redoes the rows that were cut. Exits 1 while any row has no answer.
+
+    \b
+      modelreg batch alerts.jsonl -o results.jsonl --tier 1
+      modelreg batch alerts.csv -o results.jsonl --column description
     """
     terminal.show_warnings()
-    container = invocation.container()
+    container, reader = invocation.container(), RowReader(column)
     terms = _terms(container, context)
-    with lock_output(target, source) as path, Spool(source, column, path.parent) as spool:
+    # The copy is beside the output, since the system's temporary folder may be memory, or less guarded.
+    with lock_output(target, source) as path, TemporaryFile(dir=path.parent) as copy:
+        with naming_the_file(source):
+            spool = Spool(copy, map(reader.read, reader.records(source)))
 
         def job_with(max_tokens: int | None) -> JobId:
             return JobId.of(spool.digest, {**terms, **options, "max_tokens": max_tokens})
 
         output = Output(path, job_with(options["max_tokens"]), spool.count, options["max_tokens"], job_with)
-        if spool.ignored:
-            terminal.note(f"Not sent to the model: {', '.join(spool.ignored)}")
-        with output, Progress(output) as progress:
-            job = BatchRun(container.async_client(), spool, output, progress, context, concurrency, **options)
-            asyncio.run(job.run())
-            output.sort_rows()
-        if job.stopped_by:
-            terminal.complain(f"Stopped, since row after row was failing. {job.stopped_by}")
+        reader.note_ignored_keys()
+        BatchRun(container.async_client(), spool, output, context, concurrency, **options).run()
         if output.answered < spool.count:
             raise click.exceptions.Exit(1)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -11,7 +12,7 @@ from typing import Any, Protocol
 
 import click
 
-from registry.cli import outcomes, terminal
+from registry.cli import calls, terminal
 from registry.cli.batch.output import FAILED, NEW, Output
 from registry.cli.batch.progress import Progress
 from registry.cli.batch.rows import Row
@@ -22,6 +23,16 @@ from registry.core.errors import ConfigError, InvalidRequestError, ModelSelectio
 from registry.core.reply import Reply
 
 FAILURES_IN_A_ROW = 10
+_BLANK_RESULT = {
+    "text": None,
+    "model_id": None,
+    "finish_reason": None,
+    "fallback": False,
+    "cost": None,
+    "usage": None,
+    "request_id": None,
+    "error": None,
+}
 _ERRORS_OF_ONE_ROW = ("invalid_request", "bad_request", "context_length", "content_filter", "invalid_output")
 
 Numbered = tuple[int, Row]
@@ -49,7 +60,6 @@ class BatchRun:
         client: AsyncClient,
         source: RowSource,
         output: Output,
-        progress: Progress,
         context: ExecutionContext,
         concurrency: int,
         /,
@@ -59,28 +69,37 @@ class BatchRun:
         self._client = client
         self._source = source
         self._output = output
-        self._progress = progress
+        self._progress = Progress(output)
         self._context = context
         self._concurrency = concurrency
         self._system = system
         self._options = options
         self._streak = 0
-        self.stopped_by: RegistryError | None = None
+        self._stopped_by: RegistryError | None = None
 
-    async def run(self) -> None:
+    def run(self, asked: str = "") -> None:
+        """Closes the results file. `asked` names the model, where the command asks several."""
+        with self._output, self._progress:
+            asyncio.run(self._ask_all())
+            self._output.sort_rows()
+        if self._stopped_by:
+            stopped = f"Stopped asking {asked}" if asked else "Stopped"
+            terminal.complain(f"{stopped}, since row after row was failing. {self._stopped_by}")
+
+    async def _ask_all(self) -> None:
         """Untried rows go first, so that rows which always fail cannot hold up the rest."""
         output = self._output
         failed_before = array("q", (n for n, state in enumerate(output.states) if state == FAILED))
         async with self._client:
             await self._ask_new_rows()
-            if failed_before and not self.stopped_by:
+            if failed_before and not self._stopped_by:
                 output.forget(failed_before)
                 await self._ask_new_rows()
 
     async def _ask_new_rows(self) -> None:
         rows = self._source.rows(lambda number: self._output.states[number] == NEW)
         again: deque[Numbered] = deque()
-        while not self.stopped_by and (first := again or deque(islice(rows, 1))):
+        while not self._stopped_by and (first := again or deque(islice(rows, 1))):
             again = await self._round(first, rows)
 
     async def _round(self, first: deque[Numbered], rest: Iterator[Numbered]) -> deque[Numbered]:
@@ -90,7 +109,7 @@ class BatchRun:
         indexes, tried = count(), False
 
         def prompts() -> Iterator[BatchPrompt]:
-            while not (held or self.stopped_by) and (each := first.popleft() if first else next(rest, None)):
+            while not (held or self._stopped_by) and (each := first.popleft() if first else next(rest, None)):
                 if problem := each[1].problem:
                     self._failed(each, InvalidRequestError(problem))
                 else:
@@ -119,7 +138,7 @@ class BatchRun:
         return first
 
     def _answered(self, each: Numbered, reply: Reply[Any], **more: Any) -> None:
-        self._streak, self.stopped_by = 0, None
+        self._streak, self._stopped_by = 0, None
         self._write(
             each,
             text=reply.text,
@@ -137,27 +156,20 @@ class BatchRun:
             raise error
         self._write(
             each,
-            cost=outcomes.cost_of(error),
+            cost=calls.cost_of(error),
             request_id=error.request_id,
-            error=outcomes.error_fields(error),
+            error=calls.error_fields(error),
         )
         self._progress.report(each[1].line, error)
         if not _is_caused_by_the_row(each[1], error):
             self._streak += 1
             if self._streak >= FAILURES_IN_A_ROW:
-                self.stopped_by = error
+                self._stopped_by = error
 
     def _write(self, each: Numbered, **outcome: Any) -> None:
         number, row = each
-        fields = {**_BLANK, **terminal.plain(outcome)}
+        fields = _BLANK_RESULT | terminal.plain(outcome)
         self._output.write(number, {"line": row.line, "id": row.id, **fields})
-
-
-_BLANK = {
-    **dict.fromkeys(("text", "model_id", "finish_reason")),
-    "fallback": False,
-    **dict.fromkeys(("cost", "usage", "request_id", "error")),
-}
 
 
 def _is_caused_by_the_row(row: Row, error: RegistryError) -> bool:

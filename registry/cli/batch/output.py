@@ -10,12 +10,12 @@ from hashlib import sha256
 from itertools import pairwise
 from math import inf
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import msgspec
 
-from registry.cli.batch.formats import MAX_ROW_CHARACTERS
-from registry.cli.batch.output_lock import USE_ANOTHER_FILE, beside
+from registry.cli.output_files import USE_ANOTHER_FILE, open_for_writing, replacing
+from registry.cli.records import MAX_ROW_CHARACTERS
 from registry.core.errors import InvalidRequestError
 
 FORMAT_VERSION = "1"
@@ -75,7 +75,7 @@ class Output:
         self._size = 0
         if path.exists():
             self._read_back(job)
-        self._file = _open_private(path, "ab")
+        self._file = open_for_writing(path, "ab")
         self._file.truncate(self._size)
         path.chmod(path.stat().st_mode & 0o700)
 
@@ -147,22 +147,17 @@ class Output:
         self.cost += written.cost or 0
 
     def _rewrite(self) -> None:
-        """Beside the file and then over it, so that a crash leaves the old one or the new one."""
-        draft = beside(self.path, "tmp")
-        draft.unlink(missing_ok=True)
-        with self.path.open("rb") as old, _open_private(draft, "xb") as new:
-            self._size = 0
-            for number in self._written():
-                old.seek(self._offsets[number])
-                self._offsets[number] = self._size
-                self._size += new.write(old.readline())
-            new.flush()
-            os.fsync(new.fileno())
+        # Windows replaces no file that is open.
         self._file.close()
         try:
-            draft.replace(self.path)
+            with replacing(self.path) as new, self.path.open("rb") as old:
+                self._size = 0
+                for number in self._written():
+                    old.seek(self._offsets[number])
+                    self._offsets[number] = self._size
+                    self._size += new.write(old.readline())
         finally:
-            self._file = _open_private(self.path, "ab")
+            self._file = open_for_writing(self.path, "ab")
 
 
 def _difference(written: str, job: JobId) -> str:
@@ -171,7 +166,3 @@ def _difference(written: str, job: JobId) -> str:
     if not written.startswith(f"{job.version}-{job.input}-"):
         return "holds the results of another input, or the input has changed"
     return "was started with other options or profiles: repeat those to resume"
-
-
-def _open_private(path: Path, mode: Literal["ab", "xb"]) -> BinaryIO:
-    return open(path, mode, opener=lambda name, flags: os.open(name, flags, 0o600))

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from registry.cli import terminal
+from registry.cli.records import Record, decode_json, field_name, read_records, switch_field, text_field
 from registry.core.context import ExecutionContext
 from registry.core.errors import InvalidRequestError
 from registry.core.messages import Message
@@ -17,8 +20,8 @@ from registry.core.prompts import read_messages
 from registry.settings.problems import near_miss
 from registry.settings.schema import TIER_NAME
 
-FIELDS = ("prompt", "messages", "id", "system", "tier", "model", "localonly")
-_SWITCH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_FIELDS = ("messages", "id", "system", "tier", "model", "local_only")
+_MAX_IGNORED_KEYS = 12
 
 
 class Row(msgspec.Struct, frozen=True, array_like=True):
@@ -48,63 +51,60 @@ class Row(msgspec.Struct, frozen=True, array_like=True):
 
 
 @lru_cache(1024)
-def field_name(key: str) -> str:
-    """`Local-Only`, `local_only` and `localOnly` are one name."""
-    return re.sub(r"[\s_-]", "", key.casefold())
-
-
-@lru_cache(1024)
 def _looks_like_local_only(key: str) -> bool:
     """Were such a slip ignored like other fields, the row could leave the premises."""
     return near_miss(field_name(key), ["localonly"]) is not None
 
 
 class RowReader:
-    """Turns the named fields of one record into a `Row`."""
+    """Turns the records of one file into rows."""
 
     def __init__(self, column: str | None) -> None:
         """A file with its own `column` is somebody's export, where Tier or System mean other things."""
-        self.column = column or "prompt"
-        fields = FIELDS if column is None else ("id", "localonly")
-        self.ignored: dict[str, None] = {}
-        """The first few keys that mean nothing here."""
-        self._meanings = {name: name for name in fields if name != "prompt"} | {
-            field_name(self.column): "prompt"
-        }
+        self._column = column or "prompt"
+        self._prompt_columns = (column,) if column else ("prompt", "messages")
+        fields = ("id", "local_only") if column else _FIELDS
+        self._meanings = {field_name(name): name for name in fields} | {field_name(self._column): "prompt"}
+        self._ignored: dict[str, None] = {}
 
-    def has_prompt(self, keys: Iterable[str]) -> bool:
-        return any(self._meanings.get(field_name(key)) in ("prompt", "messages") for key in keys)
+    def records(self, path: Path) -> Iterator[Record]:
+        return read_records(path, self._prompt_columns, " Choose the prompt's with --column.")
 
-    def read(self, line: int, pairs: Iterable[tuple[str, Any]]) -> Row:
+    def read(self, record: Record) -> Row:
+        if record.problem:
+            return Row(record.line, problem=record.problem)
         fields: dict[str, Any] = {}
         try:
-            for key, value in pairs:
-                if value is None or (isinstance(value, str) and not value.strip()):
-                    continue
+            for key, value in record.fields:
                 if (name := self._meanings.get(field_name(key))) in fields:
                     raise InvalidRequestError(f"`{key}` is given twice.")
                 if name:
                     fields[name] = value
                 elif _looks_like_local_only(key):
                     raise InvalidRequestError(f"`{key}` is unknown. Did you mean `local_only`?")
-                elif len(self.ignored) < 12:
-                    self.ignored[key[:40] or "(unnamed)"] = None
+                elif len(self._ignored) < _MAX_IGNORED_KEYS:
+                    self._ignored[key[:40] or "(unnamed)"] = None
             return Row(
-                line,
+                record.line,
                 fields.get("id"),
                 prompt=self._prompt(fields),
                 system=text_field(fields, "system"),
                 tier=_tier(fields.get("tier")),
                 model=text_field(fields, "model"),
-                local_only=_switch(fields.get("localonly", False)),
+                local_only=switch_field(fields, "local_only"),
             )
         except InvalidRequestError as error:
-            return Row(line, fields.get("id"), str(error))
+            return Row(record.line, fields.get("id"), str(error))
+
+    def note_ignored_keys(self) -> None:
+        if self._ignored:
+            terminal.note(f"Not sent to the model: {', '.join(self._ignored)}")
 
     def _prompt(self, fields: dict[str, Any]) -> str | list[Any]:
-        if ("prompt" in fields) == ("messages" in fields):
-            wrong = "both `{}` and `messages`" if "prompt" in fields else "no `{}` and no `messages`"
-            raise InvalidRequestError(f"The row has {wrong.format(self.column)}.")
+        if "prompt" in fields and "messages" in fields:
+            raise InvalidRequestError(f"The row has both `{self._column}` and `messages`.")
+        if "prompt" not in fields and "messages" not in fields:
+            raise InvalidRequestError(f"The row has no `{self._column}` and no `messages`.")
         if prompt := text_field(fields, "prompt"):
             return prompt
         messages = fields["messages"]
@@ -116,21 +116,6 @@ class RowReader:
         return messages
 
 
-def decode_json(text: str, what: str) -> Any:
-    try:
-        return msgspec.json.decode(text)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise InvalidRequestError(
-            f"{what} is not JSON: {str(error).removeprefix('JSON is malformed: ')}."
-        ) from None
-
-
-def text_field(fields: Mapping[str, Any], name: str) -> str | None:
-    if not isinstance(value := fields.get(name), str | None):
-        raise InvalidRequestError(f"`{name}` must be a string.")
-    return value
-
-
 def _tier(value: object) -> int | str | None:
     if value is None:
         return None
@@ -140,9 +125,3 @@ def _tier(value: object) -> int | str | None:
     if not (found := re.fullmatch(r"0*([1-9][0-9]{0,5})(?:[.,]0+)?", str(value).strip())):
         raise InvalidRequestError("`tier` must be a tier's name, or a whole number from 1.")
     return int(found[1])
-
-
-def _switch(value: object) -> bool:
-    if (switch := _SWITCH.get(str(value).strip().lower())) is None:
-        raise InvalidRequestError("`local_only` must be true or false.")
-    return switch

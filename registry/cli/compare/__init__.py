@@ -10,41 +10,46 @@ import click
 
 from registry.cli import terminal
 from registry.cli.batch.job import concurrency_option
-from registry.cli.batch.output_lock import USE_ANOTHER_FILE, lock_output
-from registry.cli.batch.rows import decode_json
 from registry.cli.compare.asking import Asker, answers_file
 from registry.cli.compare.comparison import Comparison
 from registry.cli.compare.prompts import read_prompts
 from registry.cli.compare.report import figures, in_words
 from registry.cli.invocation import Invocation
-from registry.cli.options import max_tokens_option, system_option
+from registry.cli.options import (
+    INPUT_FILE,
+    column_option,
+    json_option,
+    local_only_option,
+    max_tokens_option,
+    output_option,
+    system_option,
+)
+from registry.cli.output_files import USE_ANOTHER_FILE, lock_output
+from registry.cli.records import decode_json
 from registry.core.errors import InvalidRequestError
 from registry.output.extraction import output_spec
-
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+from registry.settings.files import read_text
 
 
 @click.command("compare")
-@click.argument("source", metavar="PROMPTS", type=_FILE)
+@click.argument("source", metavar="PROMPTS", type=INPUT_FILE)
 @click.option("--weak", metavar="NAME", required=True, help="The cheaper tier or model.")
 @click.option("--strong", metavar="NAME", required=True, help="The dearer tier or model.")
-@click.option(
-    "-o", "--output", "target", metavar="OUTCOMES", required=True, type=Path, help="The JSONL file to write."
-)
+@output_option("OUTCOMES", "The JSONL file to write, which `modelreg tune` reads.")
 @click.option("--exact", is_flag=True, help="An answer must be the `expected` text, and not only state it.")
 @click.option(
     "--schema",
     metavar="FILE",
-    type=_FILE,
+    type=INPUT_FILE,
     help="A JSON Schema for the answers. With no `expected`, the strong model's answer counts as right.",
 )
 @click.option("--judge", metavar="NAME", help="A tier or model that grades the rows that nothing else can.")
-@click.option("--column", metavar="NAME", help="The column or key that holds the prompt.")
+@column_option
 @concurrency_option
-@click.option("--local-only", is_flag=True, help="Use no model outside the premises.")
+@local_only_option
 @system_option
 @max_tokens_option
-@terminal.json_option
+@json_option
 @click.pass_obj
 def command(
     invocation: Invocation,
@@ -65,8 +70,17 @@ def command(
 ) -> None:
     """Ask two tiers or models the same prompts, and grade both.
 
-    A row has a `prompt` or `messages`, and may have `expected`, `id`, `system` and `local_only`.
-    Run the same command again to resume, or to retry the rows that failed.
+    PROMPTS is JSONL, CSV or TSV. A row has a `prompt` or `messages`, and may have `expected`, `id`,
+    `system` and `local_only`. `expected` is a text, a number, a list of right answers, or the fields
+    of a JSON answer. A row without it is graded by --schema or --judge.
+
+    A tier means its primary model alone, with no backup, canary, cache or escalation. Each model's
+    answers are kept beside OUTCOMES, so none is paid for twice. Run the same command again to resume,
+    to retry the rows that failed, or to grade by a corrected `expected`. Exits 1 while any row has no
+    outcome.
+
+    \b
+      modelreg compare prompts.csv --weak 1 --strong 2 -o outcomes.jsonl
     """
     terminal.show_warnings()
     output = _read_schema(schema) if schema else None
@@ -89,7 +103,7 @@ def command(
 
 
 def _read_schema(path: Path) -> Mapping[str, Any]:
-    schema = decode_json(path.read_text("utf-8-sig", errors="replace"), str(path))
+    schema = decode_json(read_text(path), str(path))
     if not isinstance(schema, dict):
         raise InvalidRequestError(f"{path} must hold a JSON Schema, which is one object.")
     output_spec(schema)

@@ -5,7 +5,6 @@ One model at a time spares a local server from swapping them, and no answer is p
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal
 from hashlib import sha256
@@ -14,12 +13,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from registry.cli import terminal
 from registry.cli.batch.job import BatchRun, Numbered
 from registry.cli.batch.output import JobId, Output
-from registry.cli.batch.progress import Progress
 from registry.cli.batch.rows import Row
-from registry.cli.outcomes import cost_of
+from registry.cli.calls import cost_of
 from registry.container import RegistryContainer
 from registry.core.context import ExecutionContext
 from registry.core.errors import InvalidOutputError, InvalidRequestError, RegistryError
@@ -117,20 +114,16 @@ class Asker:
         """The answers so far, by row number."""
         path = answers_file(self._outcomes, role)
         job = JobId.of(rows.digest, (who.model_id, who.context.tier, who.setup, system, options))
-        output = Output(path, job, rows.total)
-        with output, Progress(output) as progress:
-            run_type = BatchRun if role == "judge" else _ContestantRun
-            client = self._container.async_client()
-            run = run_type(client, rows, output, progress, who.context, self._concurrency, system, **options)
-            asyncio.run(run.run())
-            output.sort_rows()
-        if run.stopped_by:
-            terminal.complain(f"Stopped asking {who.model_id}, since row after row failed. {run.stopped_by}")
+        run = BatchRun if role == "judge" else _ContestantRun
+        client, output = self._container.async_client(), Output(path, job, rows.total)
+        run(client, rows, output, who.context, self._concurrency, system, **options).run(who.model_id)
         answers = msgspec.json.Decoder(Answer).decode_lines(path.read_bytes())
         return {answer.row: answer for answer in answers if answer.error is None}
 
 
 class _ContestantRun(BatchRun):
+    """Also keeps what grading needs: the typed answer, its confidence and its latency."""
+
     def _answered(self, each: Numbered, reply: Reply[Any], **more: Any) -> None:
         latency_ms = _latency_ms(reply.attempts)
         super()._answered(

@@ -6,7 +6,6 @@ import json
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 from typing import Any, Literal
 
 import msgspec
@@ -16,6 +15,7 @@ from registry.cli.batch.rows import Row
 from registry.cli.compare.asking import Answer, Asker, Rows, digest_of
 from registry.cli.compare.matching import Matcher, same_value
 from registry.cli.compare.prompts import Prompt
+from registry.cli.output_files import replacing
 from registry.core.errors import InvalidRequestError
 from registry.core.request import ChatRequest
 from registry.output.extraction import extract_json
@@ -102,9 +102,8 @@ class Comparison:
             self._graded(self._prompts[number], *pair, verdicts.get(number)) for number, pair in pairs.items()
         ]
         outcomes = list(filter(None, graded))
-        with NamedTemporaryFile(dir=path.parent, prefix=f".{path.name}.", delete=False) as draft:
-            draft.write(msgspec.json.Encoder().encode_lines(terminal.plain(outcomes)))
-        Path(draft.name).replace(path)
+        with replacing(path) as file:
+            file.write(msgspec.json.Encoder().encode_lines(terminal.plain(outcomes)))
         return outcomes
 
     def _checked(self, prompt: Prompt) -> Row:

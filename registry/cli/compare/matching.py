@@ -9,7 +9,7 @@ from decimal import Decimal
 from typing import Any
 from unicodedata import normalize
 
-from registry.cli.batch.rows import decode_json
+from registry.cli.records import decode_json
 from registry.core.errors import InvalidOutputError, InvalidRequestError
 from registry.output.extraction import extract_json
 

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from registry.cli import terminal
-from registry.cli.batch.formats import naming_the_file, read_rows
-from registry.cli.batch.rows import Row, RowReader, field_name
+from registry.cli.batch.rows import Row, RowReader
+from registry.cli.records import Record, field_name, naming_the_file
 from registry.core.errors import InvalidRequestError
 
 _OWN_CHOICE = (
@@ -23,26 +21,10 @@ class Prompt(NamedTuple):
     expected: Any = None
 
 
-class _Reader(RowReader):
-    def __init__(self, column: str | None) -> None:
-        super().__init__(column)
-        self.expected: dict[int, Any] = {}
-
-    def read(self, line: int, pairs: Iterable[tuple[str, Any]]) -> Row:
-        others = []
-        for key, value in pairs:
-            if field_name(key) != "expected":
-                others.append((key, value))
-            elif str(value).strip():
-                self.expected[line] = value
-        row = super().read(line, others)
-        return Row(line, row.id, _OWN_CHOICE) if row.tier or row.model else row
-
-
 def read_prompts(path: Path, column: str | None, needs_expected: bool) -> list[Prompt]:
-    reader = _Reader(column)
+    reader = RowReader(column)
     with naming_the_file(path):
-        prompts = [Prompt(row, reader.expected.get(row.line)) for row in read_rows(path, reader)]
+        prompts = [_prompt(record, reader) for record in reader.records(path)]
         if not prompts:
             raise InvalidRequestError("it has no rows.")
         if all(row.problem for row, _ in prompts):
@@ -51,6 +33,16 @@ def read_prompts(path: Path, column: str | None, needs_expected: bool) -> list[P
             raise InvalidRequestError(
                 "no row has an `expected` answer to grade by. Add those, or give --schema or --judge."
             )
-    if reader.ignored:
-        terminal.note(f"Not sent to the model: {', '.join(reader.ignored)}")
+    reader.note_ignored_keys()
     return prompts
+
+
+def _prompt(record: Record, reader: RowReader) -> Prompt:
+    expected = [value for key, value in record.fields if field_name(key) == "expected"]
+    others = [(key, value) for key, value in record.fields if field_name(key) != "expected"]
+    row = reader.read(record._replace(fields=others))
+    if row.tier or row.model:
+        row = Row(row.line, row.id, _OWN_CHOICE)
+    elif len(expected) > 1:
+        row = Row(row.line, row.id, "`expected` is given twice. For several right answers, write a list.")
+    return Prompt(row, expected[0] if expected else None)

@@ -14,15 +14,21 @@ from registry.cli.import_litellm.reasons import why_not_moved
 from registry.cli.import_litellm.settings import general_settings
 from registry.cli.import_litellm.source import Source
 from registry.cli.import_litellm.writing import as_yaml
+from registry.cli.options import INPUT_FILE
 from registry.core.errors import InvalidRequestError
 
 
 @click.command("import-litellm")
-@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.argument("file", type=INPUT_FILE)
 def command(file: Path) -> None:
     """Print a LiteLLM proxy's config.yaml as modelreg's YAML.
 
-    What could not be moved is listed on stderr. No server is called, and no secret is printed.
+    Each model group becomes a tier of the same name, and its fallbacks become backups. Read what goes to
+    stderr: what did not move, what moved with a difference, and what to do before you start. No server
+    is called, and no secret is printed.
+
+    \b
+      modelreg import-litellm litellm.yaml > application.yml
     """
     source = Source(file)
     groups = Groups(source, read_deployments(source))

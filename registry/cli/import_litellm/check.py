@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import re
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from registry.budget.prices import Prices
 from registry.cli.import_litellm.amounts import BUDGET_KEYS
 from registry.cli.import_litellm.source import Source
 from registry.cli.import_litellm.writing import as_yaml
+from registry.cli.sandbox import isolated_source
 from registry.core.errors import ConfigError
 from registry.core.ports import Clock
 from registry.models.runtime_catalog import BeanCatalog
 from registry.models.snapshot import Snapshot
 from registry.providers import presets
-from registry.settings.source import ConfigSource
 
 _PLACEHOLDER = re.compile(r"\$\{(\w+):?\}")
 
@@ -41,8 +39,6 @@ def check(settings: dict[str, Any], source: Source) -> None:
 
 
 def _load(text: str, variables: list[str]) -> Snapshot:
-    with TemporaryDirectory() as folder:
-        path = Path(folder, "application.yml")
-        path.write_text(text, "utf-8")
-        stand_ins = {name: f"stand-in-for-variable-{number}" for number, name in enumerate(variables)}
-        return Snapshot(ConfigSource(path, environ=stand_ins).load(), presets, BeanCatalog({}, {}, ()))
+    stand_ins = {name: f"stand-in-for-variable-{number}" for number, name in enumerate(variables)}
+    with isolated_source(text, stand_ins) as (source, _):
+        return Snapshot(source.load(), presets, BeanCatalog({}, {}, ()))

@@ -49,12 +49,17 @@ class Deployment(NamedTuple):
     model: dict[str, Any]
     """The keys of its `models:` entry, other than `runtime` and `name`."""
     calls: dict[str, Any]
-    rank: tuple[Decimal, Decimal]
-    """Its `order`, then its `weight` from the largest."""
+    order: Decimal
+    """LiteLLM tries the lowest first. Infinite where it is not set."""
+    weight: Decimal
+
+    @property
+    def rank(self) -> tuple[Decimal, Decimal]:
+        return self.order, -self.weight
 
     def share(self, by: str) -> Decimal | int:
         """`by` is `weight`, or a key of `rate-limit`."""
-        return -self.rank[1] if by == "weight" else int(self.model.get("rate-limit", {}).get(by, 0))
+        return self.weight if by == "weight" else int(self.model.get("rate-limit", {}).get(by, 0))
 
 
 def read_deployments(source: Source) -> Iterator[Deployment]:
@@ -103,8 +108,8 @@ def _deployment(group: str, entry: Section, params: Section, info: Section) -> D
         "extra-body": _extra_body(params, target.provider),
     }
     order = params.number("order")
-    rank = (Decimal("Infinity") if order is None else order, -(params.number("weight") or Decimal(0)))
-    return Deployment(group, entry.line, target, present(model), call_keys(params), rank)
+    order, weight = Decimal("Infinity") if order is None else order, params.number("weight") or Decimal(0)
+    return Deployment(group, entry.line, target, present(model), call_keys(params), order, weight)
 
 
 def _options(params: Section) -> dict[str, Any]:
@@ -159,4 +164,4 @@ def _plain(node: Node, key: str, source: Source) -> Any:
         return msgspec.json.decode(text.lower())
     if _PLAIN_WORDS.fullmatch(text) and not _SECRET_NAME.search(key) and not placeholder(text):
         return text
-    return placeholder(text) or f"${{{source.variable_for(text, f'BODY_{key}', node.line)}}}"
+    return placeholder(text) or source.hidden(text, f"BODY_{key}", node.line)

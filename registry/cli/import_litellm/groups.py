@@ -130,7 +130,7 @@ class Groups:
         kind, notes = members[0].model.get("type"), self._source.notes
         for each in sorted(members, key=lambda each: each.rank):
             same = repr(
-                (each.target._replace(address=None), bool(each.target.address), each.model, each.rank[0])
+                (each.target._replace(address=None), bool(each.target.address), each.model, each.order)
             )
             if each.model.get("type") != kind or (kind and pools and same not in pools):
                 notes.not_moved(each.line, f"a deployment of {each.group}: embeddings take no backups.")
@@ -179,13 +179,13 @@ class Groups:
 
 def _weights(pools: list[tuple[str, list[Deployment]]]) -> dict[str, int]:
     """LiteLLM shares calls among the deployments of the first `order`: by weight, rpm or tpm, else evenly."""
-    first = [
-        (model, each) for model, pool in pools for each in pool if each.rank[0] == pools[0][1][0].rank[0]
-    ]
+    members = [(model, each) for model, pool in pools for each in pool]
+    lowest = min(each.order for _, each in members)
+    first = [(model, each) for model, each in members if each.order == lowest]
     keys = ("weight", "requests-per-minute", "tokens-per-minute")
     by = next((key for key in keys if any(each.share(key) for _, each in first)), None)
     weights = Counter[str]()
     for model, each in first:
         weights[model] += ceil(100 * each.share(by)) if by else 1
     unit = gcd(*weights.values())
-    return {model: weight // unit for model, weight in (+weights).items()} if len(weights) > 1 else {}
+    return {model: weight // unit for model, weight in weights.items() if weight} if len(weights) > 1 else {}

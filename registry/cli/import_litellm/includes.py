@@ -38,9 +38,10 @@ def read_with_includes(first: Path, notes: Notes) -> Node:
 
 def _sections(path: Path, notes: Notes) -> dict[str, Node]:
     start = notes.add_file(path.name)
-    first, *others = [_with_lines_shifted(each, start) for each in read_documents(path)] or [
-        Node(None, path.name)
-    ]
+    documents = [_with_lines_shifted(each, start) for each in read_documents(path)]
+    if not documents:
+        return {}
+    first, *others = documents
     for document in others:
         if document.value:
             notes.not_moved(document.line, "a further YAML document: LiteLLM reads only one.")
@@ -52,7 +53,7 @@ def _sections(path: Path, notes: Notes) -> dict[str, Node]:
 def _included(include: Node, declaring: Path, first: Path, notes: Notes) -> list[Path]:
     """A missing file may hold a budget or a key, so nothing is written without it."""
     paths = []
-    for entry in include.value if isinstance(include.value, tuple) else [include] if include.value else ():
+    for entry in include.as_list() if include.value else ():
         places = (each.parent / entry.value for each in (declaring, first) if isinstance(entry.value, str))
         if (path := next(filter(isfile, places), None)) is None:
             raise ConfigError(f"{notes.where([entry.line])}`include` names a file that is not there.")

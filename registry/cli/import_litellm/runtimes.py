@@ -109,9 +109,7 @@ def _default_address(params: Section, prefix: str, provider: str) -> str | None:
 
 def _address(params: Section, address: str, provider: str) -> str | None:
     if _SECRET_IN_ADDRESS.search(address):
-        return (
-            f"${{{params.source.variable_for(address, f'{provider}_ADDRESS', params.line_of('api_base'))}}}"
-        )
+        return params.source.hidden(address, f"{provider}_ADDRESS", params.line_of("api_base"))
     return placeholder(address) or address.rstrip("/") or None
 
 

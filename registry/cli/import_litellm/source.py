@@ -18,10 +18,15 @@ _NUMBER = re.compile(r"\+?(?:\d{1,15}\.?\d{0,30}|\.\d{1,30})(?:e-\d\d?|e\+?0?\d)
 _KEY = re.compile(r"[A-Za-z_][A-Za-z_-]{0,60}\d?")
 
 
-def placeholder(text: str) -> str | None:
-    """`os.environ/NAME` as `${NAME}`. `None` for any other text."""
+def variable_in(text: str) -> str | None:
+    """The name in `os.environ/NAME`. `None` for any other text."""
     found = _VARIABLE.fullmatch(text)
-    return f"${{{found[1] or found[2]}}}" if found else None
+    return found[1] or found[2] if found else None
+
+
+def placeholder(text: str) -> str | None:
+    """`os.environ/NAME` as `${NAME}`."""
+    return f"${{{name}}}" if (name := variable_in(text)) else None
 
 
 def unused_name(wanted: str, is_taken: Callable[[str], bool], separator: str = "-") -> str:
@@ -56,14 +61,14 @@ class Source:
     def value_of(self, variable: str) -> str | None:
         return os.environ.get(variable, "").strip() or self._own_variables.text(variable)
 
-    def variable_for(self, secret: str, wanted: str, line: int) -> str:
-        """The name of a variable that is to hold a secret which the file spells out."""
+    def hidden(self, secret: str, wanted: str, line: int, default: str = "") -> str:
+        """A placeholder for a secret that the file spells out. `wanted` suggests its variable's name."""
         if secret not in self._secrets:
             wanted = re.sub(r"[^A-Z0-9]+", "_", wanted.upper()).strip("_")
             self._secrets[secret] = unused_name(wanted, self._names.__contains__, "_")
             self._names.add(self._secrets[secret])
         self.notes.to_do(line, f"Set {self._secrets[secret]} to the value that stands here.")
-        return self._secrets[secret]
+        return f"${{{self._secrets[secret]}{default}}}"
 
     def note_unread(self, reason: Callable[[str], str]) -> None:
         for section in self.sections:
@@ -108,13 +113,13 @@ class Section:
         return Section(self.source, self.take(key), key)
 
     def each(self, key: str) -> list[Section]:
-        return [Section(self.source, node, key) for node in self._items(key)]
+        return [Section(self.source, node, key) for node in self.take(key).as_list()]
 
     def texts(self, key: str) -> list[str]:
         """A list of names. An item may be `{model: name}`."""
         names = (
             node.value if isinstance(node.value, str) else Section(self.source, node, self.path).text("model")
-            for node in self._items(key)
+            for node in self.take(key).as_list()
         )
         return list(filter(None, names))
 
@@ -128,7 +133,7 @@ class Section:
     def known_text(self, key: str) -> str | None:
         """For a value that has to be converted, so that a variable which holds it is read now."""
         text = self.text(key)
-        if not (variable := (placeholder(text or "") or "").strip("${}")):
+        if not (variable := variable_in(text or "")):
             return text
         if value := self.source.value_of(variable):
             self.source.notes.changed(self.line_of(key), f"{variable} was read now, and written out.")
@@ -144,9 +149,7 @@ class Section:
     def secret(self, key: str, wanted: str, default: str = "") -> str | None:
         """Always a placeholder."""
         text = self.text(key)
-        return text and (
-            placeholder(text) or f"${{{self.source.variable_for(text, wanted, self.line_of(key))}{default}}}"
-        )
+        return text and (placeholder(text) or self.source.hidden(text, wanted, self.line_of(key), default))
 
     def number(self, key: str) -> Decimal | None:
         if (text := self.known_text(key)) is None:
@@ -162,7 +165,3 @@ class Section:
 
     def refuse(self, key: str, reason: str) -> None:
         self.source.notes.not_moved(self.line_of(key), f"{self.path}.{key}: {reason}".lstrip("."))
-
-    def _items(self, key: str) -> tuple[Node, ...]:
-        node = self.take(key)
-        return node.value if isinstance(node.value, tuple) else () if node.value is None else (node,)

@@ -8,8 +8,9 @@ import click
 from msgspec import structs
 
 from registry.cli import terminal
-from registry.cli.batch.output_lock import USE_ANOTHER_FILE, beside
-from registry.cli.tune.chart import chart
+from registry.cli.options import INPUT_FILE, json_option, output_option
+from registry.cli.output_files import AS_USUAL, USE_ANOTHER_FILE, replacing, require_folder_of
+from registry.cli.tune.chart import AXIS_TITLE, chart
 from registry.cli.tune.outcomes import read_outcomes
 from registry.cli.tune.report import figures, in_words
 from registry.core.errors import InvalidRequestError
@@ -19,7 +20,7 @@ from registry.routing.tuning import tune
 
 def _share(text: str) -> float:
     try:
-        share = float(text[:-1]) / 100 if str(text).endswith("%") else float(text)
+        share = float(text[:-1]) / 100 if text.endswith("%") else float(text)
     except ValueError:
         share = 0
     if not 1e-6 <= share < 1:
@@ -28,16 +29,8 @@ def _share(text: str) -> float:
 
 
 @click.command("tune")
-@click.argument("source", metavar="OUTCOMES", type=click.Path(exists=True, dir_okay=False, path_type=Path))
-@click.option(
-    "-o",
-    "--output",
-    "target",
-    metavar="POLICY",
-    required=True,
-    type=click.Path(dir_okay=False, path_type=Path),
-    help="The JSON file for the policy. Its curve goes beside it, as an SVG.",
-)
+@click.argument("source", metavar="OUTCOMES", type=INPUT_FILE)
+@output_option("POLICY", "The JSON file for the policy. Its curve goes beside it, as an SVG.")
 @click.option(
     "--max-harm",
     type=_share,
@@ -46,22 +39,33 @@ def _share(text: str) -> float:
     help="The share of prompts that may stay on layer 1, wrong, where layer 2 is right. Default: 0.05.",
 )
 @click.option("--cascade", is_flag=True, help="Judge layer 1's answer and confidence, not only the prompt.")
-@terminal.json_option
+@json_option
 def command(source: Path, target: Path, max_harm: float, cascade: bool, as_json: bool) -> None:
     """Learn which prompts layer 1 can take, from the outcomes of `modelreg compare`.
 
-    A row has `prompt`, `weak_ok` and `strong_ok`, and for a cascade `weak_answer` or `weak_confidence`.
+    OUTCOMES is JSONL, CSV or TSV. A row has `prompt`, `weak_ok` and `strong_ok`, and for --cascade
+    `weak_answer` or `weak_confidence`. It may have `weak_model` and `strong_model`, which tie the policy
+    to those models, and `weak_cost` and `strong_cost` in US dollars. One bad row refuses the file.
+
+    The threshold keeps as many prompts on layer 1 as --max-harm allows, with 95% confidence. It is
+    chosen on rows that the policy did not learn from. No model is called.
+
+    \b
+      modelreg tune outcomes.jsonl --max-harm 5% -o routing.json
     """
     kind: Kind = "cascade" if cascade else "router"
-    picture = target.with_name(f"{target.name.removesuffix('.json')}.svg")
-    _check_target(target)
+    picture = target.parent / f"{target.name.removesuffix('.json')}.svg"
+    require_folder_of(target)
+    _require_replaceable(target, "a policy", '"modelreg_policy"')
+    _require_replaceable(picture, "a policy's curve", AXIS_TITLE)
     outcomes = read_outcomes(source, kind)
     tuning = tune(outcomes.rows, kind, max_harm)
     policy = structs.replace(
         tuning.policy, weak_model=outcomes.weak_model, strong_model=outcomes.strong_model
     )
-    _replace(picture, chart(tuning).encode())
-    _replace(target, policy.encoded())
+    for path, content in ((picture, chart(tuning).encode()), (target, policy.encoded())):
+        with replacing(path, AS_USUAL) as file:
+            file.write(content)
     found = figures(tuning._replace(policy=policy), outcomes)
     if as_json:
         terminal.print_json(found)
@@ -69,20 +73,12 @@ def command(source: Path, target: Path, max_harm: float, cascade: bool, as_json:
         terminal.show(*in_words(found, target, picture))
 
 
-def _check_target(target: Path) -> None:
-    if not target.parent.is_dir():
-        raise InvalidRequestError(f"The folder {target.parent} does not exist.")
-    if target.is_file():
-        with target.open("rb") as file:
+def _require_replaceable(path: Path, what: str, mark: str) -> None:
+    """A file of ours has `mark` near its start."""
+    if path.is_file():
+        with path.open("rb") as file:
             opening = file.read(2**16)
-        if not opening or b'"modelreg_policy"' in opening:
+        if not opening or mark.encode() in opening:
             return
-    if target.exists():
-        raise InvalidRequestError(f"{target} holds something other than a policy. {USE_ANOTHER_FILE}")
-
-
-def _replace(path: Path, content: bytes) -> None:
-    """In one step, since a running service reloads its policy."""
-    draft = beside(path := path.resolve(), "tmp")
-    draft.write_bytes(content)
-    draft.replace(path)
+    if path.exists():
+        raise InvalidRequestError(f"{path} holds something other than {what}. {USE_ANOTHER_FILE}")

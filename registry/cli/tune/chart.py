@@ -5,6 +5,7 @@ from __future__ import annotations
 from registry.routing.curve import curve
 from registry.routing.tuning import Tuning
 
+AXIS_TITLE = "Share kept on layer 1"
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 616, 64, 344
 _MOST_POINTS = 200
 _STEPS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2)
@@ -39,7 +40,7 @@ def chart(tuning: Tuning) -> str:
         *(line(n * step, n * step, 'stroke="#e4e7ec"') for n in range(6)),
         *(_text(_LEFT - 8, y(n * step) + 4, f"{n * step * 100:g}%", "end") for n in range(6)),
         *(_text(x(n / 5), _BOTTOM + 18, f"{n / 5:.0%}") for n in range(6)),
-        _text(x(0.5), _BOTTOM + 40, "Share kept on layer 1"),
+        _text(x(0.5), _BOTTOM + 40, AXIS_TITLE),
         line(0, everything.harmed, f'stroke="{_GREY}" stroke-dasharray="2 4"'),
         line(tuning.max_harm, tuning.max_harm, f'stroke="{_RED}" stroke-dasharray="6 4"'),
         f'<polyline points="{path}" fill="none" stroke="{_BLUE}" stroke-width="2"/>',

@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from math import inf
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from registry.cli.batch.formats import naming_the_file, read_rows
-from registry.cli.batch.rows import Row, RowReader, field_name, text_field
 from registry.cli.figures import counted
+from registry.cli.records import Record, field_name, naming_the_file, read_records, switch_field, text_field
 from registry.core.errors import InvalidRequestError
 from registry.routing.policy import Kind
 from registry.routing.tuning import Outcome
 
 _MAX_NAMED_ROWS = 20
-_GRADES = {
-    **dict.fromkeys(("true", "yes", "1", "1.0"), True),
-    **dict.fromkeys(("false", "no", "0", "0.0"), False),
-}
 _NAMES = {field_name(name): name for name in (*Outcome.__struct_fields__, "model_labelled")}
 
 
@@ -31,53 +26,56 @@ class Outcomes(NamedTuple):
     model_labelled: int
 
 
-class _OutcomeRow(Row, frozen=True):
-    outcome: Outcome | None = None
-    model_labelled: bool = False
-
-
-class _OutcomeReader(RowReader):
-    def read(self, line: int, pairs: Iterable[tuple[str, Any]]) -> Row:
-        fields = {
-            name: value
-            for key, value in pairs
-            if (name := _NAMES.get(field_name(key))) and value is not None and str(value).strip()
-        }
-        try:
-            if missing := [name for name in ("prompt", "weak_ok", "strong_ok") if name not in fields]:
-                raise InvalidRequestError(f"The row has no `{'` and no `'.join(missing)}`.")
-            outcome = Outcome(
-                prompt=text_field(fields, "prompt") or "",
-                weak_ok=_grade(fields, "weak_ok"),
-                strong_ok=_grade(fields, "strong_ok"),
-                weak_answer=text_field(fields, "weak_answer"),
-                weak_confidence=_number(fields, "weak_confidence", 1),
-                weak_model=text_field(fields, "weak_model"),
-                strong_model=text_field(fields, "strong_model"),
-                weak_cost=_number(fields, "weak_cost"),
-                strong_cost=_number(fields, "strong_cost"),
-            )
-            return _OutcomeRow(line, outcome=outcome, model_labelled=_grade(fields, "model_labelled"))
-        except InvalidRequestError as error:
-            return Row(line, problem=str(error))
-
-
 def read_outcomes(path: Path, kind: Kind) -> Outcomes:
+    rows: dict[int, Outcome] = {}
+    bad, labelled = [], 0
     with naming_the_file(path):
-        read = list(read_rows(path, _OutcomeReader(None)))
-        if bad := [f"line {row.line}: {row.problem}" for row in read if row.problem]:
+        for record in read_records(path, ["prompt"]):
+            try:
+                fields = _fields(record)
+                rows[record.line] = _outcome(fields)
+                labelled += switch_field(fields, "model_labelled")
+            except InvalidRequestError as error:
+                bad.append(f"line {record.line}: {error}")
+        if bad:
             heading = f"{counted(len(bad), 'bad row')} to correct or remove. No policy was written."
             raise InvalidRequestError("\n  ".join([heading, *bad[:_MAX_NAMED_ROWS]]))
-        rows = {row.line: row.outcome for row in read if isinstance(row, _OutcomeRow) and row.outcome}
         has_answers = any(row.weak_answer or row.weak_confidence is not None for row in rows.values())
         if kind == "cascade" and rows and not has_answers:
             raise InvalidRequestError(
                 "--cascade needs `weak_answer` or `weak_confidence`, and no row has one."
             )
-        labelled = sum(isinstance(row, _OutcomeRow) and row.model_labelled for row in read)
         return Outcomes(
             list(rows.values()), _model(rows, "weak_model"), _model(rows, "strong_model"), labelled
         )
+
+
+def _fields(record: Record) -> dict[str, Any]:
+    if record.problem:
+        raise InvalidRequestError(record.problem)
+    fields: dict[str, Any] = {}
+    for key, value in record.fields:
+        if (name := _NAMES.get(field_name(key))) in fields:
+            raise InvalidRequestError(f"`{key}` is given twice.")
+        if name:
+            fields[name] = value
+    if missing := [name for name in ("prompt", "weak_ok", "strong_ok") if name not in fields]:
+        raise InvalidRequestError(f"The row has no `{'` and no `'.join(missing)}`.")
+    return fields
+
+
+def _outcome(fields: Mapping[str, Any]) -> Outcome:
+    return Outcome(
+        prompt=text_field(fields, "prompt") or "",
+        weak_ok=switch_field(fields, "weak_ok"),
+        strong_ok=switch_field(fields, "strong_ok"),
+        weak_answer=text_field(fields, "weak_answer"),
+        weak_confidence=_number(fields, "weak_confidence", 1),
+        weak_model=text_field(fields, "weak_model"),
+        strong_model=text_field(fields, "strong_model"),
+        weak_cost=_number(fields, "weak_cost"),
+        strong_cost=_number(fields, "strong_cost"),
+    )
 
 
 def _model(rows: Mapping[int, Outcome], name: str) -> str | None:
@@ -91,12 +89,6 @@ def _model(rows: Mapping[int, Outcome], name: str) -> str | None:
                 )
             found = model
     return found
-
-
-def _grade(fields: Mapping[str, Any], name: str) -> bool:
-    if (grade := _GRADES.get(str(fields.get(name, False)).strip().lower())) is None:
-        raise InvalidRequestError(f"`{name}` must be true or false.")
-    return grade
 
 
 def _number(fields: Mapping[str, Any], name: str, most: float = inf) -> float | None:

@@ -102,7 +102,7 @@ def in_words(found: Figures, target: Path, picture: Path) -> list[RenderableType
         "This bound holds for prompts like those given, and for these two models."
     )
     return [
-        *terminal.section(opening, terminal.table(("", ""), rows))[1:],
+        *terminal.section(opening, terminal.pairs(rows))[1:],
         "",
         terminal.styled(bound),
         *(terminal.styled((remark, "yellow")) for remark in _remarks(found)),
