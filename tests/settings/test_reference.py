@@ -1,6 +1,7 @@
 import json
 import re
 from pathlib import Path
+from typing import get_args, get_origin
 
 import pytest
 import yaml
@@ -8,6 +9,7 @@ from jsonschema import Draft202012Validator
 
 from registry.settings import schema
 from registry.settings.json_schema import json_schema
+from registry.settings.schema.base import Section
 from registry.settings.shapes import kebab
 
 ROOT = Path(__file__).parents[2]
@@ -16,25 +18,17 @@ SECTIONS = {
     "Top level": schema.Settings,
     "Call keys": schema.CallSettings,
     "Tier": schema.TierSettings,
-    "Canary": schema.CanarySettings,
-    "Escalate": schema.EscalateSettings,
-    "Cache": schema.CacheSettings,
-    "Per user": schema.PerUserSettings,
-    "Routing": schema.RoutingSettings,
-    "Identifier rules": schema.IdentifierRuleSettings,
     "Runtime": schema.RuntimeSettings,
     "Model": schema.ModelSettings,
     "Options": schema.OptionSettings,
     "Capabilities": schema.CapabilitySettings,
-    "Price": schema.PriceSettings,
     "Rate limit": schema.RateLimitSettings,
-    "Safe mode": schema.SafeModeSettings,
     "Breaker": schema.BreakerSettings,
-    "Intent routing": schema.IntentRoutingSettings,
-    "Intent": schema.IntentSettings,
     "Gateway": schema.GatewaySettings,
     "Gateway key": schema.GatewayKeySettings,
 }
+DOTTED = [group for group in Section.__subclasses__() if group not in SECTIONS.values()]
+DOTTED.remove(schema.ModelReference)
 
 
 @pytest.fixture(scope="module")
@@ -73,17 +67,28 @@ def test_the_json_schema_judges_as_the_loader_does(validator, text, valid):
     assert validator.is_valid(yaml.safe_load(text)) is valid
 
 
-def test_the_reference_lists_exactly_the_schema_s_keys_and_defaults(validator):
-    assert {model.__name__ for model in SECTIONS.values()} >= set(validator.schema["$defs"]) - {
-        "ModelReference"
-    }
+def keys_of(model, inherited=()):
+    """Each key with its field. A group that has no table of its own is listed as dotted keys."""
+    for name, field in model.model_fields.items():
+        if name in inherited:
+            continue
+        kinds = (field.annotation, *get_args(field.annotation))
+        groups = [kind for kind in kinds if kind in DOTTED]
+        if groups:
+            prefix = kebab(name) + (".NAME." if get_origin(field.annotation) is dict else ".")
+            yield from ((prefix + key, inner) for key, inner in keys_of(groups[0]))
+        else:
+            yield kebab(name), field
+
+
+def test_the_reference_lists_exactly_the_schema_s_keys_and_defaults():
     tables = dict(re.findall(r"(?ms)^### (.+?)$(.*?)(?=^### |\Z)", REFERENCE.partition("\n## Keys\n")[2]))
     assert tables.keys() == SECTIONS.keys()
     for title, model in SECTIONS.items():
         rows = re.findall(r"(?m)^\| (`.+?) \|(.*?)\|", tables[title])
         listed = {key: default.strip() for keys, default in rows for key in re.findall("`(.+?)`", keys)}
         inherited = schema.CallSettings.model_fields if "Also takes the [call keys]" in tables[title] else {}
-        fields = {kebab(name): field for name, field in model.model_fields.items() if name not in inherited}
+        fields = dict(keys_of(model, inherited))
         assert listed.keys() == fields.keys(), title
         for key, field in fields.items():
             if isinstance(field.default, int | str):
