@@ -17,9 +17,14 @@ class Answer(BaseModel):
     city: Literal["Paris", "Rome"]
 
 
+def over_its_protocol(provider, url, *model):
+    """A runtime that names its `api` is never moved to Ollama's own, so each codec is tried live."""
+    return settings_for(provider, url, *model, api=None if provider == "ollama" else "chat-completions")
+
+
 @pytest.mark.parametrize("provider", ["ollama", "openai", "anthropic"])
 def test_a_stream_equals_the_whole_reply(provider, connect, real_ollama):
-    client = connect(settings_for(provider, real_ollama, MODEL))
+    client = connect(over_its_protocol(provider, real_ollama, MODEL))
     reply = client.chat(QUESTION, temperature=0, max_tokens=7)
     with client.stream(QUESTION, temperature=0, max_tokens=7) as stream:
         pieces = list(stream)
@@ -31,7 +36,7 @@ def test_a_stream_equals_the_whole_reply(provider, connect, real_ollama):
 
 @pytest.mark.parametrize("provider", ["ollama", "openai"])
 def test_a_schema_is_enforced_by_the_server(provider, connect, real_ollama):
-    client = connect(settings_for(provider, real_ollama, MODEL))
+    client = connect(over_its_protocol(provider, real_ollama, MODEL))
     reply = client.chat(QUESTION, output=Answer, temperature=0, max_tokens=60)
     assert reply.output == Answer.model_validate_json(reply.text)
     assert len(reply.attempts) == 1
@@ -39,7 +44,7 @@ def test_a_schema_is_enforced_by_the_server(provider, connect, real_ollama):
 
 @pytest.mark.parametrize("provider", ["ollama", "openai"])
 def test_embeddings_keep_their_order(provider, connect, real_ollama):
-    client = connect(settings_for(provider, real_ollama, "all-minilm", "embedding"))
+    client = connect(over_its_protocol(provider, real_ollama, "all-minilm", "embedding"))
     cat, tax, kitten = client.embed(["A cat sleeps.", "Income tax is due.", "A kitten naps."]).vectors
     assert len(cat) == 384
     assert math.dist(cat, kitten) < math.dist(cat, tax)
