@@ -94,9 +94,9 @@ class _Exchange:
                 ssl=http.tls_context_for(request),
             )
         except (aiohttp.ClientError, OSError, ValueError) as failure:
-            raise (
-                http.connection_lost() if request.sent else http.connect_failed(request, failure)
-            ) from None
+            if request.sent:
+                raise http.connection_lost() from None
+            raise http.connect_failed(request, failure) from None
         finally:
             opening.clear()
             if not self._response and not (turn and turn.cancelled()):

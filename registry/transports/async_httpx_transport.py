@@ -18,6 +18,7 @@ from registry.transports.httpx_support import (
     keep_alive,
     may_use_environment_proxy,
     our_error,
+    send_by_client,
     transport_for,
 )
 
@@ -62,6 +63,8 @@ async def send_with(client: LibraryClient, wait: AsyncWait, closing: set[asyncio
 
 
 class _Exchange:
+    """One request and its reply."""
+
     status: int
     headers: Mapping[str, str]
 
@@ -74,14 +77,7 @@ class _Exchange:
         request = self._wait.request
         extensions = {"timeout": _NO_TIMEOUTS, "trace": self._trace}
         try:
-            built = self._client.build_request(
-                request.method,
-                request.url,
-                headers=request.headers,
-                content=request.body,
-                extensions=extensions,
-            )
-            self._response = response = await self._client.send(built, stream=True, follow_redirects=False)
+            self._response = response = await send_by_client(self._client, request, extensions)
         except (self._library.RequestError, self._library.InvalidURL) as failure:
             raise our_error(self._library, failure, request, self._wait.deadline) from None
         request.sent = True

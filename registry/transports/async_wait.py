@@ -71,32 +71,33 @@ class AsyncWait:
         self._lag = lag
 
     async def open(self, send: Callable[[], Awaitable[T]]) -> T:
+        """Starts again where it was our own burst that kept a connection from being made."""
         try:
-            return await self._open(send)
+            while True:
+                began, self._connect_by = monotonic(), inf
+                try:
+                    with self:
+                        return await send()
+                except ConnectionFailedError as error:
+                    if not (error.unreachable and self._was_crowded_out(began)):
+                        raise
+                except http.OutOfFilesError:
+                    if self.deadline.remaining() < _FILES_RETRY_SECONDS:
+                        raise
+                    await asyncio.sleep(_FILES_RETRY_SECONDS)
+                    self.deadline.postpone(max(self.queue.answered_at - began, 0))
         except BaseException:
             self.close()
             raise
 
-    async def _open(self, send: Callable[[], Awaitable[T]]) -> T:
-        """Starts again where it was our own burst that kept a connection from being made."""
-        while True:
-            began, self._connect_by = monotonic(), inf
-            try:
-                with self:
-                    return await send()
-            except ConnectionFailedError as error:
-                if not error.unreachable:
-                    raise
-                if self._connect_by == inf:
-                    raise  # It never tried, since one ahead of it in the queue had just failed.
-                if max(self.queue.connected_at, self.queue.answered_at) < began:
-                    self.queue.unreachable_at = monotonic()
-                    raise
-            except http.OutOfFilesError:
-                if self.deadline.remaining() < _FILES_RETRY_SECONDS:
-                    raise
-                await asyncio.sleep(_FILES_RETRY_SECONDS)
-                self.deadline.postpone(max(self.queue.answered_at - began, 0))
+    def _was_crowded_out(self, began: float) -> bool:
+        """Whether the server served others while we failed to connect. If not, its queue is told."""
+        if self._connect_by == inf:
+            return False  # It never tried, since one ahead of it in the queue had just failed.
+        if max(self.queue.connected_at, self.queue.answered_at) >= began:
+            return True
+        self.queue.unreachable_at = monotonic()
+        return False
 
     def connecting(self) -> None:
         """Starts the connect limit."""
@@ -107,6 +108,7 @@ class AsyncWait:
             self._set_timer()
 
     def sending(self) -> None:
+        """Ends the connect limit. From now on the request may be billed."""
         self._excuse_own_delay()
         if self._connect_by < inf:
             self.queue.connected_at, self._connect_by = monotonic(), inf
@@ -157,9 +159,9 @@ class AsyncWait:
     def _set_timer(self) -> None:
         self.close()
         seconds = min(self.deadline.remaining(), self._connect_by - monotonic())
-        self._timer, self._timer_at = self._lag.loop.call_later(seconds, self._ring), self.deadline.at
+        self._timer, self._timer_at = self._lag.loop.call_later(seconds, self._on_timer), self.deadline.at
 
-    def _ring(self) -> None:
+    def _on_timer(self) -> None:
         self._timer = None
         if self._task is None or self._expired:
             return

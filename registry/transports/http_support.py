@@ -16,6 +16,7 @@ KEEP_ALIVE_SECONDS = 30.0
 """How long an idle connection is kept for the next call."""
 
 PIECE_BYTES = 256 << 10
+"""A larger request body is sent in pieces of this size."""
 
 # A NAT gateway or load balancer forgets a silent connection after a few minutes, and tells neither end.
 _PROBE_TIMES = {"TCP_KEEPIDLE": 60, "TCP_KEEPALIVE": 60, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 4}

@@ -32,6 +32,14 @@ def may_use_environment_proxy(client: Any) -> bool:
     return bool(client.trust_env and getproxies().keys() & {"http", "https", "all"})
 
 
+def send_by_client(client: Any, request: HttpRequest, extensions: dict[str, Any]) -> Any:
+    """The response with its body unread. An async client gives an awaitable of it."""
+    built = client.build_request(
+        request.method, request.url, headers=request.headers, content=request.body, extensions=extensions
+    )
+    return client.send(built, stream=True, follow_redirects=False)
+
+
 def transport_for(request: HttpRequest, kind: Callable[..., T], limits: httpx.Limits) -> T:
     """A sync or async httpx transport with the request's proxy and certificates."""
     proxy, context = request.server.proxy, http.tls_context_for(request)

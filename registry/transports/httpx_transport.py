@@ -7,7 +7,7 @@ import socket
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, cast
 
 import httpx
@@ -21,6 +21,7 @@ from registry.transports.httpx_support import (
     keep_alive,
     may_use_environment_proxy,
     our_error,
+    send_by_client,
     transport_for,
 )
 from registry.transports.watchdog import Wait, is_waiting
@@ -51,6 +52,7 @@ class _Exchange:
     status: int
     headers: Mapping[str, str]
     _written = False
+    """Part of the request has left. An application's client may send it more than once."""
 
     def __init__(
         self, library: Any, request: HttpRequest, deadline: Deadline, connection: socket.socket | None = None
@@ -116,6 +118,16 @@ class _Exchange:
                 self._wait.socket = None
 
 
+class _Pieces(httpx.SyncByteStream):
+    """A large body. httpcore copies all that is left of a piece each time that the socket takes a part."""
+
+    def __init__(self, body: bytes) -> None:
+        self._body = body
+
+    def __iter__(self) -> Iterator[bytes]:
+        return http.pieces_of(self._body)
+
+
 class _Connection:
     """An httpx transport that one call holds at a time. A shared pool costs more with every thread."""
 
@@ -128,13 +140,16 @@ class _Connection:
         url, host = _parse(request.url)
         # Given a stream, httpx adds no headers of its own and skips the work of finding them.
         headers = {"host": host, **request.headers, "content-length": str(len(request.body))}
-        body = httpx.ByteStream(request.body)
+        is_large = len(request.body) > http.PIECE_BYTES
+        body = _Pieces(request.body) if is_large else httpx.ByteStream(request.body)
         return self.transport.handle_request(
             httpx.Request(request.method, url, headers=headers, stream=body, extensions=extensions)
         )
 
 
 class _PooledExchange(_Exchange):
+    """An exchange that borrows an idle connection, or makes one, and gives it back as it closes."""
+
     def __init__(self, request: HttpRequest, deadline: Deadline, idle: deque[_Connection]) -> None:
         request.sent = False
         try:
@@ -207,17 +222,11 @@ class OwnClientTransport:
         if self._proxied and request.runtime.local:
             return await self._direct.send(request, deadline)
         exchange = _Exchange(self._library, request, deadline)
-        exchange.open(self._send)
+        exchange.open(partial(send_by_client, self._client))
         return exchange
 
     async def close(self) -> None:
         await self._direct.close()
-
-    def _send(self, request: HttpRequest, extensions: dict[str, Any]) -> Any:
-        built = self._client.build_request(
-            request.method, request.url, headers=request.headers, content=request.body, extensions=extensions
-        )
-        return self._client.send(built, stream=True, follow_redirects=False)
 
 
 @lru_cache(256)

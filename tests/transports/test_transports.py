@@ -331,3 +331,11 @@ def test_no_secret_is_in_any_error_cause_repr_or_log(connect, serve, caplog):
     assert not any(
         secret in repr(shown) for secret in ("hunter2", "x1b", base64.b64encode(b"user:hunter2-url").decode())
     )
+
+
+def test_a_body_of_several_pieces_arrives_whole_with_its_length(connect, serve):
+    server, prompt = serve(), " ".join(map(str, range(150_000)))
+    connect(chain(server)).chat(prompt)
+    (request,) = server.requests
+    assert request.body["messages"][0]["content"] == prompt
+    assert "transfer-encoding" not in request.headers
