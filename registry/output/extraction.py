@@ -119,6 +119,7 @@ def _from_thinking(reasoning: str, wanted: OutputType) -> Found:
 
 
 def _agreed(candidates: list[Found]) -> Found | None:
+    """The one value that the answer settles on, or the faulty one to complain of."""
     valid = [index for index, candidate in enumerate(candidates) if not candidate.fault]
     if not valid:
         return candidates[-1] if candidates else None

@@ -57,6 +57,7 @@ def find_spans(text: str) -> list[Span]:
         is_brace = bracket[0] in "{}"
         unclosed = braces if is_brace else squares
         if bracket[0] in "}]":
+            # A brace that closes nothing shows that the last value was a piece of something larger.
             first_inside = unclosed.pop() if unclosed else len(spans) - 1 if is_brace else -1
             if 0 <= first_inside < len(spans):
                 spans[first_inside:] = [Span(spans[first_inside].start, position, whole=False)]
@@ -71,6 +72,7 @@ def find_spans(text: str) -> list[Span]:
             continue
         position = _end_of_value(text, start)
         if is_sure or not _WORD_FOLLOWS.match(text, position):
+            # The characters after which a value is a member of a bracket that is still open.
             leads_in = ":,=[{" if braces and braces[-1] >= 0 else ",[" if squares else ""
             is_member = before.rstrip().endswith(tuple(leads_in)) or _AFTER_KEY.search(before)
             spans.append(Span(start, position, not (is_member or _MEMBERS_FOLLOW.match(text, position))))

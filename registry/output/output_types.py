@@ -25,8 +25,10 @@ _MAX_REASON_LENGTH = 1000
 _WORD = re.compile(r"\w+")
 _PYDANTIC_ERRORS = frozenset(get_args(ErrorType))
 _FROM_THE_SCHEMA = frozenset(
-    ("expected", "gt", "ge", "lt", "le", "multiple_of", "pattern", "min_length", "max_length")
-).union(("actual_length", "field_type", "class_name", "max_digits", "decimal_places", "whole_digits"))
+    {"expected", "gt", "ge", "lt", "le", "multiple_of", "pattern", "min_length", "max_length"}
+    | {"actual_length", "field_type", "class_name", "max_digits", "decimal_places", "whole_digits"}
+)
+"""The details of a pydantic error that hold nothing of the answer."""
 _NUMBER_AS_TEXT = re.compile(r'"\s*+[-+]?(?:nan|inf|[\d._]++e)', re.IGNORECASE)
 
 
@@ -56,9 +58,10 @@ class OutputType(ABC):
 
     @cached_property
     def takes_any_text(self) -> bool:
-        parts = list(_objects_in(self.spec.schema))
-        return not any(key in part for part in parts for key in ("enum", "const", "pattern", "format")) and (
-            not any(part.get("type") in ("integer", "number", "boolean") for part in parts)
+        return not any(
+            part.keys() & {"enum", "const", "pattern", "format"}
+            or part.get("type") in ("integer", "number", "boolean")
+            for part in _objects_in(self.spec.schema)
         )
 
     @cached_property
@@ -181,11 +184,9 @@ def _pydantic_reason(detail: ErrorDetails, answer: Any) -> str:
     if detail["type"] not in _PYDANTIC_ERRORS or detail["type"] in ("value_error", "assertion_error"):
         message = detail["msg"].removeprefix("Value error, ").removeprefix("Assertion failed, ")
         return _without_words_of(answer, message[:_MAX_REASON_LENGTH])
-    return (
-        detail["msg"]
-        if _FROM_THE_SCHEMA.issuperset(detail.get("ctx", ()))
-        else detail["type"].replace("_", " ")
-    )
+    if _FROM_THE_SCHEMA.issuperset(detail.get("ctx", ())):
+        return detail["msg"]
+    return detail["type"].replace("_", " ")
 
 
 def _without_words_of(answer: Any, message: str) -> str:
@@ -227,8 +228,9 @@ def _resolve_references(resource: Any, resolver: Any) -> None:
 def _objects_in(schema: Any) -> Iterator[dict[str, Any]]:
     if isinstance(schema, dict):
         yield schema
-    for child in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ():
-        yield from _objects_in(child)
+    if isinstance(schema, dict | list):
+        for child in schema.values() if isinstance(schema, dict) else schema:
+            yield from _objects_in(child)
 
 
 def _is_finite(value: Any) -> bool:

@@ -65,32 +65,58 @@ def _so_far(text: str) -> Any:
     return from_json(text, allow_partial="trailing-strings", allow_inf_nan=False)
 
 
-class BareJson:
-    """A stream filter. JSON that opens the answer passes as it comes; all other text is held back."""
+class LeadingJson:
+    """Follows the JSON value that opens a text, piece by piece, up to its closing bracket."""
 
-    _flows: bool | None = None
+    ended = False
+    _opens_text: bool | None = None
+    """`None` until the text has had anything but space."""
     _depth = 0
     _in_string = False
     _escaped_at = -1
 
+    def __init__(self, opening: str = "{") -> None:
+        self._opening = opening
+
+    def feed(self, text: str) -> str:
+        """The part of this piece that belongs to the value."""
+        if self._opens_text is None and (text := text.lstrip()):
+            self._opens_text = text[0] == self._opening
+        if not text or not self._opens_text or self.ended:
+            return ""
+        for found in _STRUCTURE.finditer(text):
+            if found.start() == self._escaped_at:
+                continue
+            if found[0] == "\\":
+                self._escaped_at = found.end()
+            elif found[0] == '"':
+                self._in_string = not self._in_string
+            elif not self._in_string:
+                self._depth += 1 if found[0] in "{[" else -1
+                if not self._depth:
+                    self.ended = True
+                    return text[: found.end()]
+        self._escaped_at = 0 if self._escaped_at == len(text) else -1
+        return text
+
+
+class BareJson:
+    """A stream filter. JSON that opens the answer passes as it comes; all other text is held back."""
+
     def __init__(self, spec: OutputSpec) -> None:
-        self._opening = _opening(spec)
+        self._json = LeadingJson(_opening(spec))
         self._shown: list[str] = []
 
     @property
     def ended(self) -> bool:
-        """The value's closing bracket has come."""
-        return bool(self._shown) and not self._flows
+        return self._json.ended
 
     def feed(self, delta: Delta) -> Sequence[Delta]:
         if type(delta) is not TextDelta:
             return (delta,)
-        text = delta.text
-        if self._flows is None and (text := text.lstrip()):
-            self._flows = text[0] == self._opening
-        if not self._flows:
+        if not (text := self._json.feed(delta.text)):
             return ()
-        self._shown.append(text := text[: self._end_in(text)])
+        self._shown.append(text)
         return (TextDelta(text),)
 
     def rest(self, answer: str, parsed: Any, calls_tools: bool) -> Sequence[Delta]:
@@ -102,19 +128,3 @@ class BareJson:
             if calls_tools or parse("".join(self._shown)) == parsed:
                 return ()
         raise InvalidOutputError("The answer opens with text that is not the JSON asked for.")
-
-    def _end_in(self, text: str) -> int:
-        for found in _STRUCTURE.finditer(text):
-            if found.start() == self._escaped_at:
-                continue
-            if found[0] == "\\":
-                self._escaped_at = found.end()
-            elif found[0] == '"':
-                self._in_string = not self._in_string
-            elif not self._in_string:
-                self._depth += 1 if found[0] in "{[" else -1
-                if not self._depth:
-                    self._flows = False
-                    return found.end()
-        self._escaped_at = 0 if self._escaped_at == len(text) else -1
-        return len(text)

@@ -1,9 +1,20 @@
-"""Words the retry of an answer that is not what `output=` asked for."""
+"""What follows an answer to `output=`: its JSON alone, or the turns that ask for a corrected one."""
 
 from __future__ import annotations
 
+from typing import Any
+
+from pydantic_core import to_json
+
 from registry.core.errors import InvalidOutputError
 from registry.core.messages import Message
+from registry.core.reply import Reply
+
+
+def bare_text(reply: Reply[Any]) -> str:
+    """The reply's text, but JSON comes without any fence or prose, for readers that parse it themselves."""
+    is_bare = reply.output_source is None or (reply.output_source == "strict" and reply.text[:1] in "{[")
+    return reply.text if is_bare else to_json(reply.output).decode()
 
 
 def correction(error: InvalidOutputError) -> tuple[Message, ...]:

@@ -71,5 +71,5 @@ def tool_spec(tool: Any) -> ToolSpec:
                 cache = cache_marker(tool) or cache_marker(function)
                 return ToolSpec(name, description, parameters, function.get("strict"), cache)
     raise InvalidRequestError(
-        "A tool is a function, or {'type': 'function', 'function': {'name', 'parameters'}}."
+        "A tool is a Python function, or a schema such as {'name': 'search', 'parameters': {...}}."
     )

@@ -20,7 +20,7 @@ _UNFINISHED = "Error: the tool was started and gave no result. It may have taken
 
 
 class ToolRound:
-    """Plain functions run one after another, and then the async ones together."""
+    """Runs the calls of one answer: plain functions one after another, and then the async ones together."""
 
     def __init__(
         self, calls: Sequence[ToolCall], tools: Mapping[str, Tool], driver: Driver, deadline: Deadline

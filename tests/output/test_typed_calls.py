@@ -12,6 +12,7 @@ from registry import Completion, TextDelta, create_container
 from registry.core.messages import Thought
 from registry.core.request import OutputSpec
 from registry.output.streamed import BareJson, PartialValues
+from registry.output.structured import bare_text
 from registry.testing import faults
 from tests.fleet import chain, kinds
 
@@ -115,3 +116,10 @@ def test_a_correction_sends_no_signed_reasoning_and_stays_out_of_the_history():
     corrected = client.chat("hi", output=Dose)
     assert [each.text for each in corrected.messages] == ["hi", GOOD]
     assert not any(message.thoughts for message in asked[1])
+
+
+@pytest.mark.parametrize("answer", ['{"mg":5}', 'Here: ```json\n{"mg": 5}\n```', "{'mg': 5}"])
+def test_bare_text_is_the_json_alone(connect, serve, answer):
+    client = connect(chain(serve(answer)))
+    assert bare_text(client.chat("Dose?", output=dict)) == '{"mg":5}'
+    assert bare_text(client.chat("Dose?")) == answer
