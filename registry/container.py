@@ -21,7 +21,7 @@ from registry.client.clients import AsyncClient, Client
 from registry.client.dispatcher import Dispatcher
 from registry.core.bindings import LlmRuntimeBinding
 from registry.core.blocking import run_blocking
-from registry.core.errors import InvalidRequestError
+from registry.core.errors import InvalidRequestError, require_type
 from registry.core.observers import Observer, Observers, checked_observer
 from registry.core.ports import ChatModel, Clock, EmbeddingModel
 from registry.execution.services import Services
@@ -225,18 +225,18 @@ def create_container(
 ) -> RegistryContainer:
     """Raises `ConfigError` now for a bad configuration. `settings` win over files and variables."""
     for name, value, kind, wanted in (
-        ("config_file", config_file, str | os.PathLike, "a path"),
+        ("config_file", config_file, (str, os.PathLike), "a path"),
         ("profiles", profiles, Sequence, "a name or a list of names"),
         ("chat_models", chat_models, Mapping, "a dict of models by name"),
         ("embedding_models", embedding_models, Mapping, "a dict of models by name"),
-        ("bindings", bindings, list | tuple, "a list"),
-        ("advisors", advisors, list | tuple, "a list"),
-        ("detectors", detectors, list | tuple, "a list"),
-        ("observers", observers, list | tuple, "a list"),
+        ("bindings", bindings, (list, tuple), "a list"),
+        ("advisors", advisors, (list, tuple), "a list"),
+        ("detectors", detectors, (list, tuple), "a list"),
+        ("observers", observers, (list, tuple), "a list"),
         ("clock", clock, Clock, "a Clock, such as registry.testing.ManualClock"),
     ):
-        if value is not None and not isinstance(value, kind):
-            raise InvalidRequestError(f"{name} must be {wanted}, not {type(value).__name__}.")
+        if value is not None:
+            require_type(name, value, kind, wanted)
     if not all(isinstance(each, LlmRuntimeBinding) for each in bindings or ()):
         raise InvalidRequestError("bindings must be LlmRuntimeBinding values.")
     if not all(isinstance(each, str) for each in profiles or ()):

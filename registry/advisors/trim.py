@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from copy import copy
 from itertools import chain
 from string import ascii_letters, digits, punctuation
+from typing import Self
 
 from msgspec import json, structs
 
@@ -55,14 +57,14 @@ class TrimHistory:
             raise InvalidRequestError("answer_tokens must be a whole number, from 0.")
         self._answer_tokens = answer_tokens
         self._count = count_tokens
-        self._questions: dict[int, int] = {}
-        """For each running call, how many user messages are its caller's. A corrective retry adds one."""
+        self._questions: int | None = None
+        """How many user messages are the caller's. A corrective retry adds one."""
+
+    def for_call(self, call: object) -> Self:
+        return copy(self)
 
     def before(self, request: ChatRequest, context: ExecutionContext) -> None:
-        self._questions[id(context)] = sum([message.role == "user" for message in request.messages])
-
-    def ended(self, error: BaseException | None, context: ExecutionContext) -> None:
-        self._questions.pop(id(context), None)
+        self._questions = sum([message.role == "user" for message in request.messages])
 
     def before_attempt(self, attempt: ModelAttempt, context: ExecutionContext) -> ChatRequest | None:
         request, window = attempt.request, attempt.entry.descriptor.capabilities.context_window
@@ -71,7 +73,7 @@ class TrimHistory:
         messages, room = request.messages, window - self._room_for_answer(request, window)
         if self._count(request) <= room:
             return None
-        groups = _droppable(messages, self._questions.get(id(context)))
+        groups = _droppable(messages, self._questions)
 
         def without(oldest: int) -> ChatRequest:
             gone = set(chain.from_iterable(groups[:oldest]))

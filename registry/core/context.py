@@ -13,7 +13,7 @@ from math import inf
 from types import NoneType
 from typing import TYPE_CHECKING, Any
 
-from registry.core.errors import InvalidRequestError
+from registry.core.errors import InvalidRequestError, require_type
 
 if TYPE_CHECKING:
     from registry.core.request import ChatRequest
@@ -22,7 +22,8 @@ TierId = int | str
 """1 or 2 for the layers, else a name under `tiers`."""
 
 
-_CHOICES = ("tier", "preferred_model", "analysis_level", "security_task_type")
+CHOICE_FIELDS = ("tier", "preferred_model", "analysis_level", "security_task_type")
+"""The fields of a context that name a tier or a model."""
 
 
 class AnalysisLevel(IntEnum):
@@ -77,11 +78,11 @@ class Allowance:
     """One that a call brought inside this one. Both bind."""
 
     def __post_init__(self) -> None:
-        _require("An Allowance's name", self.name, str, "a string")
+        require_type("An Allowance's name", self.name, str, "a string")
         if (layers := self.layers) is not None:
-            _require("An Allowance's layers", layers, (Set, list, tuple), "a set of tiers")
+            require_type("An Allowance's layers", layers, (Set, list, tuple), "a set of tiers")
             for tier in layers:
-                _require("Each of an Allowance's layers", tier, (int, str), "a tier's number or name")
+                require_type("Each of an Allowance's layers", tier, (int, str), "a tier's number or name")
             object.__setattr__(self, "layers", frozenset(layers))
         if (models := self.models) is not None:
             _require_texts("An Allowance's models", models)
@@ -93,9 +94,11 @@ class Allowance:
                 raise InvalidRequestError(f"An Allowance's {name} must be a whole number above 0.")
 
     def each(self) -> tuple[Allowance, ...]:
+        """This one, and all those inside it."""
         return (self, *self.inner.each()) if self.inner else (self,)
 
     def around(self, inner: Allowance | None) -> Allowance:
+        """One that binds as both do."""
         if inner is None or inner == self:
             return self
         every = [*dict.fromkeys(replace(each, inner=None) for each in (*self.each(), *inner.each()))]
@@ -134,9 +137,9 @@ class ExecutionContext:
     def chooses(self) -> bool:
         """Whether it names a tier or a model."""
         keys = ["preferredModel", "modelId", "callerModelKeys"]
-        if "modelSelectionCandidates" not in self.metadata:
+        if "modelSelectionCandidates" not in self.metadata:  # Else selection may have written these two.
             keys += "requestedModelId", "runtimeModelId"
-        return any(getattr(self, name) for name in _CHOICES) or any(map(self.metadata.get, keys))
+        return any(getattr(self, name) for name in CHOICE_FIELDS) or any(map(self.metadata.get, keys))
 
     def within(self, outer: ExecutionContext, *, keep_tier_rules: bool = False) -> ExecutionContext:
         """A copy, with the same `metadata`, that loosens none of `outer`'s rules.
@@ -164,7 +167,7 @@ _in_use: ContextVar[ExecutionContext | None] = ContextVar("modelreg_context", de
 @contextmanager
 def use_context(context: ExecutionContext) -> Iterator[ExecutionContext]:
     """The context of each call inside that passes none. One that passes its own can't loosen this one."""
-    _require("use_context's argument", context, ExecutionContext, "an ExecutionContext")
+    require_type("use_context's argument", context, ExecutionContext, "an ExecutionContext")
     token = _in_use.set(context := read_context(context))
     try:
         yield context
@@ -177,6 +180,15 @@ def read_context(context: ExecutionContext | None) -> ExecutionContext:
     outer = _in_use.get()
     if context is None:
         return outer or ExecutionContext()
+    _check(context)
+    if outer is None or outer is context:
+        return context
+    choices = {} if context.chooses else {name: getattr(outer, name) for name in CHOICE_FIELDS}
+    return replace(context.within(outer), **choices)
+
+
+def _check(context: ExecutionContext) -> None:
+    """Each call passes here, so the usual value of a field is told first and cheaply."""
     if not isinstance(context, ExecutionContext):
         raise InvalidRequestError(
             "The context must be an ExecutionContext, such as ExecutionContext(tier=1)."
@@ -184,20 +196,16 @@ def read_context(context: ExecutionContext | None) -> ExecutionContext:
     if (limit := context.timeout_ms) is not None and not (isinstance(limit, int | float) and limit > 0):
         raise InvalidRequestError("timeout_ms must be a number above 0.")
     if type(context.metadata) is not dict:
-        _require("metadata", context.metadata, MutableMapping, "a dict")
+        require_type("metadata", context.metadata, MutableMapping, "a dict")
     if not (type(context.local_only) is type(context.allow_fallback) is type(context.use_cache) is bool):
         for name in ("local_only", "allow_fallback", "use_cache"):
-            _require(name, getattr(context, name), (int, NoneType), "True or False")
+            require_type(name, getattr(context, name), (int, NoneType), "True or False")
     if context.outer != ():
-        _require("outer", context.outer, tuple, "left unset")
+        require_type("outer", context.outer, tuple, "left unset")
     if context.identifiers != ():
         _require_texts("identifiers", context.identifiers)
     if context.allowance is not None:
-        _require("allowance", context.allowance, Allowance, "an Allowance")
-    if outer is None or outer is context:
-        return context
-    choices = {} if context.chooses else {name: getattr(outer, name) for name in _CHOICES}
-    return replace(context.within(outer), **choices)
+        require_type("allowance", context.allowance, Allowance, "an Allowance")
 
 
 def _dollars(name: str, amount: object) -> Decimal | None:
@@ -213,14 +221,9 @@ def _dollars(name: str, amount: object) -> Decimal | None:
 
 
 def _require_texts(name: str, texts: Any) -> None:
-    _require(name, texts, (Set, list, tuple), "a list of strings")
+    require_type(name, texts, (Set, list, tuple), "a list of strings")
     for text in texts:
-        _require(f"Each of {name}", text, str, "a string")
-
-
-def _require(name: str, value: object, kind: type | tuple[type, ...], wanted: str) -> None:
-    if not isinstance(value, kind):
-        raise InvalidRequestError(f"{name} must be {wanted}, not {type(value).__name__}.")
+        require_type(f"Each of {name}", text, str, "a string")
 
 
 def user_of(context: ExecutionContext) -> str | None:
@@ -229,4 +232,4 @@ def user_of(context: ExecutionContext) -> str | None:
 
 def within_seconds(context: ExecutionContext, seconds: float) -> ExecutionContext:
     """A framework's timeout can shorten the context's own, and never lengthen it."""
-    return replace(context, timeout_ms=min(seconds * 1000, context.timeout_ms or float("inf")))
+    return replace(context, timeout_ms=min(seconds * 1000, context.timeout_ms or inf))

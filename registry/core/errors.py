@@ -201,6 +201,11 @@ class StreamInterruptedError(ProviderError):
     """A stream broke after the caller had seen part of it. `error_kind` is that of the break."""
 
 
+def require_type(name: str, value: object, kind: type | tuple[type, ...], wanted: str) -> None:
+    if not isinstance(value, kind):
+        raise InvalidRequestError(f"{name} must be {wanted}, not {type(value).__name__}.")
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence to append to an error, or nothing where no choice is near."""
     nearest = get_close_matches(word[:200], list(choices), n=1)

@@ -146,8 +146,9 @@ class Message(Struct, Serializable, frozen=True):
         calls = tuple(part for part in content if isinstance(part, ToolCall))
         if calls and content[-len(calls) :] == calls:
             content = content[: -len(calls)]
-        lone = content[0] if len(content) == 1 else None if content else ""
-        held = lone if isinstance(lone, str) else content
+        held: str | tuple[Part, ...] = content or ""
+        if len(content) == 1 and isinstance(content[0], str):
+            held = content[0]
         return Message(self.role, held, calls, self.tool_call_id, self.name, self.replaceable)
 
     @property

@@ -69,11 +69,8 @@ def _message(item: Any) -> Message:
     if type(content) is str and len(item) == 2 and role != "tool":
         return Message(role, content)
 
-    calls, call_id, name = (
-        item.get("tool_calls") or (),
-        item.get("tool_call_id") or "",
-        item.get("name") or "",
-    )
+    calls = item.get("tool_calls") or ()
+    call_id, name = item.get("tool_call_id") or "", item.get("name") or ""
     if not isinstance(calls, list | tuple) or not isinstance(call_id, str) or not isinstance(name, str):
         raise InvalidRequestError("'tool_calls' is a list, and 'tool_call_id' and 'name' are strings.")
     if role == "tool" and not call_id:

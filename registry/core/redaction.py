@@ -1,7 +1,7 @@
 """Keeps secrets and control characters out of text that came from a server or a library."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 
 _MAX_LENGTH = 600
@@ -14,10 +14,9 @@ _LONG_WORD = re.compile(rf"\S{{{_TELLING_LENGTH},}}")
 _UNPRINTABLE = re.compile(r"[\s\x00-\x1f\x7f-\x9f\ud800-\udfff]+")
 
 
-def redact(text: str, secrets: Iterable[str] = (), mask: Callable[[str], str] | None = None) -> str:
+def redact(text: str, secrets: Iterable[str] = ()) -> str:
     """One short line that is safe to log or show."""
-    text = without_secrets(text, secrets)
-    return short_line(mask(text) if mask else text)
+    return short_line(without_secrets(text, secrets))
 
 
 def without_secrets(text: str, secrets: Iterable[str]) -> str:

@@ -133,16 +133,15 @@ class Reply(Struct, Serializable, Generic[OutputT]):
         return confidence_of(self.logprobs)
 
     def as_completion(self) -> Completion:
-        calls, parts = tuple(self.tool_calls), self.messages[-1].parts
         return Completion(
-            self.text,
-            self.reasoning,
-            calls,
-            self.finish_reason,
-            self.usage,
-            parts,
-            self.annotations,
-            self.logprobs,
+            text=self.text,
+            reasoning=self.reasoning,
+            tool_calls=tuple(self.tool_calls),
+            finish_reason=self.finish_reason,
+            usage=self.usage,
+            parts=self.messages[-1].parts,
+            annotations=self.annotations,
+            logprobs=self.logprobs,
         )
 
 

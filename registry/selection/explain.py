@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Coroutine
-from dataclasses import replace
+from collections.abc import Callable, Coroutine, Iterable
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from registry.core.blocking import run_blocking
 from registry.core.context import ExecutionContext, TierId, read_context
@@ -93,33 +92,44 @@ class Explainer:
                 self._routes.of(candidate.entry)
         # Brings in the breakers that other processes opened, for the routes that exist by now.
         self._usage_writer.flush()
-        explained: list[ExplainedCandidate] = []
         asked = request or NO_REQUEST
-        for candidate, sent in zip(
-            plan.candidates, run_blocking(self._preview(plan, context, asked)), strict=True
-        ):
-            refusal, texts = sent if isinstance(sent, Refusal) else None, None
-            if isinstance(sent, ChatRequest):
+        # A call without a user may be drawn for the canary, so its model counts among the exits.
+        may_draw = plan.group is not None and context.user_id is None
+        canary = plan.tier.settings.canary if plan.tier and may_draw else None
+        widest = make_plan(plan.snapshot, structs.replace(plan.selection, canary=True)) if canary else plan
+        previews = self._previews(widest, context, asked)
+        reached = [candidate for candidate, sent in previews if isinstance(sent, ChatRequest)]
+        policy = plan.snapshot.routing_policy
+        return Explanation(
+            layer=plan.selection.tier,
+            policy=plan.policy,
+            candidates=self._candidates(plan, context, asked),
+            exits=_exits_of("this request", reached),
+            canary=f"{canary.model} gets {canary.percent:g}% of calls without a user." if canary else None,
+            routing_score=plan.routing_score,
+            routing_threshold=policy.threshold if policy and plan.routing_score is not None else None,
+        )
+
+    def _candidates(
+        self, plan: Plan, context: ExecutionContext, asked: ChatRequest
+    ) -> list[ExplainedCandidate]:
+        explained: list[ExplainedCandidate] = []
+        for candidate, sent in self._previews(plan, context, asked):
+            refusal: Refusal | None
+            if isinstance(sent, Refusal):
+                refusal, texts = sent, None
+            else:
                 demand = ChatDemand(candidate, sent)
                 refusal = self._guards.check(AttemptReservation(plan, candidate, context, demand, None))
                 texts = None if sent.messages == asked.messages else [each.text for each in sent.messages]
             has_winner = any(each.verdict == "chosen" for each in explained)
             explained.append(_explained(candidate, refusal, has_winner, texts))
-        tier, may_draw = plan.tier, plan.group is not None and context.user_id is None
-        canary = tier.settings.canary if tier and may_draw else None
-        widest = make_plan(plan.snapshot, plan.selection._replace(canary=True)) if canary else plan
-        previews = zip(widest.candidates, run_blocking(self._preview(widest, context, asked)), strict=True)
-        reached = tuple([candidate for candidate, sent in previews if isinstance(sent, ChatRequest)])
-        policy = plan.snapshot.routing_policy
-        return Explanation(
-            plan.selection.tier,
-            plan.policy,
-            explained,
-            _exits_of("this request", replace(widest, candidates=reached)),
-            f"{canary.model} gets {canary.percent:g}% of calls without a user." if canary else None,
-            plan.routing_score,
-            policy.threshold if policy and plan.routing_score is not None else None,
-        )
+        return explained
+
+    def _previews(
+        self, plan: Plan, context: ExecutionContext, asked: ChatRequest
+    ) -> Iterable[tuple[Candidate, ChatRequest | Refusal]]:
+        return zip(plan.candidates, run_blocking(self._preview(plan, context, asked)), strict=True)
 
 
 def exits(snapshot: Snapshot) -> list[Exit]:
@@ -132,7 +142,7 @@ def exits(snapshot: Snapshot) -> list[Exit]:
     found = [
         each
         for request, selection in requests.items()
-        for each in _exits_of(request, make_plan(snapshot, selection))
+        for each in _exits_of(request, make_plan(snapshot, selection).candidates)
     ]
     if snapshot.settings.local_only:
         return found
@@ -149,11 +159,9 @@ def exits(snapshot: Snapshot) -> list[Exit]:
     ]
 
 
-def _exits_of(request: str, plan: Plan) -> list[Exit]:
+def _exits_of(request: str, candidates: Iterable[Candidate]) -> list[Exit]:
     # A model that only lacks its key is listed too: the key may be present where the service runs.
-    usable = (
-        each.entry for each in plan.candidates if not each.refusal or each.refusal.cause == "credentials"
-    )
+    usable = (each.entry for each in candidates if not each.refusal or each.refusal.cause == "credentials")
     return [Exit(request, entry.id, _destination(entry)) for entry in usable if not entry.local]
 
 
@@ -162,11 +170,8 @@ def _destination(entry: ModelEntry) -> str:
         return "the application's own ChatModel"
     places = (server.url + (" through a proxy" if server.proxy else "") for server in entry.runtime.servers)
     forwarded = ", and from there to a cloud" if entry.forwarded else ""
-    return (
-        (", ".join(places) or entry.runtime.id)
-        + forwarded
-        + (" (once it has a key)" if entry.refusal else "")
-    )
+    keyless = " (once it has a key)" if entry.refusal else ""
+    return f"{', '.join(places) or entry.runtime.id}{forwarded}{keyless}"
 
 
 def _explained(
@@ -179,17 +184,15 @@ def _explained(
         verdict, reason = "standby", "answers if those before it fail"
     else:
         verdict, reason = "chosen", "the first that passes every guard"
-    servers = [server.url for server in entry.runtime.servers] if entry.runtime else []
-    provider = entry.descriptor.provider
     return ExplainedCandidate(
-        entry.id,
-        candidate.source,
-        verdict,
-        reason,
-        provider,
-        entry.rule,
-        entry.runtime_id,
-        servers,
-        entry.local,
-        would_send,
+        model_id=entry.id,
+        source=candidate.source,
+        verdict=verdict,
+        reason=reason,
+        provider=entry.descriptor.provider,
+        provider_rule=entry.rule,
+        runtime=entry.runtime_id,
+        servers=[server.url for server in entry.runtime.servers] if entry.runtime else [],
+        local=entry.local,
+        would_send=would_send,
     )

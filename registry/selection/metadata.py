@@ -11,6 +11,7 @@ from registry.selection.plan import Candidate, Plan
 
 _REQUEST_KEYS = ("requestedModelId", "preferredModel", "runtimeModelId", "modelId")
 _TWO_WAY_KEYS = ("requestedModelId", "runtimeModelId")
+"""A caller may ask for a model under these, and selection also writes its outcome there."""
 _DISPLACED = "callerModelKeys"
 """In a context alone: each two-way key that held the caller's own request, with that and what replaced it."""
 _OUTCOME_KEYS = {
@@ -32,6 +33,7 @@ _OUTCOME_KEYS = {
     "streamSeams",
     "streamRestarts",
 }
+"""Those that only some calls write. A reused context must not keep them from an earlier call."""
 
 
 class HasReason(Protocol):
@@ -77,22 +79,24 @@ def describe(plan: Plan, chosen: Candidate | None, setbacks: Mapping[Candidate, 
 
 
 def write_outcome(context: ExecutionContext, outcome: Mapping[str, Any], snapshot: Snapshot) -> None:
-    metadata, update = context.metadata, outcome
+    metadata = context.metadata
+    if not metadata:
+        metadata.update(outcome)
+        return
     if metadata == outcome:  # The call ended as the strategy said that it would.
         return
-    if metadata:
-        before, update, displaced = dict(metadata), dict(outcome), {}
-        for key in _TWO_WAY_KEYS:
-            own = _callers_own(before, key, snapshot) if key in before else None
-            if own is None:
-                if key not in outcome:
-                    metadata.pop(key, None)
-            elif key in outcome:
-                displaced[key] = [own, outcome[key]]
-            else:
-                update[key] = own
-        if displaced:
-            update[_DISPLACED] = displaced
+    before, update, displaced = dict(metadata), dict(outcome), {}
+    for key in _TWO_WAY_KEYS:
+        own = _callers_own(before, key, snapshot) if key in before else None
+        if own is None:
+            if key not in outcome:
+                metadata.pop(key, None)
+        elif key in outcome:
+            displaced[key] = [own, outcome[key]]
+        else:
+            update[key] = own
+    if displaced:
+        update[_DISPLACED] = displaced
     # One update, so that a thread which shares the context never reads an outcome as a request.
     had_an_outcome = "modelSelectionCandidates" in metadata
     metadata.update(update)

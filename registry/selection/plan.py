@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from msgspec import Struct, structs
+
 from registry.core.context import TierId
 from registry.core.descriptors import ModelOptions
 from registry.core.errors import AuthenticationError, RegistryError
@@ -21,7 +23,7 @@ from registry.settings.schema import DEFAULT_TIMEOUT_MS, CallSettings
 _NOT_CHOSEN = Refusal("switched", "the application's strategy passed it over")
 
 
-class SelectionRequest(NamedTuple):
+class SelectionRequest(Struct, frozen=True, gc=False):
     """All of a context that bears on the plan, in a form that can key a cache."""
 
     model: str | None = None
@@ -34,12 +36,16 @@ class SelectionRequest(NamedTuple):
     embedding: bool = False
     canary: bool = False
     with_default: bool = True
+    """Whether the default model stands behind the tier's own. It does not in an escalation."""
     identifiers: str = "off"
     """The least strict rule on identifiers that the plan may have."""
     chosen: str | None = None
     """The choice of an application's own strategy."""
     drawn: str | None = None
     """The model that goes first, of those that share the tier's load."""
+
+    def _replace(self, **changes: Any) -> SelectionRequest:
+        return structs.replace(self, **changes)
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +104,8 @@ class Plan:
 
 
 class _Source(NamedTuple):
+    """A model, and where its place in the plan comes from."""
+
     entry: ModelEntry
     name: str
     listed_by: Tier | None
@@ -110,8 +118,8 @@ def make_plan(snapshot: Snapshot, selection: SelectionRequest) -> Plan:
         entry = snapshot.resolve(name)
         sources.setdefault(entry.id, _Source(entry, source, listed_by))
     ordered = list(sources.values())
-    leads = selection.tier is None and any(in_local_only_tier(snapshot, each.entry) for each in ordered[:1])
-    policy = _policy(snapshot.settings, tier.settings if tier else None, selection, leads)
+    stays_local = selection.tier is None and bool(ordered) and in_local_only_tier(snapshot, ordered[0].entry)
+    policy = _policy(snapshot.settings, tier.settings if tier else None, selection, stays_local)
     # A strategy's choice from the usual list keeps those after it as backups; any other stands alone.
     chosen = selection.chosen
     if chosen and chosen not in sources:
@@ -123,13 +131,14 @@ def make_plan(snapshot: Snapshot, selection: SelectionRequest) -> Plan:
     overrides = options_of(tier.settings.options if tier else None)
     candidates = (
         Candidate(
-            position,
-            each.entry,
-            each.name,
-            defaults.merged(each.entry.descriptor.options).merged(overrides),
-            _refusal(snapshot, selection, policy, each) or (_NOT_CHOSEN if position < first else None),
-            _identifiers(snapshot, tier, policy, each, selection.embedding),
-            _must_be_local(snapshot, selection, policy, each),
+            position=position,
+            entry=each.entry,
+            source=each.name,
+            options=defaults.merged(each.entry.descriptor.options).merged(overrides),
+            refusal=_refusal(snapshot, selection, policy, each)
+            or (_NOT_CHOSEN if position < first else None),
+            identifiers=_identifiers(snapshot, tier, policy, each, selection.embedding),
+            must_be_local=_must_be_local(snapshot, selection, policy, each),
         )
         for position, each in enumerate(ordered)
     )
@@ -140,8 +149,8 @@ def strictest(*identifier_rules: str | None) -> str:
     return max(filter(None, identifier_rules), key=("off", "mask", "keep_local").index, default="off")
 
 
-def tier_request(tier: TierId, canary: bool = False) -> SelectionRequest:
-    return SelectionRequest(tier=tier, tier_source=f"tier:{tier}", canary=canary)
+def tier_request(tier: TierId, canary: bool = False, allowed: AllowedTiers = ()) -> SelectionRequest:
+    return SelectionRequest(tier=tier, tier_source=f"tier:{tier}", allowed=allowed, canary=canary)
 
 
 def _governing_tier(snapshot: Snapshot, selection: SelectionRequest) -> Tier | None:
@@ -157,6 +166,7 @@ def _governing_tier(snapshot: Snapshot, selection: SelectionRequest) -> Tier | N
 def _names(
     snapshot: Snapshot, selection: SelectionRequest, tier: Tier | None
 ) -> Iterator[tuple[str, str, Tier | None]]:
+    """The candidates in order, perhaps with repeats: each name, its source, and the tier that lists it."""
     if selection.model:
         yield selection.model, "explicit_model", None
     if selection.embedding:
@@ -181,17 +191,13 @@ def _names(
 
 
 def _in_turn(tier: Tier, selection: SelectionRequest) -> list[str]:
+    """The tier's models, with the one that was drawn by weight moved to the front."""
     return sorted(tier.chain, key=lambda name: name != selection.drawn)
 
 
 def _group(selection: SelectionRequest, tier: Tier | None) -> tuple[str, str] | None:
-    if (
-        not (tier and tier.canary)
-        or selection.model
-        or selection.chosen
-        or selection.embedding
-        or not selection.with_default
-    ):
+    is_steered = selection.model or selection.chosen or selection.embedding or not selection.with_default
+    if is_steered or not (tier and tier.canary):
         return None
     return ("canary", tier.canary) if selection.canary else ("primary", tier.chain[0])
 

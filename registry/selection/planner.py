@@ -10,6 +10,8 @@ from functools import lru_cache
 from hashlib import sha256
 from itertools import accumulate
 
+from msgspec import structs
+
 from registry.core.context import AnalysisLevel, ExecutionContext, TierId
 from registry.core.errors import InvalidRequestError, did_you_mean
 from registry.core.ids import random_share
@@ -34,7 +36,9 @@ class Planner:
     def __init__(self, registry: DynamicModelRegistry, router: AutomaticRouter) -> None:
         self._registry = registry
         self._router = router
-        self._plan = lru_cache(REMEMBERED_NAMES)(_plan_at_revision)
+        self._cached = lru_cache(REMEMBERED_NAMES)(
+            lambda snapshot, _revision, asked: make_plan(snapshot, asked)
+        )
         self._cached_for: Snapshot | None = None
 
     def reload_under_way(self) -> Future[None] | None:
@@ -52,35 +56,26 @@ class Planner:
         """`canary` settles what would else be drawn at random, for a call without a user."""
         snapshot = self._registry.snapshot()
         if snapshot is not self._cached_for:
-            self._plan.cache_clear()
+            self._cached.cache_clear()
             self._cached_for = snapshot
-        given, model_source_key = requested_model(context, snapshot)
-        tier, source = _tier(context, snapshot)
-        selection = SelectionRequest(
-            None if given is None else _model_name(given),
-            model_source_key,
-            tier,
-            source,
-            bool(context.local_only),
-            bool(context.allow_fallback),
-            allowed_tiers(context.allowance),
-            embedding,
-        )
+
+        selection = _selection_request(context, snapshot, embedding)
         for outer in context.outer:
             selection = _under(self.plan(outer, canary=False).policy, selection)
+        score = None
         if selection.model:
             selection = _as_meant(snapshot, selection)
-        route = None
         if request and selection.tier is None and selection.model is None and self._router.is_on(snapshot):
             route = self._router.route(snapshot, request)
-            selection = self._routed(snapshot, selection, route)
-        plan = self._plan(snapshot, snapshot.revision, selection)
-        if plan.tier and plan.tier.weights and selection.model is None and request and request.messages:
-            selection = selection._replace(drawn=_drawn(plan.tier, context.user_id, request))
-            plan = self._changed(plan, selection)
-        if plan.group and plan.tier and _goes_to_canary(plan.tier, context.user_id, canary):
-            plan = self._changed(plan, selection._replace(canary=True))
-        return replace(plan, routing_score=route.score) if route and route.score is not None else plan
+            selection, score = self._routed(snapshot, selection, route), route.score
+
+        plan = self._plan(snapshot, selection)
+        if tier := plan.tier:
+            if tier.weights and selection.model is None and request and request.messages:
+                plan = self._changed(plan, drawn=_drawn(tier, context.user_id, request))
+            if plan.group and _goes_to_canary(tier, context.user_id, canary):
+                plan = self._changed(plan, canary=True)
+        return plan if score is None else replace(plan, routing_score=score)
 
     def escalated(self, plan: Plan, to: TierId) -> Plan:
         """The stronger tier's own models, under every rule of the plan that the request began with."""
@@ -90,37 +85,58 @@ class Planner:
 
     def starting_with(self, plan: Plan, model_id: str) -> Plan:
         is_canary = plan.group is not None and plan.tier is not None and plan.tier.canary == model_id
-        return self._changed(plan, plan.selection._replace(chosen=model_id, canary=is_canary))
+        return self._changed(plan, chosen=model_id, canary=is_canary)
 
     def within(self, wanted: SelectionRequest, own: Plan) -> Plan:
         """The plan that a strategy made for another context, under the rules of the caller's own."""
-        tightened = _under(own.policy, wanted)._replace(
+        tightened = structs.replace(
+            _under(own.policy, wanted),
             allow_fallback=wanted.allow_fallback and own.selection.allow_fallback,
             allowed=(*wanted.allowed, *own.selection.allowed),
         )
-        return self._changed(own, tightened)
+        return self._plan(own.snapshot, tightened)
 
     def _routed(
         self, snapshot: Snapshot, selection: SelectionRequest, route: AutomaticRoute
     ) -> SelectionRequest:
         """Layer 1 takes a request whose own rules leave it no model where it was routed."""
-        routed = selection._replace(tier=_tier_id(route.tier, snapshot), tier_source=route.source)
-        if all(each.refusal for each in self._plan(snapshot, snapshot.revision, routed).candidates):
-            on_layer1 = _under(
-                self._plan(snapshot, snapshot.revision, routed).policy, routed._replace(tier=1)
-            )
-            if not all(
-                each.refusal for each in self._plan(snapshot, snapshot.revision, on_layer1).candidates
-            ):
-                return on_layer1
-        return routed
+        routed = structs.replace(selection, tier=_tier_id(route.tier, snapshot), tier_source=route.source)
+        if _has_a_model(plan := self._plan(snapshot, routed)):
+            return routed
+        on_layer1 = _under(plan.policy, structs.replace(routed, tier=1))
+        return on_layer1 if _has_a_model(self._plan(snapshot, on_layer1)) else routed
 
-    def _changed(self, plan: Plan, selection: SelectionRequest) -> Plan:
-        return self._plan(plan.snapshot, plan.snapshot.revision, selection)
+    def _changed(self, plan: Plan, **changes: object) -> Plan:
+        return self._plan(plan.snapshot, structs.replace(plan.selection, **changes))
+
+    def _plan(self, snapshot: Snapshot, selection: SelectionRequest) -> Plan:
+        # The revision counts what was registered or learned since the snapshot was loaded.
+        return self._cached(snapshot, snapshot.revision, selection)
+
+
+def _selection_request(context: ExecutionContext, snapshot: Snapshot, embedding: bool) -> SelectionRequest:
+    model, model_source_key = requested_model(context, snapshot)
+    tier, tier_source = _tier(context, snapshot)
+    return SelectionRequest(
+        model=None if model is None else _model_name(model),
+        model_source_key=model_source_key,
+        tier=tier,
+        tier_source=tier_source,
+        local_only=bool(context.local_only),
+        allow_fallback=bool(context.allow_fallback),
+        allowed=allowed_tiers(context.allowance) if context.allowance else (),
+        embedding=embedding,
+    )
+
+
+def _has_a_model(plan: Plan) -> bool:
+    return not all(each.refusal for each in plan.candidates)
 
 
 def _under(policy: CallPolicy, selection: SelectionRequest) -> SelectionRequest:
-    return selection._replace(
+    """Also bound by another plan's rules on what may leave the premises."""
+    return structs.replace(
+        selection,
         local_only=selection.local_only or policy.local_only,
         identifiers=strictest(selection.identifiers, policy.identifiers),
     )
@@ -133,14 +149,14 @@ def _as_meant(snapshot: Snapshot, selection: SelectionRequest) -> SelectionReque
         return selection
     if tier_id := tiers.id_of(name):
         if selection.tier is None:
-            return selection._replace(model=None, tier=tier_id, tier_source=f"tier:{tier_id}")
+            return structs.replace(selection, model=None, tier=tier_id, tier_source=f"tier:{tier_id}")
         named = make_plan(snapshot, tier_request(tier_id))
         primary = named.tier.chain[0] if named.tier and named.tier.chain and not selection.embedding else None
-        return _under(named.policy, selection)._replace(model=primary)
+        return structs.replace(_under(named.policy, selection), model=primary)
     if selection.embedding and snapshot.default_embedding_model and (entry := snapshot.find(name)):
         chat = make_plan(snapshot, SelectionRequest(model=name))
         if entry.descriptor.tier or entry.id == snapshot.default_model:
-            return _under(chat.policy, selection)._replace(model=None)
+            return structs.replace(_under(chat.policy, selection), model=None)
     return selection
 
 
@@ -157,10 +173,6 @@ def _drawn(tier: Tier, user_id: str | None, request: ChatRequest) -> str:
     """By the conversation's opening, since a cached prompt and signed reasoning stay with their model."""
     point = int.from_bytes(Conversation(request.messages, user_id).key) % sum(tier.weights.values())
     return list(tier.weights)[bisect(list(accumulate(tier.weights.values())), point)]
-
-
-def _plan_at_revision(snapshot: Snapshot, _revision: int, selection: SelectionRequest) -> Plan:
-    return make_plan(snapshot, selection)
 
 
 def _model_name(model: object) -> str:
