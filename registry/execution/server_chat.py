@@ -20,8 +20,7 @@ from registry.core.tokens import answer_size, request_size
 from registry.execution.http_exchange import HttpExchange
 from registry.execution.job import AttemptTimer
 from registry.health.routes import Route
-from registry.providers.codec import MAX_BODY_BYTES, WireRequest
-from registry.transports import requests as wire
+from registry.providers.codec import MAX_BODY_BYTES, WireRequest, too_large
 from registry.transports.requests import RuntimeLink
 
 _DRAIN_SECONDS = 0.05
@@ -117,7 +116,7 @@ class ServerChat(HttpExchange):
         size = 0
         while piece := await response.read():
             if (size := size + len(piece)) > MAX_BODY_BYTES:
-                raise wire.too_large()
+                raise too_large()
             self._reader.feed(piece)
 
     async def _read_stream(self, response: HttpResponse, timer: AttemptTimer) -> Sequence[StreamEvent]:

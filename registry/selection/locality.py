@@ -21,7 +21,7 @@ def in_local_only_tier(snapshot: Snapshot, entry: ModelEntry) -> bool:
 
 def misspelling_refusal(snapshot: Snapshot, name: str, entry: ModelEntry) -> Refusal | None:
     """A slip in a local model's name can look like a cloud's, where it has an alias such as gpt-4o."""
-    is_guess = entry.id not in snapshot.entries and not entry.rule.startswith("rule 2")
+    is_guess = entry.id not in snapshot.entries and not entry.prefixed
     if is_guess and entry.runtime and not entry.free and (meant := snapshot.private_near_miss(name)):
         fix = f"Did you mean '{meant}'? If not, write {entry.runtime.id}/{name}"
         return Refusal("unknown", f"unknown model. {fix}")
