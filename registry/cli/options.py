@@ -63,7 +63,7 @@ _SELECTION = (
     click.option("--model", metavar="NAME", help="A model or alias to try first."),
     click.option("--level", metavar="NAME", help="An analysis level: quick, normal or deep."),
     click.option(
-        "--task", metavar="NAME", help="A task type: one of `task-types`, or such as threat-filtering."
+        "--task", metavar="NAME", help="A task type, such as threat-filtering or one of your `task-types`."
     ),
     click.option("--no-fallback", is_flag=True, help="The first candidate answers, or the call fails."),
     local_only_option,

@@ -47,9 +47,7 @@ class RuntimeBuilder:
             or "base_url" not in settings.model_fields_set
         )
         self._cloud = {
-            key: getattr(settings, key)
-            or self._variable(provider.setting_variables.get(key, ()))
-            or provider.setting_defaults.get(key)
+            key: getattr(settings, key) or self._variable(provider.setting_variables.get(key, ()))
             for key in _CLOUD_SETTINGS
         }
 

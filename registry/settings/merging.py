@@ -25,6 +25,7 @@ _REWORDED = {
     "int_parsing": "should be a whole number, with no unit or separator.",
     "float_parsing": "should be a number, such as 0.7.",
     "decimal_parsing": "should be an amount such as 1200 or 0.25, with no currency sign or comma.",
+    "datetime_from_date_parsing": "should be a date such as 2027-06-30, or a time such as 2027-06-30T18:00Z.",
     "bool_parsing": "should be true or false.",
 }
 

@@ -203,3 +203,27 @@ def test_an_answer_to_a_classification_states_at_most_one_label(labels, answer, 
 def test_exact_grading_allows_no_other_words():
     matcher = Matcher([], exact=True)
     assert (matcher.text("Paris.", "paris"), matcher.text("It is Paris", "paris")) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("expected", "right", "wrong"),
+    [
+        ("1.2345E+03", "It is 1,234.5.", "It is 3."),
+        (0.00002, "About 2e-5", "About 5"),
+        ("1234,5", "It is 1234.5", "It is 12345"),
+        ("0,125", "0.125", "125"),
+        ("1.234,5", "It is 1234.5", "It is 1.234"),
+        ("12\xa0000", "It is 12,000", "It is 12"),
+        ("1,2", "Both 1,2", "Both 1,3"),
+    ],
+)
+def test_an_expected_number_may_be_as_a_spreadsheet_saves_it(expected, right, wrong):
+    matcher = Matcher([expected], exact=False)
+    assert (matcher.text(right, expected), matcher.text(wrong, expected)) == (True, False)
+
+
+def test_a_number_that_reads_two_ways_is_refused_beside_a_decimal_comma(compare, site):
+    write({"prompt": "a", "expected": "0,5"}, {"prompt": "b", "expected": "12.000"})
+    result = compare()
+    assert (result.exit_code, site.small.requests) == (2, [])
+    assert "line 2: `expected` 12.000 can be read in two ways" in result.stderr

@@ -5,16 +5,15 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from decimal import Decimal
 from typing import Any
 from unicodedata import normalize
 
+from registry.cli.compare.numbers import european_number, last_number, number_of
 from registry.cli.records import decode_json
 from registry.core.errors import InvalidOutputError, InvalidRequestError
 from registry.output.extraction import extract_json
 
 MAX_LABELS = 30
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
 _DECORATION = " .,:;!?*_`'\"“”‘’()[]。"
 _DENIAL_BEFORE = re.compile(r"(?:\bnot|n['’]t|\bnever|\bnon)[ *-]+(?:(?:an?|the|be) )?\Z", re.IGNORECASE)
 _DENIAL_AFTER = re.compile("[이가은는]? ?아[니닙닌님]")
@@ -41,8 +40,10 @@ class Matcher:
                 return False
         if (equal := same_value(answer, expected)) or self._exact:
             return equal
-        if (number := _number(expected)) is not None:
-            return [*map(_number, _NUMBER.findall(answer)[-1:])] == [number]
+        if (european := european_number(expected)) is not None and last_number(answer) == european:
+            return True
+        if (number := number_of(expected)) is not None:
+            return last_number(answer) == number
         return bool(wanted := _plain(expected)) and self._stated(answer, wanted) == {wanted}
 
     def typed(self, output: Any, expected: Any) -> bool:
@@ -72,8 +73,10 @@ def same_value(one: Any, other: Any) -> bool:
         return one.keys() == other.keys() and all(same_value(one[name], other[name]) for name in one)
     if isinstance(one, list) and isinstance(other, list):
         return len(one) == len(other) and all(map(same_value, one, other))
-    if (number := _number(other)) is not None:
-        return _number(one) == number
+    if (european := european_number(other)) is not None and number_of(one) == european:
+        return True
+    if (number := number_of(other)) is not None:
+        return number_of(one) == number
     return _plain(one) == _plain(other)
 
 
@@ -88,13 +91,6 @@ def _decoded(expected: Any) -> Any:
 def _plain(value: Any) -> str:
     text = " ".join(normalize("NFKC", str(value)).lower().split())
     return text.strip(_DECORATION) or text
-
-
-def _number(value: Any) -> Decimal | None:
-    if isinstance(value, float):
-        return Decimal(str(value))
-    text = str(value).strip().rstrip(".")
-    return Decimal(text.replace(",", "")) if _NUMBER.fullmatch(text) else None
 
 
 def _any_of(labels: Iterable[str]) -> re.Pattern[str]:

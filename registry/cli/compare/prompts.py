@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from registry.cli.batch.rows import Row, RowReader
+from registry.cli.compare.numbers import european_number, reads_either_way
 from registry.cli.records import Record, field_name, naming_the_file
 from registry.core.errors import InvalidRequestError
 
@@ -33,8 +34,20 @@ def read_prompts(path: Path, column: str | None, needs_expected: bool) -> list[P
             raise InvalidRequestError(
                 "no row has an `expected` answer to grade by. Add those, or give --schema or --judge."
             )
+        _require_clear_numbers(prompts)
     reader.note_ignored_keys()
     return prompts
+
+
+def _require_clear_numbers(prompts: list[Prompt]) -> None:
+    """A point is the decimal mark, unless the file itself gives reason to doubt that."""
+    european = next((each for each in prompts if european_number(each.expected) is not None), None)
+    unclear = next((each for each in prompts if reads_either_way(each.expected)), None)
+    if european and unclear:
+        raise InvalidRequestError(
+            f"line {unclear.row.line}: `expected` {unclear.expected} can be read in two ways, since line "
+            f"{european.row.line} has {european.expected}. Write numbers as 1234.5, with no separator."
+        )
 
 
 def _prompt(record: Record, reader: RowReader) -> Prompt:
