@@ -51,8 +51,8 @@ class Reservation(Struct, frozen=True):
     """If still unsettled by then, it counts as spent in full."""
     month: str
     nanos: int
-    caps: Mapping[str, int | None]
-    """Each scope that the cost counts toward, with its cap if it has one."""
+    caps: Mapping[str, int]
+    """The budgets that it must fit, by scope."""
     tokens: int
     limits: tuple[RateLimit, ...]
     least_nanos: int | None = None

@@ -17,11 +17,13 @@ def moment(text):
 MONTH = "2026-06"
 NOW = moment("2026-06-15T12:00Z")
 SCOPES = ["total", "model:a", "model:0", "model:1", "key:a"]
+AMPLE = 10**40
+"""A cap that no test comes near."""
 DAY = 86_400
 USAGE = Usage(100, 20)
 
 
-def reservation(nanos=0, cap=None, *limits, at=NOW, lasts=30, tokens=0, **changes):
+def reservation(nanos=0, cap=AMPLE, *limits, at=NOW, lasts=30, tokens=0, **changes):
     return replace(
         Reservation(uuid4().hex, at, at + lasts, MONTH, nanos, {"total": cap}, tokens, limits), **changes
     )

@@ -10,7 +10,19 @@ import pytest
 from registry.core.limits import RateLimit
 from registry.stores.contract import Spend
 from registry.stores.factory import open_store
-from tests.stores.samples import DAY, MONTH, NOW, SCOPES, admit, admitted, call, reservation, settle, total
+from tests.stores.samples import (
+    AMPLE,
+    DAY,
+    MONTH,
+    NOW,
+    SCOPES,
+    admit,
+    admitted,
+    call,
+    reservation,
+    settle,
+    total,
+)
 
 spawning = multiprocessing.get_context("spawn")
 
@@ -47,7 +59,7 @@ def take_all_there_is(store):
             alerts += settle(store, each, 7, 0)
         elif denied.retry_after is None:
             break
-    requests = sum(admit(store, reservation(0, None, RateLimit("gpu", 50)))[0] is None for _ in range(5))
+    requests = sum(admit(store, reservation(0, AMPLE, RateLimit("gpu", 50)))[0] is None for _ in range(5))
     store.append_calls([call()])
     return billed, [alert.percent for alert in alerts], requests, store.write_document("lease", b"", 0)
 
@@ -66,7 +78,7 @@ def test_processes_that_race_for_a_new_store_share_it_exactly(shared_state, open
 def work_for_ever(state, busy):
     store = open_store(state, None, None, 90)
     while True:
-        settle(store, admitted(store, 1000, caps={"total": None, "model:a": None}), 1, 0)
+        settle(store, admitted(store, 1000, caps={"total": AMPLE, "model:a": AMPLE}), 1, 0)
         store.append_calls([call()] * 10)
         busy.release()
 

@@ -7,7 +7,19 @@ import pytest
 from registry.core.limits import RateLimit
 from registry.stores.contract import BudgetAlert, Denial, Spend
 from registry.stores.rules import MAX_AMOUNT, SWEEP_SIZE
-from tests.stores.samples import DAY, MONTH, NOW, SCOPES, admit, admitted, denial, reservation, settle, total
+from tests.stores.samples import (
+    AMPLE,
+    DAY,
+    MONTH,
+    NOW,
+    SCOPES,
+    admit,
+    admitted,
+    denial,
+    reservation,
+    settle,
+    total,
+)
 
 
 def test_the_worst_case_is_reserved_and_then_replaced_once(store):
@@ -34,7 +46,7 @@ def test_a_free_model_works_past_the_cap(store):
 
 def test_a_denied_claim_takes_nothing(store):
     limit = RateLimit("gpu", 1, 10, 1)
-    assert denial(store, 20, None, limit, tokens=10, caps={"total": 100, "model:a": 19}).scope == "model:a"
+    assert denial(store, 20, AMPLE, limit, tokens=10, caps={"total": 100, "model:a": 19}).scope == "model:a"
     assert store.spend(MONTH, NOW, SCOPES) == {}
     admitted(store, 20, 100, limit, tokens=10)
     assert denial(store, 20, 100, limit).cause == "rate_limit"
@@ -45,7 +57,7 @@ def test_a_denial_that_waiting_cannot_help_comes_first(store):
     limit = RateLimit("gpu", 1)
     admitted(store, 60, 100, limit)
     assert denial(store, 60, 100, limit) == Denial("rate_limit", "gpu", 60)
-    assert denial(store, 60, None, limit, caps={"total": 100, "key:a": 5}) == Denial("budget", "key:a", None)
+    assert denial(store, 60, AMPLE, limit, caps={"total": 100, "key:a": 5}) == Denial("budget", "key:a", None)
 
 
 def test_a_claim_settles_in_the_month_of_its_reservation(store):
@@ -67,7 +79,7 @@ def test_money_is_exact_beyond_what_a_float_holds(store):
 
 def test_absurd_amounts_neither_fail_nor_overflow(store):
     assert denial(store, 10**30, 10**29).retry_after is None
-    settle(store, admitted(store, 10**30, None, RateLimit("gpu", 5), tokens=10**30), 10**30, 10**30)
+    settle(store, admitted(store, 10**30, AMPLE, RateLimit("gpu", 5), tokens=10**30), 10**30, 10**30)
     assert total(store) == Spend(MAX_AMOUNT, 0)
 
 
@@ -122,40 +134,40 @@ def test_a_cap_too_small_for_the_next_claim_alerts_once_it_is_mostly_spent(store
 
 def test_the_request_window_slides(store):
     limit = RateLimit("gpu", requests_per_minute=2)
-    admitted(store, 0, None, limit, at=NOW + 0.5)
-    admitted(store, 0, None, limit, at=NOW + 50)
-    assert denial(store, 0, None, limit, at=NOW + 60.25) == Denial("rate_limit", "gpu", 0.25)
-    admitted(store, 0, None, limit, at=NOW + 60.5)
-    assert denial(store, 0, None, limit, at=NOW + 61).retry_after == 49
+    admitted(store, 0, AMPLE, limit, at=NOW + 0.5)
+    admitted(store, 0, AMPLE, limit, at=NOW + 50)
+    assert denial(store, 0, AMPLE, limit, at=NOW + 60.25) == Denial("rate_limit", "gpu", 0.25)
+    admitted(store, 0, AMPLE, limit, at=NOW + 60.5)
+    assert denial(store, 0, AMPLE, limit, at=NOW + 61).retry_after == 49
 
 
 def test_tokens_are_claimed_and_then_corrected(store):
     limit = RateLimit("gpu", tokens_per_minute=100)
-    assert denial(store, 0, None, limit, tokens=101) == Denial("rate_limit", "gpu", None)
-    first = admitted(store, 0, None, limit, tokens=50)
-    admitted(store, 0, None, limit, tokens=50, at=NOW + 10)
-    assert denial(store, 0, None, limit, tokens=50, at=NOW + 20).retry_after == 40
-    assert denial(store, 0, None, limit, tokens=51, at=NOW + 20).retry_after == 50
+    assert denial(store, 0, AMPLE, limit, tokens=101) == Denial("rate_limit", "gpu", None)
+    first = admitted(store, 0, AMPLE, limit, tokens=50)
+    admitted(store, 0, AMPLE, limit, tokens=50, at=NOW + 10)
+    assert denial(store, 0, AMPLE, limit, tokens=50, at=NOW + 20).retry_after == 40
+    assert denial(store, 0, AMPLE, limit, tokens=51, at=NOW + 20).retry_after == 50
     settle(store, first, 0, 5)
-    assert denial(store, 0, None, limit, tokens=46, at=NOW + 20).retry_after == 40
-    admitted(store, 0, None, limit, tokens=45, at=NOW + 20)
+    assert denial(store, 0, AMPLE, limit, tokens=46, at=NOW + 20).retry_after == 40
+    admitted(store, 0, AMPLE, limit, tokens=45, at=NOW + 20)
 
 
 def test_a_place_among_concurrent_calls_is_freed_once_by_settling_or_expiry(store):
     limit = RateLimit("gpu", concurrent_calls=1)
-    settle(store, admitted(store, 0, None, limit), 0, 0)
-    lost = admitted(store, 0, None, limit)
-    assert denial(store, 0, None, limit) == Denial("rate_limit", "gpu", 0)
-    admitted(store, 0, None, limit, at=NOW + 30)
+    settle(store, admitted(store, 0, AMPLE, limit), 0, 0)
+    lost = admitted(store, 0, AMPLE, limit)
+    assert denial(store, 0, AMPLE, limit) == Denial("rate_limit", "gpu", 0)
+    admitted(store, 0, AMPLE, limit, at=NOW + 30)
     settle(store, lost, 0, 0)
-    assert denial(store, 0, None, limit, at=NOW + 31) == Denial("rate_limit", "gpu", 0)
+    assert denial(store, 0, AMPLE, limit, at=NOW + 31) == Denial("rate_limit", "gpu", 0)
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_no_minute_holds_more_than_the_limit_though_claims_arrive_out_of_order(store, seed):
     rng, limit, taken = random.Random(seed), RateLimit("gpu", 20, 1000), []
     for step in range(600):
-        each = reservation(0, None, limit, at=NOW + step - rng.uniform(0, 5), tokens=rng.randrange(100))
+        each = reservation(0, AMPLE, limit, at=NOW + step - rng.uniform(0, 5), tokens=rng.randrange(100))
         if admit(store, each)[0] is None:
             taken.append(each)
     assert len(taken) > 160
@@ -176,9 +188,9 @@ def test_sqlite_and_redis_give_the_same_answers(opened, redis_server, seed):
             used = rng.choice(taken[-4:]), rng.randrange(60), rng.randrange(80)
             assert settle(sqlite, *used) == settle(redis, *used)
         else:
-            caps = {"total": 2500, f"model:{rng.randrange(2)}": rng.choice([None, 0, 900])}
+            caps = {"total": 2500, f"model:{rng.randrange(2)}": rng.choice([AMPLE, 0, 900])}
             chosen = rng.sample(limits, rng.randrange(3))
-            each = reservation(rng.randrange(50), None, *chosen, at=now, tokens=rng.randrange(90), caps=caps)
+            each = reservation(rng.randrange(50), AMPLE, *chosen, at=now, tokens=rng.randrange(90), caps=caps)
             taken.append(each)
             assert admit(sqlite, each) == admit(redis, each)
         assert sqlite.spend(MONTH, now, SCOPES) == redis.spend(MONTH, now, SCOPES)

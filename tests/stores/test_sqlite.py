@@ -13,6 +13,7 @@ from registry.core.ledger import Tally
 from registry.core.limits import RateLimit
 from registry.stores.contract import Denial, Spend, StoredDocument
 from tests.stores.samples import (
+    AMPLE,
     MONTH,
     NOW,
     admitted,
@@ -42,8 +43,8 @@ def test_a_file_of_the_first_format_opens_whole(opened, path):
     run_sql(path, Path(__file__).with_name("state_v1.sql").read_text(encoding="utf-8"))
     store, limit = opened(path, "clinic"), RateLimit("gpu", 1, 100, 1)
     assert total(store) == Spend(85, 10)
-    assert denial(store, 0, None, limit) == Denial("rate_limit", "gpu", 60)
-    assert denial(store, 0, None, RateLimit("gpu", concurrent_calls=1)) is None  # Nobody renews its slots.
+    assert denial(store, 0, AMPLE, limit) == Denial("rate_limit", "gpu", 60)
+    assert denial(store, 0, AMPLE, RateLimit("gpu", concurrent_calls=1)) is None  # Nobody renews its slots.
     assert settle(store, reservation(10, 100, limit, id="open", tokens=40), 3, 0) == []
     settle(store, reservation(5, 100, id="expired", at=NOW - 100), 1, 0)
     assert total(store) == Spend(84, 0)

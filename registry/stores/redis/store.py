@@ -235,7 +235,6 @@ def _arguments(step: Step) -> dict[str, Any]:
                 "marks": [(percent, str(rules.alert_threshold(cap, percent))) for percent in ALERT_PERCENTS],
             }
             for scope, cap in reservation.caps.items()
-            if cap is not None
         ],
         "limits": [
             {
@@ -253,9 +252,9 @@ def _result(reservation: Reservation, denied: Any, alerts: list[Any]) -> StepRes
     caps, denial = reservation.caps, None
     if denied:
         cause, scope, wait, spent = denied
-        left = (caps[scope] or 0) - int(spent) if spent else None
+        left = caps[scope] - int(spent) if spent else None
         denial = Denial(cause, scope, None if wait == inf else float(wait), left)
     return denial, [
-        BudgetAlert(scope, reservation.month, percent, int(spent), caps[scope] or 0)
+        BudgetAlert(scope, reservation.month, percent, int(spent), caps[scope])
         for scope, percent, spent in alerts
     ]

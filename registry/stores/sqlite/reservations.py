@@ -120,7 +120,7 @@ def _admit(books: _Books, reservation: Reservation) -> StepResult:
     alerts: list[BudgetAlert] = []
     for denial in denials:
         if denial.cause == "budget" and denial.retry_after is None and denial.left_nanos is None:
-            spent, cap = books[reservation.month, denial.scope][0], reservation.caps[denial.scope] or 0
+            spent, cap = books[reservation.month, denial.scope][0], reservation.caps[denial.scope]
             if spent >= alert_threshold(cap, ALERT_PERCENTS[0]):
                 alerts += _new_alerts(books.db, reservation.month, denial.scope, ALERT_PERCENTS, spent, cap)
     return _longest(denials), alerts
@@ -128,9 +128,7 @@ def _admit(books: _Books, reservation: Reservation) -> StepResult:
 
 def _denials(books: _Books, reservation: Reservation) -> list[Denial]:
     denials: list[Denial] = []
-    for scope, cap in reservation.caps.items():
-        if cap is None or not reservation.nanos:
-            continue
+    for scope, cap in reservation.caps.items() if reservation.nanos else ():
         spent, reserved = books[reservation.month, scope]
         if spent + reservation.nanos > cap:
             can_shrink = reservation.least_nanos is not None and spent + reservation.least_nanos <= cap
@@ -171,7 +169,7 @@ def _settle(books: _Books, settlement: Settlement) -> StepResult:
     alerts: list[BudgetAlert] = []
     for scope, cap in reservation.caps.items():
         spent = books[reservation.month, scope][0]
-        if cap is not None and spent and spent >= alert_threshold(cap, ALERT_PERCENTS[0]):
+        if spent and spent >= alert_threshold(cap, ALERT_PERCENTS[0]):
             reached = [percent for percent in ALERT_PERCENTS if spent >= alert_threshold(cap, percent)]
             alerts += _new_alerts(db, reservation.month, scope, reached, spent, cap)
     return None, alerts
