@@ -13,6 +13,7 @@ from msgspec import Struct, structs
 
 from registry.core.ports import Clock
 from registry.core.reply import Usage
+from registry.core.runtime import Runtime
 from registry.models.entry import ModelEntry
 from registry.models.snapshot import Snapshot
 
@@ -38,6 +39,7 @@ class Rates(Struct, frozen=True):
 
     @classmethod
     def per_million(cls, above: int, *usd: Decimal | None, factor: Decimal = Decimal(1)) -> Rates:
+        """`usd` has the five prices in the order of the fields, with `None` for one that is not listed."""
         input_, output, cached, write, hour = (
             None if each is None else int(each * factor * 10**9) for each in usd
         )
@@ -103,16 +105,11 @@ class Prices:
             return FREE
         if (runtime := entry.runtime) is None or (source := runtime.provider.price_source) is None:
             return None
-        tier, regional = self._served_in.get(entry.id), False
+        tier, regional = self._served_in.get(entry.id), _has_regional_address(entry.name, runtime)
         if entry.extra_body or runtime.extra_body:
             extra = {**runtime.extra_body, **entry.extra_body}
-            asked = str([extra.get(key) for key in ("service_tier", "serviceTier", "speed")]).lower()
-            tier = next((each for each in reversed(_DEARER_TIERS) if each in asked), tier)
-            regional = extra.get("inference_geo") not in (None, "global")
-        if runtime.provider.name == "vertex" and (runtime.location or "").lower() != "global":
-            regional = _REGIONAL_ON_VERTEX.search(entry.name) is not None
-        elif source == "openai" and any(".api.openai.com" in server.url for server in runtime.servers):
-            regional = _REGIONAL_ON_OPENAI.search(entry.name) is not None
+            tier = _tier_asked_for(extra) or tier
+            regional = regional or extra.get("inference_geo") not in (None, "global")
         return _published(source, entry.name, int(self._clock.now() // _PERIOD_SECONDS), tier, regional)
 
     def note_service_tier(self, entry: ModelEntry, tier: str) -> None:
@@ -121,6 +118,7 @@ class Prices:
             self._served_in[entry.id] = tier
 
     def require_under_budgets(self, snapshot: Snapshot) -> None:
+        """Raises `ConfigError` for a model that a budget binds and whose price is unknown."""
         settings = snapshot.settings
         budgets = filter(None, (settings, settings.per_user, *settings.gateway.keys.values()))
         binds_all = any(each.monthly_usd is not None or each.daily_usd is not None for each in budgets)
@@ -138,6 +136,20 @@ NEEDS_PRICE = (
 )
 
 
+def _tier_asked_for(extra_body: Mapping[str, Any]) -> str | None:
+    """The dearest that it names. They are read as text, since Bedrock's is `{"type": "priority"}`."""
+    asked = str([extra_body.get(key) for key in ("service_tier", "serviceTier", "speed")]).lower()
+    return next((tier for tier in reversed(_DEARER_TIERS) if tier in asked), None)
+
+
+def _has_regional_address(model_name: str, runtime: Runtime) -> bool:
+    if runtime.provider.name == "vertex":
+        return (runtime.location or "").lower() != "global" and bool(_REGIONAL_ON_VERTEX.search(model_name))
+    if runtime.provider.price_source == "openai" and any(".api.openai.com" in s.url for s in runtime.servers):
+        return bool(_REGIONAL_ON_OPENAI.search(model_name))
+    return False
+
+
 @lru_cache(1024)
 def _configured(*usd: Decimal | None) -> Price:
     rates = Rates.per_million(0, *usd, None)
@@ -148,6 +160,7 @@ def _configured(*usd: Decimal | None) -> Price:
 def _published(
     source: str, name: str, period: int, expected_tier: str | None, regional: bool
 ) -> Price | None:
+    # Imported here, since its table takes 7 MB that free and configured models have no need of.
     import genai_prices
 
     moment = datetime.fromtimestamp(period * _PERIOD_SECONDS, UTC)

@@ -22,19 +22,17 @@ _CLOUD_ADVICE = {
 }
 
 
-def advice(entry: ModelEntry, kind: str, settings: Settings | None = None) -> str:
-    """With `settings`, it names a variable only where that could have given the address."""
+def advice(entry: ModelEntry, kind: str, settings: Settings) -> str:
+    """A sentence for the end of an error, or nothing."""
     if (runtime := entry.runtime) is None:
         return ""
-    provider = runtime.provider
-    own = (
-        _OLLAMA_ADVICE
-        if provider.name == "ollama"
-        else {}
-        if runtime.free or provider.self_hosted
-        else _CLOUD_ADVICE
-    )
-    written = settings and (stated := settings.runtimes.get(runtime.id)) and stated.base_url
-    sources = [*(() if written else provider.url_variables[:1]), f"runtimes.{runtime.id}.base-url"]
-    template = own.get(kind) or _ADVICE.get(kind, "")
-    return template.format(runtime=runtime.id, name=entry.name, address=" or ".join(sources))
+    provider, templates = runtime.provider, _ADVICE
+    if provider.name == "ollama":
+        templates = _ADVICE | _OLLAMA_ADVICE
+    elif not (runtime.free or provider.self_hosted):
+        templates = _ADVICE | _CLOUD_ADVICE
+    address, stated = f"runtimes.{runtime.id}.base-url", settings.runtimes.get(runtime.id)
+    # A variable is named only where it could have given the address.
+    if provider.url_variables and not (stated and stated.base_url):
+        address = f"{provider.url_variables[0]} or {address}"
+    return templates.get(kind, "").format(runtime=runtime.id, name=entry.name, address=address)

@@ -63,6 +63,7 @@ class HealthBoard:
         reset_after_fork(self)
 
     def pool_for(self, entry: ModelEntry, is_in: Callable[[frozenset[str]], bool] | None) -> Pool:
+        """`is_in` finds the model in a server's list, where its protocol lists every model."""
         runtime = entry.runtime
         urls = [server.url for server in runtime.servers] if runtime else ["the application"]
         credential = (runtime.api_key or "") if runtime else entry.id
@@ -73,13 +74,8 @@ class HealthBoard:
             affinity = self._affinities.setdefault(tuple(each.key for each in endpoints), Affinity(urls))
             return Pool(endpoints, self._cooldown(_key("quota", entry.runtime_id, credential)), affinity)
 
-    def _server(self, runtime_id: str, url: str, pooled: bool = False) -> ServerState:
-        # A pool is checked at its first use; a lone server's first call says all that a check would.
-        with self._lock:
-            fresh = ServerState(url, checked_at=-inf if pooled else self._clock.monotonic())
-            return self._servers.setdefault((runtime_id, url), fresh)
-
     def refusal(self, pool: Pool, settings: BreakerSettings) -> Refusal | None:
+        """What `acquire` would say now. It takes nothing."""
         with self._lock:
             choice = pool.choose(self._clock.monotonic(), settings)
         return choice if isinstance(choice, Refusal) else None
@@ -93,17 +89,18 @@ class HealthBoard:
         request: ChatRequest | None = None,
         user_id: str | None = None,
     ) -> ServerLease | Refusal:
+        """A place on a server that is not among `tried`. As a `last_resort`, it probes an open breaker."""
         now = self._clock.monotonic()
         conversation = None
         if len(pool.endpoints) > 1 and request and request.messages:
             conversation = Conversation(request.messages, user_id)
         with self._lock:
             choice = pool.choose(now, settings, tried, conversation)
-            forced = isinstance(choice, Refusal)
+            forced = False
             if isinstance(choice, Refusal):
                 if not last_resort or (position := pool.choose_probe(now)) is None:
                     return choice
-                choice = position
+                choice, forced = position, True
             pool.take_turn(choice, conversation)
             endpoint = pool.endpoints[choice]
             self.in_flight += 1
@@ -144,6 +141,7 @@ class HealthBoard:
         settings: BreakerSettings,
         outcome: frozenset[str] | ProviderError,
     ) -> None:
+        """`outcome` is the names that a health check found, or its error."""
         with self._lock:
             if isinstance(outcome, frozenset):
                 server.listed, server.unreachable_until = outcome, -inf
@@ -154,7 +152,7 @@ class HealthBoard:
                 server.unreachable_until = self._clock.monotonic() + settings.recovery_timeout_ms / 1000
 
     def exchange_cooldowns(self, share: Callable[[Mapping[str, float], float], Mapping[str, float]]) -> None:
-        """Tells other processes which breakers opened here and which servers rest, and heeds theirs."""
+        """Tells other processes which breakers opened here and which cooldowns began, and heeds theirs."""
         now = self._clock.now()
         offset = now - self._clock.monotonic()
         with self._lock:
@@ -204,8 +202,8 @@ class HealthBoard:
             self._extend(lease.pool.credential, now + QUOTA_COOLDOWN_SECONDS)
         elif lease.epoch == breaker.epoch:
             # A server that answered others meanwhile is busy, not gone.
-            gone = isinstance(error, ConnectionFailedError) and error.unreachable
-            if gone := gone and server.answered_at < lease.taken_at:
+            unreachable = isinstance(error, ConnectionFailedError) and error.unreachable
+            if gone := unreachable and server.answered_at < lease.taken_at:
                 server.unreachable_until = until
             if gone or kind == "model_not_found" or (kind in _COUNTED_KINDS and breaker.failed(settings)):
                 breaker.open(until, f"{kind} errors" if kind in _COUNTED_KINDS else kind)
@@ -223,7 +221,9 @@ class HealthBoard:
 
     def _endpoint(self, entry: ModelEntry, url: str, pooled: bool) -> Endpoint:
         key = _key("breaker", entry.runtime_id, url, entry.name)
-        server = self._server(entry.runtime_id, url, pooled)
+        # A pool is checked at its first use; a lone server's first call says all that a check would.
+        fresh = ServerState(url, checked_at=-inf if pooled else self._clock.monotonic())
+        server = self._servers.setdefault((entry.runtime_id, url), fresh)
         return self._endpoints.setdefault(
             key, Endpoint(key, entry.id, server, self._cooldown(_key("rest", key)))
         )

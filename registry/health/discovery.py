@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 from msgspec import Struct
@@ -43,7 +44,7 @@ class ModelCheck(Struct, frozen=True):
 
 
 class ModelDiscovery:
-    """Its methods block. None of them sends a prompt or costs money."""
+    """Asks servers about their models. Its methods block, and none sends a prompt or costs money."""
 
     def __init__(self, registry: DynamicModelRegistry, routes: Routes, probe: ServerProbe) -> None:
         self._registry = registry
@@ -81,16 +82,11 @@ class ModelDiscovery:
         _in_parallel(self._learn, served)
         checks = []
         for entry in entries:
-            if entry.runtime in runtimes and (runtime := entry.runtime):
-                checks += [
-                    self._judge(entry, runtime, n, found[runtime, n]) for n in range(len(runtime.servers))
-                ]
+            if (runtime := entry.runtime) and not runtime.unusable:
+                checks += [self._judge(entry, runtime, n, found[runtime, n]) for n in _positions(entry)]
             else:
-                checks.append(
-                    ModelCheck(
-                        entry.id, entry.runtime_id, None, entry.refusal.reason if entry.refusal else None
-                    )
-                )
+                problem = entry.refusal.reason if entry.refusal else None
+                checks.append(ModelCheck(entry.id, entry.runtime_id, None, problem))
         return checks
 
     def warm_up(self) -> list[ModelCheck]:
@@ -138,29 +134,24 @@ class ModelDiscovery:
                 self._registry.learn_capabilities(entry.id, capabilities)
 
     def _judge(self, entry: ModelEntry, runtime: Runtime, position: int, found: Listing) -> ModelCheck:
-        codec, url = self._routes.link(runtime).codec, runtime.servers[position].url
+        codec = self._routes.link(runtime).codec
+        check = partial(ModelCheck, entry.id, runtime.id, runtime.servers[position].url)
         if isinstance(found, ModelNotFoundError):
-            return ModelCheck(
-                entry.id, runtime.id, url, "no list of models there", self._advice(entry, "connection")
-            )
-        if isinstance(found, Exception):
-            return ModelCheck(
-                entry.id, runtime.id, url, str(found), self._advice(entry, getattr(found, "error_kind", ""))
-            )
+            return check("no list of models there", self._advice(entry, "connection"))
+        if not isinstance(found, list):
+            return check(str(found), self._advice(entry, found.error_kind))
         if entry.free and codec.is_listed(entry.name, frozenset(each.name for each in found if each.remote)):
             fix = "Use its name that ends in `cloud`, or put it on a runtime with `local: false`."
-            return ModelCheck(entry.id, runtime.id, url, "the server forwards this model to a cloud", fix)
+            return check("the server forwards this model to a cloud", fix)
         names = frozenset(model.name for model in found)
         listed = codec.is_listed(entry.name, names)
         if listed or not codec.lists_every_model:
-            return ModelCheck(entry.id, runtime.id, url, verified=listed)
-        is_ollama = runtime.provider.name == "ollama"
-        fix = (
-            self._advice(entry, "model_not_found")
-            if is_ollama
-            else f"It has: {', '.join(sorted(names)[:12]) or 'none'}."
-        )
-        return ModelCheck(entry.id, runtime.id, url, f"the server has no model '{entry.name}'", fix)
+            return check(verified=listed)
+        if runtime.provider.name == "ollama":
+            fix = self._advice(entry, "model_not_found")
+        else:
+            fix = f"It has: {', '.join(sorted(names)[:12]) or 'none'}."
+        return check(f"the server has no model '{entry.name}'", fix)
 
     def _warm_up(self, place: tuple[ModelEntry, int]) -> ModelCheck | None:
         entry, position = place

@@ -45,13 +45,13 @@ class HealthMonitor:
             return
         now = self._clock.monotonic()
         for position, endpoint in enumerate(route.pool.endpoints):
-            if check := now - endpoint.server.checked_at >= interval:
+            # A server is checked once for all its models, while each model is described by itself.
+            if server_is_due := now - endpoint.server.checked_at >= interval:
                 endpoint.server.checked_at = now
-            if describe := now - endpoint.described_at >= interval:
+            if model_is_due := now - endpoint.described_at >= interval:
                 endpoint.described_at = now
-                describe = link.codec.describe_request(route.entry.name) is not None
-            if check or describe:
-                _start(self._check, route, link, position, settings, check)
+            if server_is_due or (model_is_due and link.codec.describe_request(route.entry.name) is not None):
+                _start(self._check, route, link, position, settings, server_is_due)
 
     def observe(
         self, servers: Iterable[tuple[RuntimeLink, int, bool]], settings: Settings, patience: float

@@ -71,15 +71,15 @@ class OutcomeLog:
         )
 
     def _merged_with(self, known: Outcomes) -> Outcomes:
-        lists = {(model, server): each for model in known for server, each in known[model].items()}
-        for place, fresh in self._unshared.items():
-            both = dict.fromkeys([*lists.get(place, ()), *fresh])
-            lists[place] = sorted(both, key=lambda outcome: outcome[0])[-KEPT_OUTCOMES:]
+        lists = {(model, place): each for model in known for place, each in known[model].items()}
+        for key, fresh in self._unshared.items():
+            both = dict.fromkeys([*lists.get(key, ()), *fresh])  # A write whose reply was lost has them too.
+            lists[key] = sorted(both, key=lambda outcome: outcome[0])[-KEPT_OUTCOMES:]
         too_old = max(fresh[-1][0] for fresh in self._unshared.values()) - KEPT_SECONDS
         merged: Outcomes = {}
-        for (model, server), outcomes in lists.items():
+        for (model, place), outcomes in lists.items():
             if any(kind and at > too_old for at, kind in outcomes):
-                merged.setdefault(model, {})[server] = outcomes
+                merged.setdefault(model, {})[place] = outcomes
         return merged
 
 

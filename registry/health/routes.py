@@ -91,14 +91,12 @@ class Routes:
         link = self.link(runtime) if runtime else None
         if link:
             self._health.outcomes.name_places(link)
-        listed = link and link.codec.lists_every_model
+        is_in = partial(link.codec.is_listed, entry.name) if link and link.codec.lists_every_model else None
         return Route(
             entry,
             link,
             _target(entry),
-            self._health.pool_for(
-                entry, partial(link.codec.is_listed, entry.name) if link and listed else None
-            ),
+            self._health.pool_for(entry, is_in),
             tuple(filter(None, (entry.rate_limit, runtime.rate_limit if runtime else None))),
         )
 
@@ -118,4 +116,5 @@ def _target(entry: ModelEntry) -> Target:
 
 
 def _place(runtime: Runtime, url: str) -> str:
+    """Names a server together with its key, so that what was known of it goes when either changes."""
     return sha256(repr((runtime.id, url, runtime.api_key, sorted(runtime.secrets))).encode()).hexdigest()[:16]

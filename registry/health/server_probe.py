@@ -29,7 +29,7 @@ class ServerCheck:
 
 
 class ServerProbe:
-    """Its methods block, and return a failure in place of raising it."""
+    """Lists and describes a server's models. Its methods block, and return a failure in place of raising."""
 
     def __init__(self, driver: Driver, clock: Clock) -> None:
         self._driver = driver

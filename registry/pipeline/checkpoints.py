@@ -99,6 +99,7 @@ class Checkpoints:
             progress.apply(move)
 
     def commit(self, move: Move) -> None:
+        """Saves the move. One that stops or completes the run also lets go of it."""
         self._written += 1
         link = f"{self._token}-{self._written}"
         changes: dict[str, Any] = {"last_link": link, "updated_at": self._clock.now()}
@@ -135,6 +136,7 @@ class Checkpoints:
             self.close()
 
     def _take(self, head: _Head, revision: int) -> bool:
+        """False if the head has changed since it was read."""
         now, holder = self._clock.now(), head.holder
         if holder and holder.token != self._token and _is_live(holder, now):
             error = RunHeldError(
@@ -149,7 +151,10 @@ class Checkpoints:
             return self._holding
 
     def _update(self, keep: bool, **changes: Any) -> bool:
-        """Reads first, since revisions start again when a run is deleted and begun anew."""
+        """Changes the head, and with `keep` goes on holding the run. False if this is no longer its holder.
+
+        It reads first, since revisions start again when a run is deleted and begun anew.
+        """
         with self._lock:
             while self._holding:
                 head, revision = self._read_head()
@@ -205,11 +210,15 @@ def list_runs(store: Store, clock: Clock, pipeline: str) -> list[RunSummary]:
     for key in store.document_keys(_heads(pipeline)):
         if document := store.read_document(key):
             head = decode(document.content, _Head, key)
-            step = None if head.step == END else head.step
-            running = head.holder and _is_live(head.holder, clock.now())
-            status: Any = "completed" if step is None else "running" if running else "stopped"
-            summaries.append(RunSummary(head.identity.run_id, status, step, head.updated_at))
+            summaries.append(_summary(head, clock.now()))
     return summaries
+
+
+def _summary(head: _Head, now: float) -> RunSummary:
+    if head.step == END:
+        return RunSummary(head.identity.run_id, "completed", None, head.updated_at)
+    running = head.holder and _is_live(head.holder, now)
+    return RunSummary(head.identity.run_id, "running" if running else "stopped", head.step, head.updated_at)
 
 
 def decode(content: bytes, shape: type[T], title: str) -> T:

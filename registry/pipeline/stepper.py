@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from datetime import UTC, datetime
 
+from msgspec import Raw
+
 from registry.core.errors import RegistryError
 from registry.core.observers import StepFinished
 from registry.core.ports import Driver
@@ -38,32 +40,28 @@ class Stepper:
 
     @property
     def trouble(self) -> str | None:
+        """`error`, as text for the run's caller."""
         error = self.error
         if error is None:
             return None
         return str(error) if isinstance(error, RegistryError) else f"{type(error).__name__}: {error}"
 
     async def move(self, max_bytes: int = MAX_VALUE_BYTES) -> Move:
-        identity, clock, sticky_fallback = self._position.identity, self._host.clock(), self._sticky_fallback
+        """A failure is not raised: the move has its `stop`, and `error` has the exception."""
+        identity, clock, calls = self._position.identity, self._host.clock(), self._sticky_fallback
         started_at, place = clock.now(), (self._position.finished, self._step)
         ending, result, stop = None, NO_RESULT, None
         try:
             with step_span(identity.pipeline, self._step, identity.run_id):
                 next_step, value = self._follow(await self._call())
-                try:
-                    result = freeze(value, max_bytes)
-                except ValueError as error:
-                    raise _refusal("invalid_result", f"Its result {error}.") from None
+                result = _frozen_result(value, max_bytes)
         except Exception as error:
             self.error, stop = error, Stop(*place, _kind(error))
         ended_at = clock.now()
         if stop is None:
             times = _timestamp(started_at), _timestamp(ended_at)
-            line = Step(
-                self._step, sticky_fallback.model, digest("output", value), sticky_fallback.attempts, *times
-            )
-            ending = line, next_step
-        switches = tuple(Switch(*place, *models, cause) for models, cause in sticky_fallback.switches.items())
+            ending = Step(self._step, calls.model, digest("output", value), calls.attempts, *times), next_step
+        switches = tuple(Switch(*place, *models, cause) for models, cause in calls.switches.items())
         self._host.events().notify(
             StepFinished(
                 identity.pipeline,
@@ -71,14 +69,12 @@ class Stepper:
                 self._step,
                 started_at,
                 ended_at,
-                sticky_fallback.model,
+                calls.model,
                 stop.error_kind if stop else None,
                 len(switches),
             )
         )
-        return Move(
-            Visit(ending, switches, stop, self._rejected), sticky_fallback.models(stop is None), result
-        )
+        return Move(Visit(ending, switches, stop, self._rejected), calls.models(stop is None), result)
 
     async def _call(self) -> object:
         function, limit = self._definition.functions[self._step], self._definition.max_visits
@@ -112,6 +108,13 @@ class Stepper:
         self._rejected = RejectedTransition(self._position.finished, self._step, known)
         target = f"'{known}'" if known else "something that is not a step"
         raise _refusal("transition", f"It asked to go to {target}, but may only go to {', '.join(declared)}.")
+
+
+def _frozen_result(value: object, max_bytes: int) -> Raw:
+    try:
+        return freeze(value, max_bytes)
+    except ValueError as error:
+        raise _refusal("invalid_result", f"Its result {error}.") from None
 
 
 def _refusal(kind: str, message: str) -> PipelineError:

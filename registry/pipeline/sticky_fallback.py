@@ -22,7 +22,7 @@ Losses = dict[str, str]
 
 
 class StickyFallback:
-    """A `CallScope`. It only ever leaves candidates out, so every guard of the client still holds."""
+    """The `CallScope` of one step. It only leaves candidates out, so every other guard still holds."""
 
     model: str | None = None
     attempts = 0
@@ -99,14 +99,9 @@ def _tier(plan: Plan) -> str:
     selection = plan.selection
     if selection.model or selection.embedding:
         return f"model:{selection.model or ''}"
-    return (
-        "default"
-        if selection.tier is None and plan.snapshot.default_model
-        else _tier_key(selection.tier or 1)
-    )
-
-
-def _tier_key(tier: int | str) -> str:
+    if selection.tier is None and plan.snapshot.default_model:
+        return "default"
+    tier = selection.tier or 1
     return f"layer{tier}" if isinstance(tier, int) else f"tier:{tier}"
 
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from msgspec import structs
-
 from registry.core.context import Allowance
 from registry.core.errors import StoreError
 from registry.core.limits import TOTAL_SCOPE, allowance_scope, model_scope
@@ -136,17 +134,20 @@ class StatusBoard:
         for position, endpoint in enumerate(route.pool.endpoints):
             server, breaker = endpoint.server, endpoint.breaker
             check = self._monitor.latest_check(link, position) if link else None
-            tells = link and link.codec.lists_every_model and check and not check.error
+            listed = None
+            if link and link.codec.lists_every_model and check and not check.error:
+                listed = link.codec.is_listed(entry.name, check.names)
             evidence = Evidence(
-                now,
-                route.pool.quota_refusal(monotonic) or endpoint.refusal(monotonic, settings),
-                breaker.state == "closed",
-                outcomes.get(entry.id, {}).get(link.places[position] if link else server.url, ()),
-                endpoint.answered_at + now - monotonic,
-                check,
-                link.codec.is_listed(entry.name, check.names) if link and check and tells else None,
-                settings.recovery_timeout_ms / 1000,
+                now=now,
+                refusal=route.pool.quota_refusal(monotonic) or endpoint.refusal(monotonic, settings),
+                breaker_closed=breaker.state == "closed",
+                outcomes=outcomes.get(entry.id, {}).get(link.places[position] if link else server.url, ()),
+                answered_at=endpoint.answered_at + now - monotonic,
+                check=check,
+                listed=listed,
+                recovery_seconds=settings.recovery_timeout_ms / 1000,
             )
+            # A breaker becomes half-open only at the next call, so its state can lag.
             rested = breaker.state == "open" and monotonic >= breaker.open_until
             state = "half_open" if rested else breaker.state
             yield ServerStatus(server.url, state, server.in_flight, diagnose(evidence))
@@ -155,16 +156,16 @@ class StatusBoard:
 def _barred(entry: ModelEntry, snapshot: Snapshot) -> Finding | None:
     """Such a model gets no health check either: where no request may leave the premises, none does."""
     refusal = permission_refusal(entry, snapshot, bool(snapshot.settings.local_only), ()) or entry.refusal
-    return Finding("down", in_words(refusal.cause), refusal.reason, refusal.cause) if refusal else None
+    return Finding.of_refusal(refusal) if refusal else None
 
 
 def _held_back(entry: ModelEntry, budgets: Sequence[BudgetState]) -> Finding | None:
     for budget in budgets:
         if budget.health == "down" and budget.scope in (TOTAL_SCOPE, model_scope(entry.id)):
-            finding = Finding(
-                "degraded", f"{name_of(budget)} refuses its calls", cause="budget", failing=True
+            problem = f"{name_of(budget)} refuses its calls"
+            return Finding(
+                "down" if is_used_up(budget) else "degraded", problem, cause="budget", failing=True
             )
-            return structs.replace(finding, health="down") if is_used_up(budget) else finding
     return None
 
 
@@ -176,8 +177,7 @@ def _alerts(
     yield from (Alert("down", "tier", f"{tier.title} is down") for tier in tiers if tier.health == "down")
     for budget in budgets:
         if budget.health == "down":
-            yield Alert("down", "budget", f"T{name_of(budget)[1:]} refuses calls")
+            yield Alert("down", "budget", f"{name_of(budget, article='The')} refuses calls")
     for model in models:
-        # A budget has its own alert, and a model that local-only rules out is as the operator wants it.
-        if model.finding.in_trouble and model.finding.cause not in ("budget", "local_only"):
+        if model.finding.is_own_fault:
             yield Alert(model.health, "model", f"{model.id}: {in_words(model.finding.cause or '')}")

@@ -44,7 +44,7 @@ def is_used_up(budget: BudgetState) -> bool:
     return budget.cap is not None and budget.spent is not None and budget.spent >= budget.cap * _USED_UP
 
 
-def name_of(budget: BudgetState) -> str:
+def name_of(budget: BudgetState, article: str = "the") -> str:
     if budget.scope == TOTAL_SCOPE:
-        return f"the total {budget.period} budget"
-    return f"the {budget.period} budget of {budget.title}"
+        return f"{article} total {budget.period} budget"
+    return f"{article} {budget.period} budget of {budget.title}"

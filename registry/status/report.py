@@ -7,6 +7,9 @@ from typing import Literal
 
 from msgspec import Struct
 
+from registry.core.refusal import Refusal
+from registry.status.words import in_words
+
 Health = Literal["healthy", "unchecked", "degraded", "down"]
 
 
@@ -24,9 +27,18 @@ class Finding(Struct, frozen=True):
     on_trial: bool = False
     """It was down at its last calls, and only another call can tell whether it still is."""
 
+    @classmethod
+    def of_refusal(cls, refusal: Refusal) -> Finding:
+        return cls("down", in_words(refusal.cause), refusal.reason, refusal.cause)
+
     @property
     def in_trouble(self) -> bool:
         return self.health in ("down", "degraded")
+
+    @property
+    def is_own_fault(self) -> bool:
+        """A budget is flagged by itself, and a model that local-only rules out is as the operator wants."""
+        return self.in_trouble and self.cause not in ("budget", "local_only")
 
 
 class ServerStatus(Struct, frozen=True):

@@ -21,7 +21,7 @@ def judge_tier(
     snapshot: Snapshot, tier: Tier, models: Mapping[str, ModelStatus], local_only: bool, allowed: AllowedTiers
 ) -> TierStatus:
     """`models` are those that the caller may use."""
-    request = tier_request(tier.id, canary=True)._replace(local_only=local_only, allowed=allowed)
+    request = structs.replace(tier_request(tier.id, canary=True), local_only=local_only, allowed=allowed)
     plan = make_plan(snapshot, request)
     placed = {
         each.entry.id: _in_plan(each, models[each.entry.id])
@@ -51,9 +51,7 @@ def judge_tier(
 
 def _in_plan(candidate: Candidate, model: ModelStatus) -> ModelStatus:
     if refusal := candidate.refusal:
-        return structs.replace(
-            model, finding=Finding("down", in_words(refusal.cause), refusal.reason, refusal.cause)
-        )
+        return structs.replace(model, finding=Finding.of_refusal(refusal))
     return model
 
 

@@ -17,6 +17,7 @@ from registry.stores import chunks, totals
 from registry.stores.rules import MAX_AMOUNT
 
 CHUNK_SIZE = 1000
+"""The most calls that are written in one atomic step."""
 PRUNE_SIZE = 8
 """How many chunks past their retention are removed for each one written."""
 _DAY = 86_400

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from math import log
@@ -33,6 +33,7 @@ _BIN_GROWTH = 1.02
 _BINS_PER_LOG = 1 / log(_BIN_GROWTH)
 _SHORTEST_MS = 0.001
 _ONLY_CALLS = (0,) * (len(Tally._fields) - 1)
+_TOKENS = slice(Tally._fields.index("input_tokens"), Tally._fields.index("cost_nanos"))
 _NOT_FAILED = (None, "cancelled", "escalated")
 
 _Counters = tuple[int, ...]
@@ -61,7 +62,7 @@ def periods_between(start: int, end: int) -> list[int]:
 def roll_up(records: Sequence[CallRecord]) -> list[TotalRow]:
     by_period: defaultdict[int, list[CallRecord]] = defaultdict(list)
     for record in records:
-        by_period[period_of(int(record.started_at) // SLOT_SECONDS * SLOT_SECONDS)].append(record)
+        by_period[period_of(_slot_of(record))].append(record)
     return [row for period, calls in by_period.items() for row in _roll_up_period(period, calls)]
 
 
@@ -81,10 +82,10 @@ def _roll_up_period(period: int, records: list[CallRecord]) -> list[TotalRow]:
             call = chat = _count_attempt(attempts[0])
             models[attempts[0].model_id].append(call)
             if record.fallback_cause:
-                call = chat = (1, 0, 1, *call[3:])
+                call = chat = Tally(*call)._replace(fallbacks=1)
         else:
             call, chat = _count_eventful_call(record, models)
-        slots[int(record.started_at) // SLOT_SECONDS].append(call)
+        slots[_slot_of(record)].append(call)
         users[record.user_id or ""].append(call)
         if record.allowance:
             callers[record.allowance].append(call)
@@ -101,22 +102,30 @@ def _roll_up_period(period: int, records: list[CallRecord]) -> list[TotalRow]:
             chats.append(chat)
     causes = Counter([record.fallback_cause for record in records if record.fallback_cause])
     bins = Counter([_bin_of(record.latency_ms) for record in records if record.error_kind is None])
-    cancelled = Counter([int(r.started_at) // SLOT_SECONDS for r in records if r.error_kind == "cancelled"])
-    timeline = {str(number * SLOT_SECONDS): calls for number, calls in slots.items()}
-    groups = {SLOT: timeline, CHATS: {"": chats}, MODEL: models, USER: users}
+    cancelled = Counter([_slot_of(record) for record in records if record.error_kind == "cancelled"])
+    groups: dict[str, Mapping[Any, list[_Counters]]] = {
+        SLOT: slots,
+        CHATS: {"": chats},
+        MODEL: models,
+        USER: users,
+    }
     groups |= {CALLER: callers, TIER: tiers, GROUP: canary_groups, COUNT: counts}
+    only_calls: dict[str, Counter[Any]] = {CAUSE: causes, CANCELLED: cancelled, LATENCY: bins}
+    only_calls[GROUP_LATENCY] = group_bins
     return [
-        *(
-            (dimension, period, name, *_add(rows))
-            for dimension, named in groups.items()
-            for name, rows in named.items()
-            if rows
-        ),
-        *((CAUSE, period, cause, count, *_ONLY_CALLS) for cause, count in causes.items()),
-        *((CANCELLED, period, str(n * SLOT_SECONDS), count, *_ONLY_CALLS) for n, count in cancelled.items()),
-        *((LATENCY, period, str(number), count, *_ONLY_CALLS) for number, count in bins.items()),
-        *((GROUP_LATENCY, period, name, count, *_ONLY_CALLS) for name, count in group_bins.items()),
+        (dimension, period, str(name), *_add(rows))
+        for dimension, named in groups.items()
+        for name, rows in named.items()
+        if rows
+    ] + [
+        (dimension, period, str(name), calls, *_ONLY_CALLS)
+        for dimension, counted in only_calls.items()
+        for name, calls in counted.items()
     ]
+
+
+def _slot_of(record: CallRecord) -> int:
+    return int(record.started_at) // SLOT_SECONDS * SLOT_SECONDS
 
 
 def _bin_of(latency_ms: float) -> int:
@@ -154,7 +163,7 @@ def _count_eventful_call(
     useful = _add([each for each, a in zip(counted, attempts, strict=True) if a.error_kind is None])
     outcome = 1, int(record.error_kind not in _NOT_FAILED), int(bool(record.fallback_cause))
     price = cost, min(unpriced, 1), min(estimated, 1)
-    return outcome + whole[3:7] + price, outcome + useful[3:7] + price
+    return outcome + whole[_TOKENS] + price, outcome + useful[_TOKENS] + price
 
 
 def _add(rows: list[_Counters]) -> _Counters:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import get_args
 
 from registry.core.limits import allowance_scope, day_scope, split_day, user_scope
 from registry.core.money import day_of, to_usd
 from registry.stores.contract import BudgetNote, Spend, Store
-from registry.usage.report import BudgetStatus
-from registry.usage.terms import Period, UsageTerms
+from registry.usage.report import BudgetStatus, Period
+from registry.usage.terms import UsageTerms
 
 _Caps = Mapping[tuple[str, Period], int]
 
@@ -16,21 +17,26 @@ _Caps = Mapping[tuple[str, Period], int]
 def note_name(scope: str) -> str:
     """All the days of a daily budget share one note."""
     day, whose = split_day(scope)
-    return f"{'daily' if day else 'monthly'}:{whose}"
+    return _note_name("daily" if day else "monthly", whose)
+
+
+def _note_name(period: Period, scope: str) -> str:
+    return f"{period}:{scope}"
 
 
 def configured(store: Store, terms: UsageTerms, month: str, now: float) -> list[BudgetStatus]:
-    notes = store.budget_notes(month, [f"{period}:{scope}" for scope, period in terms.budgets])
+    """The budgets of the configuration, apart from `per-user`."""
+    notes = store.budget_notes(month, [_note_name(period, scope) for scope, period in terms.budgets])
     return _statuses(store, terms, month, now, terms.budgets, notes)
 
 
 def configured_and_callers(store: Store, terms: UsageTerms, month: str, now: float) -> list[BudgetStatus]:
     """With the budget of each `Allowance` that code has used in the month, at its latest cap."""
     notes, caps = store.budget_notes(month, None), dict(terms.budgets)
-    for name in sorted(notes, key=lambda name: (name.partition(":")[2], name.startswith("daily"))):
-        period, _, scope = name.partition(":")
-        if scope.startswith(allowance_scope("")) and scope not in terms.keys:
-            caps[scope, "daily" if period == "daily" else "monthly"] = notes[name].cap_nanos
+    for scope in sorted({name.partition(":")[2] for name in notes} - terms.keys):
+        for period in get_args(Period):
+            if scope.startswith(allowance_scope("")) and (note := notes.get(_note_name(period, scope))):
+                caps[scope, period] = note.cap_nanos
     return _statuses(store, terms, month, now, caps, notes)
 
 

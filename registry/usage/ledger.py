@@ -40,7 +40,7 @@ _PIECE_TOKENS = 20_000
 
 
 class UsageLedger:
-    """Each method blocks on the store, and may raise `StoreError`."""
+    """Reports on the calls that were made. Each method blocks on the store, and may raise `StoreError`."""
 
     def __init__(
         self, store: Store, clock: Clock, flush: Callable[[], None], terms: Callable[[], UsageTerms]
@@ -98,7 +98,7 @@ class UsageLedger:
     def find(self, request_id: str) -> list[CallRecord]:
         """The calls made under this ID, newest first, up to `MAX_RECORDS`."""
         self._flush()
-        return self._store.find_calls(request_id, MAX_RECORDS)
+        return self._store.find_calls(str(request_id), MAX_RECORDS)
 
     def recent(self, limit: int = 50, caller: str | None = None) -> list[CallRecord]:
         """Newest first. `caller` is the name of an allowance or a gateway key."""
@@ -129,9 +129,9 @@ class UsageLedger:
 
 
 def _bounds(month: str, zone: tzinfo) -> tuple[int, int]:
-    match = _MONTH.fullmatch(month.strip())
+    match = _MONTH.fullmatch(str(month).strip())
     if not match:
-        raise InvalidRequestError(f"A month is written like 2026-12, not {month[:40]!r}.")
+        raise InvalidRequestError(f"A month is written like 2026-12, not {month!r:.40}.")
     year, number = map(int, match.groups())
     start = datetime(year, number, 1, tzinfo=zone)
     end = datetime(year + number // 12, number % 12 + 1, 1, tzinfo=zone)

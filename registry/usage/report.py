@@ -7,6 +7,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+Period = Literal["monthly", "daily"]
+
 
 class UsageRow(Struct, frozen=True):
     """The calls, tokens and cost of one model, day, user, caller or tier."""
@@ -38,7 +40,7 @@ class BudgetStatus(Struct, frozen=True):
     cap: Decimal
     spent: Decimal
     reserved: Decimal
-    period: Literal["monthly", "daily"] = "monthly"
+    period: Period = "monthly"
     refused_at: float | None = None
     """When it last refused a call in this period, under this cap. Not kept for users' budgets."""
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from datetime import tzinfo
-from typing import Literal
 
 from msgspec import Struct
 
@@ -13,8 +12,7 @@ from registry.budget.prices import Prices
 from registry.core.limits import TOTAL_SCOPE, allowance_scope, model_scope
 from registry.core.reply import Usage
 from registry.models.model_registry import DynamicModelRegistry
-
-Period = Literal["monthly", "daily"]
+from registry.usage.report import Period
 
 
 class UsageTerms(Struct, frozen=True):

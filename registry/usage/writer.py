@@ -17,6 +17,7 @@ from registry.core.ledger import CallRecord
 from registry.core.limits import USER_PREFIX, allowance_scope, split_day
 from registry.health.board import HealthBoard
 from registry.stores.contract import BudgetNote, Reservation, Store, waiting_at_most
+from registry.stores.ledger import CHUNK_SIZE
 from registry.usage.budgets import note_name
 from registry.usage.workers import may_end_abruptly
 
@@ -28,8 +29,6 @@ _TURN_SECONDS = 0.025
 """A write follows the last call within two of these. After SIGTERM, uvicorn lives for at least 0.1 s."""
 MAX_WAITING_RECORDS = 200_000
 """While the store is down. Past it the oldest records are dropped; spend never is."""
-_BATCH = 1000
-"""What a store writes in one atomic step."""
 _LOCK_WAIT_IN_A_CALL = 1.0
 
 
@@ -58,18 +57,20 @@ class UsageWriter:
             self._start()
 
     def count_spend(self, charge: Charge, nanos: int) -> None:
+        """Toward the scopes that have no cap. A settlement counts the others."""
         self._charges.append((charge, nanos))
 
     def note_callers_caps(self, reservation: Reservation) -> None:
+        """Reports have no other way to know the budgets of an `Allowance`, which are set in code."""
         for scope, cap in reservation.caps.items():
             if split_day(scope)[1].startswith(allowance_scope("")):
-                self._notes.append((reservation.month, scope, BudgetNote(cap or 0)))
+                self._notes.append((reservation.month, scope, BudgetNote(cap)))
 
     def note_refusal(self, reservation: Reservation, scope: str) -> None:
+        """For the status. Users' budgets are left out, since there can be any number of them."""
         if not split_day(scope)[1].startswith(USER_PREFIX):
-            self._notes.append(
-                (reservation.month, scope, BudgetNote(reservation.caps[scope] or 0, reservation.at))
-            )
+            note = BudgetNote(reservation.caps[scope], refused_at=reservation.at)
+            self._notes.append((reservation.month, scope, note))
 
     def flush(self) -> None:
         """Writes all that waits. What the store does not take is kept for the next time."""
@@ -90,7 +91,7 @@ class UsageWriter:
         self._records: deque[CallRecord] = deque(maxlen=MAX_WAITING_RECORDS)
         self._charges: deque[tuple[Charge, int]] = deque()
         self._notes: deque[tuple[str, str, BudgetNote]] = deque(maxlen=MAX_WAITING_RECORDS)
-        self._unwritten: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self._unwritten_spend: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._failed_write: Callable[[], None] | None = None
         self._flushing = threading.RLock()
         self._starting = threading.RLock()
@@ -151,24 +152,28 @@ class UsageWriter:
         return back_to_back
 
     def _write_all(self) -> None:
+        self._sum_charges()
+        if self._failed_write:
+            self._write(self._failed_write)
+        for month in list(self._unwritten_spend):
+            self._write(partial(self._store.add_spend, month, self._unwritten_spend.pop(month)))
+        waiting = len(self._records)
+        for start in range(0, waiting, CHUNK_SIZE):
+            batch = [self._records.popleft() for _ in range(min(CHUNK_SIZE, waiting - start))]
+            self._health.outcomes.note(batch)
+            self._write(partial(self._store.append_calls, batch))
+        self._write_notes()
+
+    def _sum_charges(self) -> None:
+        """Before any write, so that a long outage keeps one sum for each scope and not every charge."""
         charges: Counter[Charge] = Counter()
         for _ in range(len(self._charges)):
             charge, nanos = self._charges.popleft()
             charges[charge] += nanos
         for charge, nanos in charges.items():
-            totals = self._unwritten[charge.day[:7]]
+            totals = self._unwritten_spend[charge.day[:7]]
             for scope in charge.other_scopes():
                 totals[scope] += nanos
-        if self._failed_write:
-            self._write(self._failed_write)
-        for month in list(self._unwritten):
-            self._write(partial(self._store.add_spend, month, self._unwritten.pop(month)))
-        waiting = len(self._records)
-        for start in range(0, waiting, _BATCH):
-            batch = [self._records.popleft() for _ in range(min(_BATCH, waiting - start))]
-            self._health.outcomes.note(batch)
-            self._write(partial(self._store.append_calls, batch))
-        self._write_notes()
 
     def _write_notes(self) -> None:
         months: defaultdict[str, dict[str, BudgetNote]] = defaultdict(dict)

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from math import ceil
 from types import SimpleNamespace
+from uuid import uuid4
 from zoneinfo import ZoneInfo
 
 import msgspec
@@ -149,12 +150,20 @@ def test_single_calls_are_flushed_before_they_are_read(store):
     assert ledger_of(store, [call(at=NOW + 1)]).recent(1) == [call(at=NOW + 1)]
 
 
+def test_a_request_id_is_found_in_the_form_that_the_call_was_given(opened):
+    request_id = uuid4()
+    assert ledger_of(opened("memory"), [record := call(request_id=str(request_id))]).find(request_id) == [
+        record
+    ]
+
+
 @pytest.mark.parametrize(
     ("method", "value"),
     [
         ("report", "2026-13"),
         ("report", "June"),
         ("report", ""),
+        ("report", 6),
         ("recent", -1),
         ("traffic", 0),
         ("traffic", 1e9),

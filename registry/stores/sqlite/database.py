@@ -23,7 +23,7 @@ _TURN_SECONDS = 0.05
 
 
 class Database:
-    """`path` is `None` for a database in memory."""
+    """Runs functions in transactions on one connection. `path` is `None` for a database in memory."""
 
     def __init__(self, path: Path | None, application_name: str | None) -> None:
         self._path = str(path) if path else None
