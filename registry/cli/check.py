@@ -93,7 +93,7 @@ def _met_by_calls(status: StatusReport, reported: set[str]) -> Iterator[_Trouble
     """What the status page would flag, and no list of models shows."""
     for model in status.models:
         found = model.finding
-        if found.in_trouble and found.cause not in ("budget", "local_only") and model.id not in reported:
+        if found.is_own_fault and model.id not in reported:
             yield _Trouble(f"{model.id}: {found.problem}", found.failing or found.health == "down")
     for budget in status.budgets:
         if budget.health == "down":
