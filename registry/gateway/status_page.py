@@ -22,6 +22,7 @@ from registry.core.reply import NO_USAGE
 from registry.gateway.access import Caller
 from registry.gateway.status_calls import CallViews
 from registry.models.snapshot import Snapshot
+from registry.status.budgets import fullest
 from registry.status.report import Alert, ModelStatus, StatusReport
 from registry.status.words import in_words
 
@@ -146,7 +147,8 @@ def _totals(container: RegistryContainer, snapshot: Snapshot) -> dict[str, Any]:
     }
     figures["main_cause"] = in_words(month.fallbacks[0].cause) if month.fallbacks else None
     figures["counts"] = {label: month.counts.get(name, 0) for (label, name), used in features.items() if used}
-    return {"month": figures, "traffic": container.usage().traffic()}
+    users = fullest(month.user_budgets, container.clock().now())
+    return {"month": figures, "traffic": container.usage().traffic(), "user_budgets": users}
 
 
 def _other_models(status: StatusReport) -> dict[str, Any]:

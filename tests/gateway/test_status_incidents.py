@@ -142,6 +142,17 @@ def test_a_budget_that_refuses_calls_says_so_in_words(site, pair, top, own, name
     assert f"a: over the {named}" in page.card("Recent calls")
 
 
+def test_the_operator_sees_users_budgets_and_a_tenant_does_not(site, pair):
+    pair[0].always(faults.answer(usage=(1, 850)))
+    gateway = keys(ops={}, ward={"layers": [1]})
+    page = site(chain(pair[0], models={"a": PAID}, gateway=gateway, **{"per-user": {"daily-usd": 1}}))
+    assert page.chat(key="ops-secret", max_tokens=900, user="dr-lee").status_code == 200
+    page.open("ops-secret")
+    until(lambda: "dr-lee" in page.card("Budgets"))
+    assert "It is 85% spent" in page.card("Budgets")
+    assert "dr-lee" not in page.web.get("/status.json", headers=bearer("ward-secret")).text
+
+
 def test_a_refused_edit_is_in_the_header_with_one_mistake_to_a_line(site, pair, tmp_path, clock):
     file = write_config(tmp_path / "application.yml", chain(*pair))
     page = site(file=file)

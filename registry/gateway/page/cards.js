@@ -69,7 +69,8 @@ function traffic(buckets) {
     el("div.row.muted", [...ticks, "now"].map((tick) => el("span", tick))));
 }
 
-function budgets({ budgets: all, limited, at }) {
+function budgets({ budgets: configured, user_budgets: users = [], limited, at }) {
+  const all = [...configured, ...users];
   const marks = { healthy: "first", degraded: "fallback", down: "failed" };
   const budget = ({ scope, title, period, health, problem, refused_at, cap, spent }) => keyed(period + scope, el("li",
     el("div.row", el("span", sentence(title), period === "daily" && el("span.muted", " today")),
@@ -77,6 +78,6 @@ function budgets({ budgets: all, limited, at }) {
     cap !== null && el("div.meter", bar(marks[health], "width", cap > 0 ? spent / cap : 1)),
     note(health, problem && `it ${problem}`),
     refused_at && el("p.muted", `Last refused a call at ${moment(refused_at, at)}`)));
-  const none = limited ? "This key has none of its own." : "None is set. Set one with monthly-usd.";
+  const none = limited ? "This key has none of its own." : "None is set, or none is used yet. Set one with monthly-usd.";
   return card("", "Budgets", "this month", all.length ? el("ol", all.map(budget)) : el("p.muted", none));
 }
