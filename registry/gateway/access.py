@@ -62,19 +62,18 @@ class Gate:
     def __init__(self, settings: GatewaySettings, keys_required: bool, clock: Clock) -> None:
         self._keys_required = keys_required
         self._clock = clock
-        self._adopt(settings)
+        self._settings: GatewaySettings | None = None
+        self._follow(settings)
 
     def is_shut(self, settings: GatewaySettings) -> bool:
         """It needs a key, and has none that works."""
-        if settings is not self._settings:
-            self._adopt(settings)
+        self._follow(settings)
         now = self._clock.now()
         return self._keys_required and all(caller.expires_at <= now for caller in self._callers.values())
 
     def foreign_origin(self, request: Request, settings: GatewaySettings) -> bytes | None:
         """The origin of a page elsewhere that may call. Refuses any other page."""
-        if settings is not self._settings:
-            self._adopt(settings)
+        self._follow(settings)
         origin = request.headers.get(b"origin")
         if origin is None or origin.partition(b"://")[2] == request.headers.get(b"host", b""):
             return None
@@ -84,8 +83,7 @@ class Gate:
 
     def admit(self, request: Request, peer: str | None, settings: GatewaySettings) -> None:
         """Sets the request's caller. An expired key is set too, so that the log can name it."""
-        if settings is not self._settings:
-            self._adopt(settings)
+        self._follow(settings)
         headers = request.headers
         name = _host_name(headers.get(b"host", b""))
         listed = name in self._hosts
@@ -104,21 +102,21 @@ class Gate:
         if caller.expires_at <= self._clock.now():
             raise ApiError(401, "expired_api_key", "This key has expired.", headers=_CHALLENGE)
 
-    def _adopt(self, settings: GatewaySettings) -> None:
+    def _follow(self, settings: GatewaySettings) -> None:
+        """Takes up an edit."""
+        if settings is self._settings:
+            return
         self._settings = settings
         self._hosts = {_host_name(host.strip().encode()) for host in settings.allowed_hosts}
         self._origins = {each.strip().rstrip("/").lower().encode() for each in settings.allowed_origins}
         self._callers = callers_by_digest(settings)
         # For good: an edit that loses the keys must shut the gateway, not open it.
         self._keys_required |= bool(settings.keys)
-        if self._keys_required and not self._callers:
+        usable = {caller.allowance.name for caller in self._callers.values() if caller.allowance}
+        if self._keys_required and not usable:
             log.error("The gateway has no usable key, so it refuses everyone. Set one under gateway.keys.")
-        elif unusable := settings.keys.keys() - {
-            caller.allowance.name for caller in self._callers.values() if caller.allowance
-        }:
-            log.error(
-                "These gateway keys are empty or shared, and so refused: %s", ", ".join(sorted(unusable))
-            )
+        elif unusable := sorted(settings.keys.keys() - usable):
+            log.error("These gateway keys are empty or shared, and so refused: %s", ", ".join(unusable))
 
 
 def callers_by_digest(settings: GatewaySettings) -> dict[bytes, Caller]:

@@ -6,30 +6,29 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from registry.core.errors import ContentFilterError
+from registry.core.money import to_usd
 from registry.core.reply import Embeddings, Reply
 from registry.gateway import sealing
 from registry.gateway.errors import without_addresses
 from registry.gateway.exchange import Request, header_text
-from registry.gateway.protocols.base import Answer, Question, json_text
-
-_MODEL_REFUSED = "The model refused: "
+from registry.gateway.protocols.base import Answer, Question
+from registry.output.structured import bare_text
 
 
 def answer_of(reply: Reply[Any], request: Request, question: Question) -> Answer:
-    turn = reply.messages[-1]
+    secret = request.secret
     request.answer = Answer(
-        reply.model_id,
-        reply.finish_reason,
-        reply.usage,
-        None if reply.cost is None else float(reply.cost),
-        reply.text if reply.output_source is None else _bare_json(reply),
-        reply.reasoning if question.shows_reasoning else "",
-        sealing.sealed_calls(reply.as_completion().message(), request.secret) if reply.tool_calls else (),
-        None,
-        reply.annotations,
-        reply.logprobs,
-        {"annotations": reply.annotations} if reply.annotations else None,
-        sealing.signature_of(turn.thoughts, request.secret) if turn.thoughts and not reply.tool_calls else "",
+        model=reply.model_id,
+        ending=reply.finish_reason,
+        usage=reply.usage,
+        cost=None if reply.cost is None else float(reply.cost),
+        text=bare_text(reply),
+        reasoning=reply.reasoning if question.shows_reasoning else "",
+        calls=sealing.sealed_calls(reply.as_completion().message(), secret) if reply.tool_calls else (),
+        annotations=reply.annotations,
+        logprobs=reply.logprobs,
+        notes={"annotations": reply.annotations} if reply.annotations else None,
+        signature="" if reply.tool_calls else sealing.signature_of(reply.messages[-1].thoughts, secret),
     )
     return request.answer
 
@@ -40,14 +39,12 @@ def refusal_of(error: ContentFilterError, request: Request) -> Answer:
         raise error
     last = error.attempts[-1]
     costs = [each.cost_nanos for each in error.attempts if each.cost_nanos is not None]
-    said = last.error or "The answer was filtered."
-    by_model = said.startswith(_MODEL_REFUSED)
     request.answer = Answer(
         last.model_id,
-        "refusal" if by_model else "content_filter",
+        "refusal" if error.refusal else "content_filter",
         last.usage,
-        sum(costs) / 1e9 if len(costs) == len(error.attempts) else None,
-        refusal=said.removeprefix(_MODEL_REFUSED) if by_model else without_addresses(said),
+        float(to_usd(sum(costs))) if len(costs) == len(error.attempts) else None,
+        refusal=error.refusal or without_addresses(last.error or "The answer was filtered."),
     )
     return request.answer
 
@@ -86,9 +83,3 @@ def outcome_headers(reply: Reply[Any] | Embeddings, ignored: Iterable[str]) -> l
     if reply.cost is not None:
         headers.append((b"x-modelreg-cost-usd", f"{reply.cost:f}".encode()))
     return headers
-
-
-def _bare_json(reply: Reply[Any]) -> str:
-    """Without the fence or prose around it."""
-    is_bare = reply.output_source == "strict" and reply.text.startswith("{")
-    return reply.text if is_bare else json_text(reply.output)

@@ -33,8 +33,6 @@ from registry.gateway.protocols.responses_reply import ResponsesWriter
 from registry.gateway.relay import Relay
 from registry.models.snapshot import Snapshot
 
-__all__ = ["Api", "Request", "Response", "error_response"]
-
 Reader = Callable[[Request, Json], Question]
 Route = Callable[[Request], Awaitable[Response]]
 

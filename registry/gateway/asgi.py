@@ -8,10 +8,8 @@ from contextlib import aclosing
 from typing import Any, Self
 
 from registry.gateway.body import MAX_BODY_BYTES, too_large
-from registry.gateway.errors import ApiError, Headers, invalid
+from registry.gateway.errors import ApiError, invalid
 from registry.gateway.exchange import Request, Response
-
-__all__ = ["Connection", "Headers", "Message", "Receive", "Send"]
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]

@@ -49,13 +49,21 @@ class ApiError(Exception):
     """A failure with the HTTP status and code that its client gets."""
 
     def __init__(
-        self, status: int, code: str, message: str, param: str | None = None, headers: Headers = ()
+        self,
+        status: int,
+        code: str,
+        message: str,
+        param: str | None = None,
+        headers: Headers = (),
+        error_kind: str | None = None,
     ) -> None:
         super().__init__(message)
         self.status = status
         self.code = code
         self.param = param
         self.headers = headers
+        self.error_kind = error_kind or ("invalid_request" if status < 500 else code)
+        """The library's name for it, which an in-process client passes on."""
 
 
 def invalid(param: str | None, message: str, code: str = "invalid_request") -> ApiError:
@@ -82,7 +90,7 @@ def translate(error: Exception, request_id: str, in_full: bool = False) -> ApiEr
     if kind in _RETRY_IS_FUTILE:
         headers.append((b"x-should-retry", b"false"))
     is_safe = in_full or isinstance(error, InvalidRequestError)
-    return ApiError(status, code, str(error) if is_safe else _summary(error), headers=headers)
+    return ApiError(status, code, str(error) if is_safe else _summary(error), None, headers, kind)
 
 
 def without_addresses(text: str) -> str:

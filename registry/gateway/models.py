@@ -6,7 +6,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from registry.core.context import ExecutionContext, read_context
+from registry.core.context import CHOICE_FIELDS, ExecutionContext, read_context
 from registry.gateway.access import Caller
 from registry.gateway.errors import ApiError, invalid
 from registry.gateway.exchange import Request
@@ -26,23 +26,16 @@ def context_for(
     if user is not None and not (isinstance(user, str) and len(user) <= MAX_USER_CHARACTERS):
         raise invalid("user", f"user must be a string of at most {MAX_USER_CHARACTERS} characters.")
     request.model, request.user = name, user
-    if request.caller:
-        return _chosen(request, name, request.caller, snapshot, embedding)
-    own = read_context(request.context)
     context = _chosen(request, name, _caller_of(request), snapshot, embedding)
-    if name == "auto" and own.chooses and not embedding:
-        context = replace(
-            context,
-            tier=own.tier,
-            preferred_model=own.preferred_model,
-            analysis_level=own.analysis_level,
-            security_task_type=own.security_task_type,
-        )
-    context.timeout_ms, context.allow_fallback, context.metadata = (
-        own.timeout_ms,
-        own.allow_fallback,
-        dict(own.metadata),
-    )
+    if request.caller:
+        return context
+    # The request is the application's own, so the application's context says the rest.
+    own = read_context(request.context)
+    if name == "auto" and not embedding and own.chooses:
+        context = replace(context, **{field: getattr(own, field) for field in CHOICE_FIELDS})
+    context.timeout_ms = own.timeout_ms
+    context.allow_fallback = own.allow_fallback
+    context.metadata = dict(own.metadata)
     context.user_id = own.user_id or user
     request.id = context.request_id = own.request_id or request.id
     # An application's tier still binds when the SDK's caller names another.
@@ -62,8 +55,8 @@ def _chosen(
     context = ExecutionContext(
         request_id=request.id, user_id=request.user, allowance=caller.allowance, local_only=caller.local_only
     )
-    if wish := request.headers.get(b"cache-control"):
-        context.use_cache = not (b"no-cache" in wish.lower() or b"no-store" in wish.lower())
+    if caching := request.headers.get(b"cache-control", b"").lower():
+        context.use_cache = not (b"no-cache" in caching or b"no-store" in caching)
     if name == "auto" and not embedding:
         context.tier = caller.only_tier(snapshot)
     elif (tier := snapshot.tiers.id_of(name)) and not (embedding and snapshot.find(name)):
@@ -133,4 +126,5 @@ def _names(entry: ModelEntry) -> tuple[str, ...]:
 
 
 def _not_allowed(name: str) -> ApiError:
-    return ApiError(403, "model_not_allowed", f"This key may not use '{name}'.", "model")
+    message = f"This key may not use '{name}'."
+    return ApiError(403, "model_not_allowed", message, "model", error_kind="no_candidate")

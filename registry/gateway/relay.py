@@ -90,7 +90,7 @@ class Relay:
         if type(event) is Restart:
             if self._sent_text or self._opened:
                 message = f"The stream broke off, so its text is incomplete ({event.reason})."
-                raise ApiError(502, "stream_interrupted", message)
+                raise ApiError(502, "stream_interrupted", message, error_kind=event.error_kind)
             self._forget()  # No part of the answer was sent, so none needs taking back.
         return False
 

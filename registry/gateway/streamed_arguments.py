@@ -4,19 +4,15 @@ from __future__ import annotations
 
 from msgspec import DecodeError, json
 
-from registry.core.reply import TextDelta
-from registry.core.request import OutputSpec
 from registry.gateway.errors import ApiError
-from registry.output.streamed import BareJson
-
-_ANY_OBJECT = OutputSpec("arguments", None)
+from registry.output.streamed import LeadingJson
 
 
 class StreamedArguments:
     """One call's JSON in pieces. Text that does not begin as an object is never passed on."""
 
     def __init__(self) -> None:
-        self._json = BareJson(_ANY_OBJECT)
+        self._json = LeadingJson()
         self._pieces: list[str] = []
         self._sent = 0
 
@@ -29,10 +25,8 @@ class StreamedArguments:
         return len(self._pieces) > self._sent and not self.complete
 
     def add(self, piece: str) -> None:
-        if piece:
-            self._pieces += [
-                each.text for each in self._json.feed(TextDelta(piece)) if type(each) is TextDelta
-            ]
+        if text := self._json.feed(piece):
+            self._pieces.append(text)
 
     def take(self) -> str:
         start, self._sent = self._sent, len(self._pieces)

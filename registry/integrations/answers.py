@@ -1,4 +1,4 @@
-"""What every framework needs done with an answer: its text, who gave it, and its way back as history."""
+"""What every framework needs done with an answer: who gave it, its stream, and its way back as history."""
 
 from __future__ import annotations
 
@@ -10,16 +10,10 @@ import msgspec
 from registry.core.errors import InvalidRequestError, StreamInterruptedError
 from registry.core.messages import Message, Part, ToolCall
 from registry.core.reply import Completion, Reply, Restart, StreamEvent, TextDelta, ToolCallDelta
+from registry.output.structured import bare_text
 
 SIGNED_TURN = "modelregTurn"
 """The detail that holds an answer's parts in order, where some are signed reasoning."""
-
-
-def answer_text(reply: Reply[Any]) -> str:
-    """JSON that was found in a fence or in prose is handed on bare, since frameworks parse it themselves."""
-    if reply.output_source in (None, "strict"):
-        return reply.text
-    return msgspec.json.encode(reply.output).decode()
 
 
 def details(reply: Reply[Any]) -> dict[str, Any]:
@@ -70,11 +64,11 @@ class StreamRelay:
         return not known
 
     def held_text(self, reply: Reply[Any]) -> str:
-        return answer_text(reply) if self._holds else ""
+        return bare_text(reply) if self._holds else ""
 
     def _restart(self, restart: Restart) -> None:
         if self._texts or self._calls:
             error = StreamInterruptedError(f"The stream broke off, so it is incomplete ({restart.reason}).")
-            error.error_kind, error.partial_text = restart.reason.rpartition(" ")[2], "".join(self._texts)
+            error.error_kind, error.partial_text = restart.error_kind, "".join(self._texts)
             raise error
         self._undecided = self._holds

@@ -72,8 +72,8 @@ def sdk_calls(model, whole, streaming, async_whole, async_streaming):
     def joined(chunks):
         return "".join([choice.delta.content or "" for chunk in chunks for choice in chunk.choices])
 
-    async def create():
-        return (await ask(async_whole)).choices[0].message.content
+    async def create(messages=SHORT):
+        return (await ask(async_whole, messages)).choices[0].message.content
 
     async def stream():
         return joined([chunk async for chunk in await ask(async_streaming, stream=True)])
@@ -83,7 +83,20 @@ def sdk_calls(model, whole, streaming, async_whole, async_streaming):
         "sync, 100 messages": lambda: ask(whole, LONG).choices[0].message.content,
         "sync stream": lambda: joined(ask(streaming, stream=True)),
         "async": create,
+        "async, 100 messages": lambda: create(LONG),
         "async stream": stream,
+    }
+
+
+def responses_calls(model, whole, streaming):
+    def stream():
+        events = streaming.responses.create(model=model, input=SHORT, stream=True)
+        return "".join([event.delta for event in events if event.type == "response.output_text.delta"])
+
+    return {
+        "sync": lambda: whole.responses.create(model=model, input=SHORT).output_text,
+        "sync, 100 messages": lambda: whole.responses.create(model=model, input=LONG).output_text,
+        "sync stream": stream,
     }
 
 
@@ -103,6 +116,9 @@ async def compare(bench):
     urls = [bench.stub.add(route) for route in (replies.answer(TEXT), replies.stream(PIECES))]
     containers = [create_container(bench.configure([url])) for url in urls]
     sdks = [kind(base_url=url, api_key=KEY) for kind in (openai.OpenAI, openai.AsyncOpenAI) for url in urls]
+    routes = replies.response(TEXT), replies.response_stream(PIECES)
+    responses_urls = list(map(bench.stub.add, routes))
+    on_responses = [create_container(bench.configure([url], protocol="responses")) for url in responses_urls]
     pairs = {
         "pydantic-ai": (
             await pydantic_ai_calls(
@@ -118,7 +134,12 @@ async def compare(bench):
             sdk_calls(MODEL, *sdks),
             sdk_calls("auto", *map(sdk_client, containers), *map(async_sdk_client, containers)),
         ),
+        "openai SDK, Responses": (
+            responses_calls(MODEL, *[openai.OpenAI(base_url=url, api_key=KEY) for url in responses_urls]),
+            responses_calls("auto", *map(sdk_client, on_responses)),
+        ),
     }
+    containers += on_responses
     for framework, sides in pairs.items():
         for row in sides[0]:
             rounds = [[await cpu_of(side[row], containers) for side in sides] for _ in range(ROUNDS + 1)][1:]

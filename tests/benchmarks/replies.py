@@ -12,6 +12,7 @@ _ENVELOPE = {
     "service_tier": "default",
     "system_fingerprint": "fp_0123456789",
 }
+_MESSAGE = {"id": "msg_0123456789abcdefghijklmn", "type": "message", "role": "assistant"}
 _USAGE = {
     "prompt_tokens": 20,
     "completion_tokens": 12,
@@ -45,19 +46,36 @@ def answer_in(protocol):
     """The usual answer, in Chat Completions, the Responses API or Anthropic's Messages."""
     if protocol == "chat":
         return answer()
+    if protocol == "responses":
+        return response()
+    message = {**_MESSAGE, "model": MODELS[protocol], "content": [{"type": "text", "text": ANSWER}]}
     usage = {"input_tokens": 20, "output_tokens": 12}
-    message = {"id": "msg_0123456789abcdefghijklmn", "type": "message", "role": "assistant"}
-    if protocol == "messages":
-        message |= {"model": MODELS[protocol], "content": [{"type": "text", "text": ANSWER}]}
-        return stub.whole({**message, "stop_reason": "end_turn", "stop_sequence": None, "usage": usage})
-    message |= {
-        "status": "completed",
-        "content": [{"type": "output_text", "text": ANSWER, "annotations": []}],
-    }
-    usage |= {"input_tokens_details": {"cached_tokens": 0}, "output_tokens_details": {"reasoning_tokens": 0}}
-    body = {"id": "resp_0123456789abcdefghijklmn", "object": "response", "created_at": 1_750_000_000}
-    body |= {"status": "completed", "model": MODEL, "output": [message], "error": None, "tools": []}
-    return stub.whole({**body, "usage": {**usage, "total_tokens": 32}})
+    return stub.whole({**message, "stop_reason": "end_turn", "stop_sequence": None, "usage": usage})
+
+
+def response(text=ANSWER):
+    return stub.whole(_response(text))
+
+
+def response_stream(pieces):
+    whole = _response("".join(pieces))
+    [item] = whole["output"]
+    [part] = item["content"]
+    place = {"item_id": item["id"], "output_index": 0, "content_index": 0}
+    events = [
+        ("created", {"response": whole | {"status": "in_progress", "output": [], "usage": None}}),
+        ("output_item.added", {"output_index": 0, "item": item | {"status": "in_progress", "content": []}}),
+        ("content_part.added", place | {"part": part | {"text": ""}}),
+        *(("output_text.delta", place | {"delta": piece, "logprobs": []}) for piece in pieces),
+        ("output_text.done", place | {"text": part["text"], "logprobs": []}),
+        ("content_part.done", place | {"part": part}),
+        ("output_item.done", {"output_index": 0, "item": item}),
+        ("completed", {"response": whole}),
+    ]
+    return stub.streamed(
+        [{"type": f"response.{kind}", "sequence_number": n, **rest} for n, (kind, rest) in enumerate(events)],
+        0,
+    )
 
 
 def failure():
@@ -67,3 +85,19 @@ def failure():
 
 def _choice(finish_reason, **content):
     return {"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}
+
+
+def _response(text):
+    part = {"type": "output_text", "text": text, "annotations": []}
+    message = {**_MESSAGE, "status": "completed", "content": [part]}
+    usage = {"input_tokens": 20, "output_tokens": 12, "total_tokens": 32}
+    usage |= {"input_tokens_details": {"cached_tokens": 0}, "output_tokens_details": {"reasoning_tokens": 0}}
+    body = {"id": "resp_0123456789abcdefghijklmn", "object": "response", "created_at": 1_750_000_000}
+    return body | {
+        "status": "completed",
+        "model": MODEL,
+        "output": [message],
+        "error": None,
+        "tools": [],
+        "usage": usage,
+    }

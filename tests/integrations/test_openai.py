@@ -1,5 +1,6 @@
 import asyncio
 import socket
+from operator import attrgetter
 
 import instructor
 import openai
@@ -36,6 +37,82 @@ def test_chat_responses_and_embeddings_say_who_answered(build, serve):
     ) * 2
     embedded = client.embeddings.create(model="auto", input=["abc"])
     assert (embedded.data[0].embedding, embedded.model) == ([3, 1, 1], "c")
+
+
+OF_ONE_CALL = ("id", "item_id", "call_id", "created", "created_at")
+
+
+def described(value):
+    """Its classes and values all the way down, without what differs from one call to the next."""
+    if isinstance(value, BaseModel):
+        fields = {name: each for name, each in value if name not in OF_ONE_CALL}
+        return type(value), value.model_fields_set - set(value.model_extra or ()), described(fields)
+    if isinstance(value, dict):
+        return {name: described(each) for name, each in value.items()}
+    return list(map(described, value)) if isinstance(value, list | openai.Stream) else (type(value), value)
+
+
+FUNCTION = {"name": "stage", "parameters": Stage.model_json_schema()}
+CALLS = {
+    "chat": ("chat.completions.create", HI),
+    "chat with a tool": (
+        "chat.completions.create",
+        HI | {"tools": [{"type": "function", "function": FUNCTION}]},
+    ),
+    "responses": ("responses.create", {"model": "auto", "input": "hi"}),
+    "responses with a tool": (
+        "responses.create",
+        {"model": "auto", "input": "hi", "tools": [{"type": "function", **FUNCTION}]},
+    ),
+}
+CALLS |= {f"{name}, streamed": (path, given | {"stream": True}) for name, (path, given) in CALLS.items()}
+CALLS |= {
+    "typed chat": ("chat.completions.parse", HI | {"response_format": Stage}),
+    "typed responses": ("responses.parse", {"model": "auto", "input": "hi", "text_format": Stage}),
+    "embeddings": ("embeddings.create", {"model": "b", "input": "abc"}),
+    "embeddings as floats": ("embeddings.create", {"model": "b", "input": "abc", "encoding_format": "float"}),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_plain_call_gives_what_the_sdk_itself_reads_from_the_raw_response(build, serve, name):
+    path, given = CALLS[name]
+    calls = [("stage", {"stage": "T1"})] if "tools" in given else []
+    server = serve().always(faults.answer('{"stage": "T1"}', tool_calls=calls))
+    settings = chain(server, serve())
+    settings["layer1"]["backups"], settings["models"]["b"]["type"] = [], "embedding"
+    client = sdk_client(build(settings))
+    plain = attrgetter(path)(client)(**given)
+    raw = attrgetter(path)(client.with_raw_response)(**given)
+    assert described(plain) == described(raw.parse()) and raw.headers["x-modelreg-model"] in "ab"
+
+
+@pytest.mark.parametrize("raw", [False, True])
+def test_extra_headers_and_fields_reach_the_registry(build, serve, raw):
+    server = serve()
+    client = sdk_client(build(chain(server))).with_options(default_headers={"X-Request-ID": "ward-1"})
+    create = (client.with_raw_response if raw else client).chat.completions.create
+    result = create(**HI, seed=1, extra_body={"seed": 2}, extra_headers={"OpenAI-Beta": openai.omit})
+    assert (result.parse() if raw else result)._request_id == "ward-1"
+    assert server.requests[0].body["seed"] == 2
+
+
+def test_what_only_the_sdk_can_do_is_left_to_it(build, serve):
+    server, elsewhere = serve("Here."), serve("Elsewhere.")
+    client = sdk_client(build(chain(server)))
+    client.chat.completions.create(**HI, seed=1, extra_body={"seed": openai.omit})
+    assert "seed" not in server.requests[0].body
+    assert client.post("/chat/completions", body=HI, cast_to=object)["model"] == "a"
+    moved = client.with_options(http_client=openai.DefaultHttpxClient(), base_url=f"{elsewhere.url}/v1")
+    assert moved.chat.completions.create(**HI).choices[0].message.content == "Elsewhere."
+
+
+def test_the_sdks_stream_helpers_work(build, serve):
+    client = sdk_client(build(chain(serve("Rest and fluids."))))
+    with client.chat.completions.stream(**HI) as chat:
+        assert chat.get_final_completion().choices[0].message.content == "Rest and fluids."
+    with client.responses.stream(model="auto", input="hi") as response:
+        assert response.get_final_response().output_text == "Rest and fluids."
 
 
 def test_no_socket_is_opened_whatever_the_environment_says(build, serve, monkeypatch):

@@ -96,7 +96,10 @@ class RegistryChatModel(BaseChatModel):
         return keep_context(super().with_fallbacks(*args, **kwargs))
 
     def _under_present_context(self) -> Self:
-        """A stream starts when it is read, and a web framework reads it after `use_context` has ended."""
+        """A stream starts when it is read, and a web framework reads it after `use_context` has ended.
+
+        A copy holds the context even for a `v3` stream, which is no generator that `keep_context` could wrap.
+        """
         if read_context(None) == ExecutionContext():
             return self
         return self.model_copy(update={"context": read_context(self.context)})

@@ -15,7 +15,8 @@ from registry.core.errors import InvalidRequestError
 from registry.core.messages import Document, Message, Part, ToolCall
 from registry.core.prompts import cache_marker, media_part, past_arguments, read_media, read_messages
 from registry.core.reply import ReasoningDelta, Reply, StreamEvent, TextDelta, ToolCallDelta
-from registry.integrations.answers import SIGNED_TURN, StreamRelay, answer_text, details, past_answer
+from registry.integrations.answers import SIGNED_TURN, StreamRelay, details, past_answer
+from registry.output.structured import bare_text
 
 
 def read_message(message: lc.BaseMessage) -> Message:
@@ -74,7 +75,7 @@ def _part(block: Mapping[str, Any]) -> Part:
 
 def result(reply: Reply[Any]) -> ChatResult:
     message = lc.AIMessage(
-        answer_text(reply),
+        bare_text(reply),
         tool_calls=[lc.ToolCall(id=c.id, name=c.name, args=c.arguments) for c in reply.tool_calls],
         additional_kwargs={"reasoning_content": reply.reasoning} if reply.reasoning else {},
         **_outcome(reply),

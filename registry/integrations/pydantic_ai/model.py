@@ -19,8 +19,9 @@ from registry.core.context import ExecutionContext
 from registry.core.errors import InvalidRequestError
 from registry.core.messages import Message
 from registry.core.reply import ReasoningDelta, Reply, StreamEvent, TextDelta, ToolCallDelta
-from registry.integrations.answers import StreamRelay, answer_text, details
+from registry.integrations.answers import StreamRelay, details
 from registry.integrations.pydantic_ai.requests import read_history, read_options
+from registry.output.structured import bare_text
 
 if TYPE_CHECKING:
     from registry.container import RegistryContainer
@@ -73,7 +74,7 @@ class RegistryModel(Model):
         prompt, options, _ = self._read(messages, model_settings, model_request_parameters)
         reply = await self._container.async_client().chat(prompt, self._context, **options)
         parts: list[ai.ModelResponsePart] = [ai.ThinkingPart(reply.reasoning)] if reply.reasoning else []
-        if text := answer_text(reply):
+        if text := bare_text(reply):
             parts.append(ai.TextPart(text))
         parts += [ai.ToolCallPart(call.name, call.arguments, call.id) for call in reply.tool_calls]
         return ai.ModelResponse(
@@ -135,12 +136,11 @@ class _StreamedResponse(StreamedResponse):
         if text := self._relay.held_text(reply):
             for each in self._translate(TextDelta(text)):
                 yield each
-        self._usage, self._model_name, self.finish_reason = (
-            _usage(reply),
-            reply.model_id,
-            _finish_reason(reply),
-        )
-        self.provider_details, self.provider_response_id = details(reply), reply.request_id
+        self._usage = _usage(reply)
+        self._model_name = reply.model_id
+        self.finish_reason = _finish_reason(reply)
+        self.provider_details = details(reply)
+        self.provider_response_id = reply.request_id
 
     def _translate(self, event: StreamEvent) -> Iterator[ai.ModelResponseStreamEvent]:
         parts = self._parts_manager
