@@ -29,7 +29,6 @@ class Provider:
     key_variables: tuple[str, ...] = ()
     setting_variables: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """For `region`, `project`, `location` and `api_version`: the variables that may give them."""
-    setting_defaults: Mapping[str, str] = field(default_factory=dict)
     required_settings: tuple[str, ...] = ()
     identity: str | None = None
     """The cloud identity that can stand in for a key: `aws`, `entra` or `google`."""

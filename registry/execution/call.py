@@ -27,7 +27,7 @@ from registry.selection.scope import current_scope
 
 if TYPE_CHECKING:
     from registry.execution.hedging import Hedge
-    from registry.execution.review import Doubt
+    from registry.execution.review import AnswerReview, Doubt
 
 _TIMER_SLACK = 0.002
 """Timers round to milliseconds, so one can fire just before the deadline that it was set for."""
@@ -73,7 +73,10 @@ class Call:
                 else:
                     result = await attempt.read()
                 if result is None:
-                    if await self._stands(attempt):
+                    self._running, settled = None, attempt.settle(True)
+                    if (review := self._job.review) is None or await self._stands(review, attempt, settled):
+                        self._job.answered(attempt.work)
+                        self.recorder.answered(attempt.candidate, settled)
                         return None
                 elif isinstance(result, ProviderError):
                     if not self._survive(attempt, result):
@@ -142,22 +145,17 @@ class Call:
         self._running, result = await self._hedge.run(first, self._start, self._survive)
         return self._running, result
 
-    async def _stands(self, attempt: RunningAttempt) -> bool:
-        """Settles a whole answer, and says whether it is the call's. If not, the next attempt is due."""
-        candidate, job = attempt.candidate, self._job
-        self._running, settled = None, attempt.settle(True)
-        if job.review:
-            self._under_review = settled
-            doubt = await job.review.doubt(self._stage.plan, attempt.work, self.recorder.so_far(settled))
-            moved_on = doubt and await self._escalate(candidate, settled, doubt)
-            self._under_review = None
-            if moved_on:
-                return False
-            if doubt and doubt.refused:
-                self._refuse(attempt, settled, doubt)
-                return False
-        job.answered(attempt.work)
-        self.recorder.answered(candidate, settled)
+    async def _stands(self, review: AnswerReview, attempt: RunningAttempt, settled: Attempt) -> bool:
+        """Whether a whole answer passes its review. If not, it is recorded, and the next attempt is due."""
+        self._under_review = settled
+        doubt = await review.doubt(self._stage.plan, attempt.work, self.recorder.so_far(settled))
+        escalated = doubt is not None and await self._escalate(attempt.candidate, settled, doubt)
+        self._under_review = None
+        if escalated:
+            return False
+        if doubt and doubt.refused:
+            self._refuse(attempt, settled, doubt)
+            return False
         return True
 
     async def _escalate(self, doubted: Candidate, settled: Attempt, doubt: Doubt) -> bool:

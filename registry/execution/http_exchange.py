@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
-from registry.core.errors import BadRequestError, ConnectionFailedError, ProviderError, RequestTimeoutError
+from registry.core.errors import BadRequestError, ConnectionFailedError, ProviderError
 from registry.core.ports import Deadline, Driver, HttpRequest, HttpResponse
 from registry.health.routes import Route
 from registry.providers.codec import WireRequest
@@ -12,6 +12,8 @@ from registry.transports import requests as wire
 from registry.transports.requests import RuntimeLink
 
 _STAYS_LOCAL_SECONDS = 10.0
+_BUSY_OR_DOWN = (429, 502, 503, 504)
+"""The list may well be there a moment later, so the attempt fails and no prompt is sent unchecked."""
 
 
 class HttpExchange:
@@ -39,18 +41,28 @@ class HttpExchange:
     def billable(self, billable: bool) -> None:
         self._billable, self._sending = billable, None
 
-    async def _open(
+    def _open(
+        self, driver: Driver, server: int, encode: Callable[[], WireRequest], deadline: Deadline
+    ) -> Awaitable[HttpResponse]:
+        """Afterwards `_link` has the codec that reads the reply: Ollama's, if the server proved to be one."""
+        if self._knows_protocol(server) and not self.confirms_local:
+            return self._send(driver, server, encode(), deadline)
+        return self._check_and_send(driver, server, encode, deadline)
+
+    def _knows_protocol(self, server: int) -> bool:
+        return server in self._link.as_configured or bool(self._route.target.api)
+
+    async def _check_and_send(
         self, driver: Driver, server: int, encode: Callable[[], WireRequest], deadline: Deadline
     ) -> HttpResponse:
-        """Afterwards `_link` has the codec that reads the reply: Ollama's, if the server proved to be one."""
+        """Ollama may forward a model to a cloud, and cuts prompts that come by any API but its own."""
         if self.confirms_local:
             await self._confirm_local(driver, server, deadline)
-        configured = self._link
-        if server in configured.as_configured or self._route.target.api:
+        if self._knows_protocol(server):
             return await self._send(driver, server, encode(), deadline)
         from registry.transports.hidden_ollama import send_uncut
 
-        earlier = self.adjustments
+        configured, earlier = self._link, self.adjustments
 
         async def send(link: RuntimeLink) -> HttpResponse:
             if link is not configured:
@@ -67,9 +79,9 @@ class HttpExchange:
         try:
             body = await wire.read_body(await self._send(driver, server, request, deadline))
             listed = codec.decode_list(request, body).models
-        except (ConnectionFailedError, RequestTimeoutError):
-            raise
-        except ProviderError:
+        except ProviderError as error:
+            if error.error_kind in ("connection", "timeout") or error.status in _BUSY_OR_DOWN:
+                raise
             return  # Such as a proxy that passes only chats. It says nothing of the model.
         finally:
             self.close()

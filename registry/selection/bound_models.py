@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from msgspec import Struct
+
 from registry.core.context import ExecutionContext, read_context
 from registry.core.reply import Completion
 from registry.selection.plan import Plan
@@ -32,16 +34,13 @@ class ServedModel:
         return f"ServedModel({self.model_id!r})"
 
 
-class SelectedModel:
+class SelectedModel(Struct, eq=False):
     """The default strategy's choice, with the backups, rules and context of the request behind it."""
 
-    __slots__ = ("_complete", "context", "model_id", "plan")
-
-    def __init__(self, complete: Complete, model_id: str, plan: Plan, context: ExecutionContext) -> None:
-        self._complete = complete
-        self.model_id = model_id
-        self.plan = plan
-        self.context = context
+    _complete: Complete
+    model_id: str
+    plan: Plan
+    context: ExecutionContext
 
     def complete(self, request: Any) -> Completion:
         """Blocks. It does all that `client.chat` does with that context."""

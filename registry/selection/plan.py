@@ -149,8 +149,8 @@ def strictest(*identifier_rules: str | None) -> str:
     return max(filter(None, identifier_rules), key=("off", "mask", "keep_local").index, default="off")
 
 
-def tier_request(tier: TierId, canary: bool = False, allowed: AllowedTiers = ()) -> SelectionRequest:
-    return SelectionRequest(tier=tier, tier_source=f"tier:{tier}", allowed=allowed, canary=canary)
+def tier_request(tier: TierId, canary: bool = False) -> SelectionRequest:
+    return SelectionRequest(tier=tier, tier_source=f"tier:{tier}", canary=canary)
 
 
 def _governing_tier(snapshot: Snapshot, selection: SelectionRequest) -> Tier | None:

@@ -7,6 +7,8 @@ from contextvars import ContextVar
 from dataclasses import replace
 from typing import Protocol
 
+from msgspec import Struct
+
 from registry.core.context import ExecutionContext, read_context
 from registry.core.descriptors import ModelCapabilities
 from registry.core.errors import BudgetExceededError, ModelSelectionError
@@ -34,14 +36,13 @@ class ModelSelectionStrategy(Protocol):
         """One of the registry's models, or `ModelSelectionError`. The client still applies every guard."""
 
 
-class PendingCall:
+class PendingCall(Struct):
     """What passes between a call and the default strategy, through any wrapper around it."""
 
+    canary: bool | None
+    """Settles the canary's draw, as `explain` does."""
     model: SelectedModel | None = None
     error: ModelSelectionError | None = None
-
-    def __init__(self, canary: bool | None) -> None:
-        self.canary = canary
 
 
 pending_call: ContextVar[PendingCall | None] = ContextVar("modelreg_pending_call", default=None)

@@ -137,3 +137,17 @@ def test_a_local_only_configuration_does_not_even_check_a_cloud(connect, serve):
         ("a", None)
     ]
     assert cloud.connections_made == 0
+
+
+@pytest.mark.parametrize(("status", "is_sent"), [(503, False), (429, False), (404, True)])
+def test_no_prompt_goes_to_an_ollama_that_is_too_busy_to_list_its_models(
+    connect, serve, monkeypatch, status, is_sent
+):
+    """Its list shows which models it forwards to a cloud. A proxy may offer no list at all."""
+    monkeypatch.setattr(
+        "registry.testing.fault_handler.FaultHandler.do_GET", lambda self: self.send_error(status)
+    )
+    first = serve()
+    client = connect(chain(first, serve(), runtimes={"on-a": {"provider": "ollama", "base-url": first.url}}))
+    reply = client.chat("hi", ExecutionContext(local_only=True))
+    assert (reply.model_id, len(first.requests)) == (("a", 1) if is_sent else ("b", 0))
