@@ -173,7 +173,7 @@ def _refusal(verdict: Denial | StoreError, reservation: Reservation) -> Refusal:
         return Refusal("store", f"its budget cannot be checked: {verdict}")
     day, scope = split_day(verdict.scope)
     if verdict.cause == "budget":
-        cap = to_usd(reservation.caps[verdict.scope] or 0).normalize()
+        cap = to_usd(reservation.caps[verdict.scope]).normalize()
         budget = f"the {'daily' if day else 'monthly'} budget ({scope}, ${cap:f})"
         if verdict.retry_after is None:
             worst = to_usd(reservation.least_nanos or reservation.nanos).normalize()

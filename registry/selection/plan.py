@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from registry.core.context import TierId
 from registry.core.descriptors import ModelOptions
@@ -43,9 +43,6 @@ class SelectionRequest(Struct, frozen=True, gc=False):
     """The choice of an application's own strategy."""
     drawn: str | None = None
     """The model that goes first, of those that share the tier's load."""
-
-    def _replace(self, **changes: Any) -> SelectionRequest:
-        return structs.replace(self, **changes)
 
 
 @dataclass(frozen=True, slots=True)
