@@ -8,6 +8,7 @@ import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from functools import partial
+from queue import Empty, SimpleQueue
 
 from registry.budget.caps import Charge
 from registry.budget.meter import Meter
@@ -51,8 +52,8 @@ class UsageWriter:
         self._records.append(record)
         if may_end_abruptly() and not self._failing:
             self._write_now()
-        if not self._health.in_flight and not self._lull.is_set():
-            self._lull.set()
+        if not self._health.in_flight and self._lulls.empty():
+            self._lulls.put(True)
         if not self._running:
             self._start()
 
@@ -95,7 +96,8 @@ class UsageWriter:
         self._failed_write: Callable[[], None] | None = None
         self._flushing = threading.RLock()
         self._starting = threading.RLock()
-        self._lull = threading.Event()
+        # An Event could deadlock: the garbage collector may end a stream, and record it, on any thread.
+        self._lulls: SimpleQueue[bool] = SimpleQueue()
         self._running = False
 
     def _write_now(self) -> None:
@@ -143,13 +145,18 @@ class UsageWriter:
         """
         main, due = threading.main_thread(), time.monotonic() + FLUSH_SECONDS
         while main.is_alive() and time.monotonic() < due:
-            self._lull.clear()
             if back_to_back:
                 main.join(_TURN_SECONDS)
-                back_to_back = self._lull.is_set()
-            elif not self._health.in_flight or self._lull.wait(_TURN_SECONDS):
+                back_to_back = self._had_lull(within=0)
+            elif not self._health.in_flight or self._had_lull(within=_TURN_SECONDS):
                 return True
         return back_to_back
+
+    def _had_lull(self, within: float) -> bool:
+        try:
+            return self._lulls.get(timeout=within)
+        except Empty:
+            return False
 
     def _write_all(self) -> None:
         self._sum_charges()
