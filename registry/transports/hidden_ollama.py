@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import replace
 
 from registry.core.errors import ProviderError
@@ -49,7 +50,7 @@ async def send_uncut(
     if not _SIGN_IN_REPLY.search(first_piece):
         link.as_configured.add(server)
     elif await _is_ollama(driver, link, server, deadline):
-        response.close()
+        await _discard(response, deadline)
         deadline.postpone(deadline.clock.monotonic() - began)
         return await send(link.native[server])
     return _Unread(first_piece, response)
@@ -69,6 +70,14 @@ async def _is_ollama(driver: Driver, link: RuntimeLink, server: int, deadline: D
         return True
     link.as_configured.add(server)
     return False
+
+
+async def _discard(response: HttpResponse, deadline: Deadline) -> None:
+    """Reads to the end while there is time: Ollama 0.24 can stop serving for good when a client hangs up."""
+    with suppress(ProviderError):
+        while deadline.remaining() > 0 and await response.read():
+            pass
+    response.close()
 
 
 def _native_link(link: RuntimeLink) -> RuntimeLink:

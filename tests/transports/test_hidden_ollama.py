@@ -3,12 +3,14 @@
 import json
 import re
 
+import httpx
 import pytest
 
+from registry import create_container
 from registry.core.errors import ContextLengthError, ServerError
 from registry.transports import hidden_ollama
 from tests.providers.conftest import endpoint  # noqa: F401
-from tests.providers.support import settings_for, whole
+from tests.providers.support import chunk, last_events, settings_for, sse, streamed, whole
 
 MODEL = "smollm2:135m"
 VERSION = {"version": "0.24.0"}
@@ -32,14 +34,14 @@ def on_ollamas_port(server, monkeypatch):
 
 
 @pytest.mark.parametrize("provider", ["openai", "anthropic"])
-@pytest.mark.parametrize("streamed", [False, True])
-def test_a_real_ollama_refuses_a_history_that_it_would_shorten(provider, streamed, connect, real_ollama):
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_real_ollama_refuses_a_history_that_it_would_shorten(provider, streams, connect, real_ollama):
     settings = settings_for(provider, real_ollama, MODEL)
     history = [("user", "1 2 3 4 5 " * 900), ("assistant", "Yes."), ("user", "Go on.")]
     messages = [{"role": role, "content": text} for role, text in history]
     client, shown = connect(settings), []
     with pytest.raises(ContextLengthError, match="exceeds the context length"):
-        if streamed:
+        if streams:
             with client.stream(messages, max_tokens=1) as stream:
                 shown += stream
         else:
@@ -95,3 +97,24 @@ def test_an_api_that_the_user_names_is_kept(connect, server):
     client = connect(settings_for("openai", server.url, MODEL, api="chat-completions") | QUIET)
     assert client.chat("Hi").text == "over /v1"
     assert paths(server) == ["/v1/chat/completions"]
+
+
+def test_the_stream_that_is_set_aside_is_read_to_its_end_and_never_shown():
+    happened = []
+
+    def passed_on():
+        yield sse(chunk(content="over /v1") | {"system_fingerprint": "fp_ollama"})
+        yield last_events("openai")
+        happened.append("read to the end")
+
+    def answer(request):
+        happened.append(request.url.path)
+        bodies = {"/api/version": json.dumps(VERSION), "/api/chat": streamed("ollama", ["native"])}
+        return httpx.Response(200, content=bodies.get(request.url.path) or passed_on())
+
+    settings = settings_for("openai", "http://127.0.0.1:1", MODEL) | QUIET | {"state": "memory"}
+    container = create_container(settings=settings)
+    container.http_client.override(httpx.MockTransport(answer))
+    with container.client().stream("Hi") as stream:
+        assert "".join(stream) == "native"
+    assert happened == ["/v1/chat/completions", "/api/version", "read to the end", "/api/chat"]
