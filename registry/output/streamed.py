@@ -107,10 +107,6 @@ class BareJson:
         self._json = LeadingJson(_opening(spec))
         self._shown: list[str] = []
 
-    @property
-    def ended(self) -> bool:
-        return self._json.ended
-
     def feed(self, delta: Delta) -> Sequence[Delta]:
         if type(delta) is not TextDelta:
             return (delta,)

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from registry.core.blocking import run_blocking
 from registry.core.errors import RequestTimeoutError
-from registry.core.ports import Clock, Items, Pending, Runner, Transport, Workers
+from registry.core.ports import Clock, Items, Pending, Transport, Workers
 from registry.transports.generators import AsyncioItems, BlockingItems
 from registry.transports.store_thread import StoreThread
 from registry.transports.workers import TaskWorkers, ThreadWorkers
@@ -76,8 +76,8 @@ class BlockingDriver(_Driver):
     async def wait_for_first(self, spawned: Sequence[Any], timeout: float | None) -> None:
         wait(spawned, timeout, FIRST_COMPLETED)
 
-    def workers(self, limit: int, run: Runner) -> Workers:
-        return ThreadWorkers(limit, run)
+    def workers(self, limit: int, run: object = None) -> Workers:
+        return ThreadWorkers(limit)
 
 
 class AsyncioDriver(_Driver):
@@ -138,7 +138,7 @@ class AsyncioDriver(_Driver):
     async def wait_for_first(self, spawned: Sequence[Any], timeout: float | None) -> None:
         await asyncio.wait(spawned, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
 
-    def workers(self, limit: int, run: Runner) -> Workers:
+    def workers(self, limit: int, run: object = None) -> Workers:
         return TaskWorkers()
 
 

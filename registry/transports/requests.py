@@ -10,8 +10,7 @@ from registry.core.errors import ProviderError
 from registry.core.ports import Deadline, Driver, HttpRequest, HttpResponse, Signer
 from registry.core.redaction import redact
 from registry.core.runtime import Runtime
-from registry.providers.codec import MAX_BODY_BYTES, Codec, WireRequest
-from registry.providers.codec import too_large as too_large
+from registry.providers.codec import MAX_BODY_BYTES, Codec, WireRequest, too_large
 
 _MAX_ERROR_BYTES = 64 * 1024
 

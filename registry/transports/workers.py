@@ -8,19 +8,19 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Any
 
-from registry.core.ports import Runner, Work
+from registry.core.blocking import run_blocking
+from registry.core.ports import Work
 
 
 class ThreadWorkers:
     """Runs a sync batch's calls on threads."""
 
-    def __init__(self, limit: int, run: Runner) -> None:
-        self._run = run
+    def __init__(self, limit: int) -> None:
         self._threads = ThreadPoolExecutor(limit, "modelreg-batch")
         self._ended: SimpleQueue[Future[Any]] = SimpleQueue()
 
     def start(self, function: Work, *args: Any) -> None:
-        future = self._threads.submit(contextvars.copy_context().run, lambda: self._run(function(*args)))
+        future = self._threads.submit(contextvars.copy_context().run, lambda: run_blocking(function(*args)))
         future.add_done_callback(self._ended.put)
 
     async def next_result(self) -> Any:

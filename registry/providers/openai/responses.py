@@ -54,10 +54,12 @@ def _items(message: Message, phases: bool) -> list[Block]:
         ]
     if message.role != "assistant":
         return [{"role": message.role, "content": _content(message)}]
+    phase = {"phase": "commentary" if message.tool_calls else "final_answer"} if phases else {}
+    if isinstance(text := message.content, str) and not message.tool_calls:
+        return [{"role": "assistant", "content": text, **phase}] if text and not text.isspace() else []
     if not has_content(message):
         return []
     items: list[Block] = []
-    phase = {"phase": "commentary" if message.tool_calls else "final_answer"} if phases else {}
     for kind, run in groupby(parts_to_send(message), type):
         if issubclass(kind, str):
             items.append({"role": "assistant", "content": "\n".join(map(str, run)), **phase})
