@@ -80,13 +80,15 @@ def _conversation(request: Request, question: Question, items: list[Json]) -> li
     messages: list[Message] = []
     turn: list[Part] = []  # The items of one answer make one message.
     texts: dict[str, str] | None = None
-    for item in _with_whole_ids(items):
+    has_calls = any("call_id" in item for item in items)
+    for item in _with_whole_ids(items) if has_calls else items:
         kind, role = item.get("type"), item.get("role")
         if type(role) is str and role in _ROLES and kind in (None, "message"):
-            message = Message(_ROLES[role], _PARTS.content(question, item.get("content")))
+            content = _PARTS.content(question, item.get("content"))
             if role == "assistant":
-                turn += parts.as_parts(message.content)
+                turn += parts.as_parts(content)
                 continue
+            message = Message(_ROLES[role], content)
         elif kind == "function_call":
             turn.append(_tool_call(item))
             continue

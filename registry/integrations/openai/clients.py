@@ -17,13 +17,13 @@ from registry.core.blocking import run_blocking
 from registry.core.context import ExecutionContext
 from registry.gateway.api import Api
 from registry.integrations.openai.results import AsyncStream, Stream, read_object
-from registry.integrations.openai.transport import BASE_URL, Exchange, InProcessTransport, SdkRequest
+from registry.integrations.openai.transport import ORIGIN, Exchange, InProcessTransport, SdkRequest
 
 if TYPE_CHECKING:
     from registry.container import RegistryContainer
 
 _SDK_SETTINGS: dict[str, Any] = {
-    "base_url": BASE_URL,
+    "base_url": f"{ORIGIN}/v1",
     # Tool call IDs carry signed reasoning under this key, so it must outlive the process.
     "api_key": "in-process",
     # The registry has retried and failed over already.

@@ -15,7 +15,7 @@ from registry.gateway.errors import ApiError
 from registry.gateway.exchange import Request, Response
 from registry.gateway.protocols.openai_values import error_body
 
-BASE_URL = httpx2.URL("http://modelreg.invalid/v1")
+ORIGIN = "http://modelreg.invalid"
 """A reserved name, so a library that builds its own client from this address reaches nobody."""
 
 _STATUS_ERRORS: dict[int, type[openai.APIStatusError]] = {
@@ -104,7 +104,7 @@ class Exchange(httpx2.SyncByteStream, httpx2.AsyncByteStream):
         return events is not None
 
     def _http_request(self) -> httpx2.Request:
-        return httpx2.Request(self.request.method, BASE_URL.join(self.request.path))
+        return httpx2.Request(self.request.method, ORIGIN + self.request.path)
 
 
 def _read(request: httpx2.Request, body: bytes) -> SdkRequest:
