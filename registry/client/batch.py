@@ -59,7 +59,7 @@ class Batch:
         self._in_order = in_order
         self._output = output
         self._options = options
-        self._workers = dispatcher.driver.workers(concurrency, run_blocking)
+        self._workers = dispatcher.driver.workers(concurrency)
         self._started = self._given = 0
         self._waiting: dict[int, BatchResult] = {}
         self._exhausted = False

@@ -17,7 +17,6 @@ from registry.core.runtime import Runtime, Server
 T = TypeVar("T")
 Work = Callable[..., Coroutine[Any, Any, Any]]
 Vectors = Sequence[Sequence[float]]
-Runner = Callable[[Coroutine[Any, Any, Any]], Any]
 
 
 @runtime_checkable
@@ -160,6 +159,7 @@ class Driver(Protocol):
     """How the engine waits. The blocking driver never suspends, so its coroutines need no event loop."""
 
     blocks: bool
+    """It waits on the calling thread, and not on an event loop."""
 
     @property
     def transport(self) -> Transport: ...
@@ -190,8 +190,8 @@ class Driver(Protocol):
     async def wait_for_first(self, spawned: Sequence[Pending], timeout: float | None) -> None:
         """Until one of them is done, or the time has passed. None is cancelled either way."""
 
-    def workers(self, limit: int, run: Runner) -> Workers:
-        """For a caller who never has more than `limit` running. `run` drives a coroutine without a loop."""
+    def workers(self, limit: int) -> Workers:
+        """For a caller who never has more than `limit` running."""
 
     async def close(self) -> None: ...
 
