@@ -117,7 +117,7 @@ class Call:
                 schedule.refused(turn.candidate, attempt)
         finally:
             schedule.leave_queues()
-        stage.turns = iter(())
+        stage.turns = iter(())  # A turn that the deadline cut short was not reported, so none may follow.
         return None
 
     async def _start(
@@ -196,9 +196,8 @@ class Call:
         outcome = False if kind == "timeout" and self._out_of_time() else error
         self.recorder.attempted(attempt.settle(outcome, kind, str(error)))
         job.ended_early(attempt.work, error)
-        mendable = job.can_mend(attempt.work, error, attempt.reservation.route) or self._is_yet_to_ask(
-            attempt
-        )
+        route = attempt.reservation.route
+        mendable = job.can_mend(attempt.work, error, route) or self._is_yet_to_ask(attempt)
         self._stage.schedule.failed(attempt.candidate, error, attempt.lease, mendable)
         return policy.fails_over_on(error) and job.recover(attempt.work, error, policy)
 
