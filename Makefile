@@ -18,12 +18,14 @@ test: $(VENV)/.development
 
 # The suite in a new environment for $(PYTHON), with the newest or the lowest dependencies that we allow.
 test-newest: RESOLUTION = highest
+test-newest: GROUPS = --group test-newest
 test-lowest: RESOLUTION = lowest-direct
+test-lowest: ARGS += --deselect 'tests/test_docs.py::test_a_page_s_python_runs[integrations.md]'
 test-newest test-lowest: $(VENV)/.development
 	$(BIN)/uv venv --quiet --clear --python $(PYTHON) .venv-$@
 	$(BIN)/uv pip compile --quiet --python .venv-$@ --resolution $(RESOLUTION) --extra all --no-deps \
 		pyproject.toml >.venv-$@/pins.txt
-	$(BIN)/uv pip install --quiet --python .venv-$@ --constraints .venv-$@/pins.txt --editable '.[all]' --group test
+	$(BIN)/uv pip install --quiet --python .venv-$@ --constraints .venv-$@/pins.txt --editable '.[all]' --group test $(GROUPS)
 	@# Only tests read this list of attribute names, which an old SDK would hold back.
 	$(BIN)/uv pip install --quiet --python .venv-$@ --no-deps --upgrade opentelemetry-semantic-conventions
 	.venv-$@/$(SCRIPTS)/python -m $(PYTEST)
@@ -46,5 +48,5 @@ $(VENV)/.installed: pyproject.toml
 
 $(VENV)/.development: $(VENV)/.installed
 	$(PIP) 'pip>=25.1'
-	$(PIP) --editable '.[all]' --group test --group lint --group bench
+	$(PIP) --editable '.[all]' --group test --group test-newest --group lint --group bench
 	@touch $@

@@ -43,7 +43,7 @@ def test_a_damaged_body_is_read_as_json_reads_it_or_refused():
         written = bytearray(json.dumps({"k": nested(dice, dice.choice([2, 30]))}).encode())
         at = dice.randrange(len(written))
         written[at : at + dice.randrange(3)] = dice.choice(
-            [b"", b'"', b"\\", b"[" * 2000, b"\xff", b"\0", b"1"]
+            [b"", b'"', b"\\", b"[" * 200_000, b"\xff", b"\0", b"1"]
         )
         try:
             parsed = body.parse(bytes(written))

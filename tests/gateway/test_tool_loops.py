@@ -79,7 +79,7 @@ def anthropic_messages(url):
 
 
 async def agents_sdk(url):
-    import agents
+    agents = pytest.importorskip("agents")
 
     async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key=KEY) as client:
         config = agents.RunConfig(

@@ -5,7 +5,6 @@ import json
 import subprocess
 import sys
 
-import agents
 import pydantic_ai
 import pytest
 from langgraph.graph import START, MessagesState, StateGraph
@@ -19,7 +18,6 @@ from registry.testing import faults
 from tests.fleet import chain
 
 QUESTION = "What does patient 17 weigh?"
-UNTRACED = agents.RunConfig(tracing_disabled=True)
 CALL = faults.answer("", tool_calls=[("weight", {"patient": "17"})])
 
 
@@ -69,22 +67,27 @@ def with_langgraph_streamed(container, context, tool):
 
 
 def openai_agent(container, context, tool, model_class):
-    model = model_class("auto", async_sdk_client(container, context))
-    return agents.Agent(name="ward", model=model, tools=[agents.function_tool(tool)])
+    """The SDK's runner, and the arguments of a run."""
+    agents = pytest.importorskip("agents")
+    model = getattr(agents, model_class)("auto", async_sdk_client(container, context))
+    agent = agents.Agent(name="ward", model=model, tools=[agents.function_tool(tool)])
+    untraced = agents.RunConfig(tracing_disabled=True)
+    return agents.Runner, {"starting_agent": agent, "input": QUESTION, "run_config": untraced}
 
 
 def with_openai_agents(container, context, tool):
-    agent = openai_agent(container, context, tool, agents.OpenAIChatCompletionsModel)
-    result = asyncio.run(agents.Runner.run(agent, QUESTION, run_config=UNTRACED))
+    runner, arguments = openai_agent(container, context, tool, "OpenAIChatCompletionsModel")
+    result = asyncio.run(runner.run(**arguments))
     # This model class keeps only the name that it asked for, and the request's ID.
     (record,) = container.usage().find(result.raw_responses[-1].request_id)
     return result.final_output, record.model_id
 
 
 def with_openai_agents_streamed(container, context, tool):
+    runner, arguments = openai_agent(container, context, tool, "OpenAIResponsesModel")
+
     async def run():
-        agent = openai_agent(container, context, tool, agents.OpenAIResponsesModel)
-        result = agents.Runner.run_streamed(agent, QUESTION, run_config=UNTRACED)
+        result = runner.run_streamed(**arguments)
         raw = [event.data async for event in result.stream_events() if event.type == "raw_response_event"]
         return result.final_output, raw[-1].response.model
 

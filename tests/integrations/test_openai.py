@@ -2,7 +2,6 @@ import asyncio
 import socket
 from operator import attrgetter
 
-import instructor
 import openai
 import pytest
 from pydantic import BaseModel, field_validator
@@ -209,6 +208,8 @@ def test_the_sdk_parses_typed_output(build, serve):
 
 @pytest.mark.parametrize("mode", ["TOOLS", "JSON", "RESPONSES_TOOLS"])
 def test_instructor_validates_and_asks_again(build, serve, mode):
+    instructor = pytest.importorskip("instructor")
+
     def answer(stage):
         if mode == "JSON":
             return faults.answer(f'{{"stage": "{stage}"}}')

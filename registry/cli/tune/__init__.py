@@ -24,7 +24,7 @@ def _share(text: str) -> float:
     except ValueError:
         share = 0
     if not 1e-6 <= share < 1:
-        raise ValueError("it is a share above 0 and below 1, such as 0.05 or 5%.")
+        raise click.BadParameter("it is a share above 0 and below 1, such as 0.05 or 5%.")
     return share
 
 
