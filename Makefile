@@ -20,7 +20,8 @@ test: $(VENV)/.development
 test-newest: RESOLUTION = highest
 test-newest: GROUPS = --group test-newest
 test-lowest: RESOLUTION = lowest-direct
-test-lowest: ARGS += --deselect 'tests/test_docs.py::test_a_page_s_python_runs[integrations.md]'
+# That page needs the newest group, and the lowest pydantic-ai does not work with the newest anthropic.
+test-lowest: ARGS += -k 'not (python_runs and integrations.md) and not (streamed_tool_loop and pydantic-ai)'
 test-newest test-lowest: $(VENV)/.development
 	$(BIN)/uv venv --quiet --clear --python $(PYTHON) .venv-$@
 	$(BIN)/uv pip compile --quiet --python .venv-$@ --resolution $(RESOLUTION) --extra all --no-deps \
