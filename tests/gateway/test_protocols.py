@@ -352,6 +352,8 @@ def test_a_field_is_passed_named_as_ignored_or_refused(gateway, serve, path):
         ({"api_base": upstream.url}, "configuration alone decides"),
         ({"best_of": 8}, "Leave it out"),
         ({"previous_response_id": "resp_1"}, "stores nothing"),
+        ({"thread": {"type": "continue", "previous_message_id": "msg_1"}}, "stores nothing"),
+        ({"compaction": {"type": "summarize"}}, "Leave it out"),
         ({"tools": [{"type": "web_search", "name": "search"}]}, "that the client runs"),
         ({"temprature": 1}, "Did you mean 'temperature'"),
     ]:
@@ -432,6 +434,22 @@ def test_anthropics_clients_see_thinking_only_when_they_ask(gateway, serve, stre
     plain, asked = by_sdk(web, MESSAGES, stream), by_sdk(web, MESSAGES, stream, thinking=thinking)
     assert (plain.content[0].type, asked.content[0].thinking) == ("text", THINKING)
     assert upstream.requests[1].body["thinking"] == thinking
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_anthropics_tool_runner_keeps_its_conversation(gateway, serve, stream):
+    @anthropic.beta_tool
+    def weight() -> str:
+        """The patient's weight."""
+        return "70 kg"
+
+    upstream = serve().script(faults.answer("", tool_calls=[("weight", {})]))
+    with anthropic.Anthropic(base_url=gateway(chain(upstream)).url, api_key="none") as client:
+        asked = {"model": "layer1", "max_tokens": 50, "system": "Be brief.", "messages": HELLO}
+        client.beta.messages.tool_runner(**asked, tools=[weight], stream=stream).until_done()
+    _, second = (each.body for each in upstream.requests)
+    assert [each["role"] for each in second["messages"]] == ["system", "user", "assistant", "tool"]
+    assert second["tools"]
 
 
 def test_anthropics_sdk_counts_tokens_and_lists_models_without_a_call(gateway, serve):

@@ -29,10 +29,11 @@ _ROUTING = (
     "api_base api_key api_version base_url custom_llm_provider extra_headers fallbacks guardrails headers "
     "inference_geo local_only model_list models provider route user_config"
 )
-_STORED = "background container conversation previous_response_id prompt"
+_STORED = "background container conversation previous_response_id prompt thread"
 _UNSUPPORTED = (
-    "audio best_of function_call functions grammar guided_choice guided_grammar guided_json guided_regex "
-    "logit_bias mcp_servers modalities mock_response moderation n structured_outputs web_search_options"
+    "audio best_of compaction function_call functions grammar guided_choice guided_grammar guided_json "
+    "guided_regex logit_bias mcp_servers modalities mock_response moderation n structured_outputs "
+    "web_search_options"
 )
 NOTHING_IS_STORED = "This gateway stores nothing. Send the whole conversation each time, with store: false."
 _REFUSED = {

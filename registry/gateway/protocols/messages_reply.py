@@ -20,7 +20,11 @@ _ERROR_TYPES = {
 
 def error_body(error: ApiError) -> Json:
     kind = _ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": str(error), "code": error.code}}
+    fields: Json = {"type": kind, "message": str(error), "code": error.code}
+    if error.param == "thread":
+        # On this, the SDK's tool runner stops using a thread, and sends the whole conversation each time.
+        fields["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": fields}
 
 
 class MessagesWriter(Writer):
