@@ -91,6 +91,22 @@ def test_calls_that_are_made_back_to_back_share_their_writes(connect, batches, n
     assert len(sizes) < 30
 
 
+OPEN_AT_EXIT = """
+import json, sys, registry
+container = registry.create_container(settings=json.loads(sys.argv[1]))
+container.client().chat("hi")
+words = iter(container.client().stream("hi"))
+next(words)
+"""
+
+
+def test_a_stream_that_is_still_open_at_exit_is_recorded(serve, tmp_path):
+    server = serve().script(faults.answer(), faults.stall(after=2))
+    settings = chain(server) | {"state": str(tmp_path / "state.db")}
+    assert start(OPEN_AT_EXIT, settings).wait(60) == 0
+    assert create_container(settings=settings).usage().report().total.calls == 2
+
+
 class Instant:
     def complete(self, request):
         return "ok"

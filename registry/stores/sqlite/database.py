@@ -38,8 +38,10 @@ class Database:
         return self._path or "memory"
 
     def __del__(self) -> None:
-        if self._connection:
-            self._connection.close()
+        # A stream that is collected with this one may yet record its end, and must be able to reconnect.
+        connection, self._connection = self._connection, None
+        if connection:
+            connection.close()
 
     def read(self, work: Callable[..., T], *args: Any) -> T:
         """Runs `work(connection, *args)` on one snapshot."""
