@@ -46,7 +46,7 @@ def final_error(
         tips[f"A retry can work in {ceil(retry_after)} s."] = None
 
     error = RequestTimeoutError("") if last is None or out_of_time else last
-    headline = "The call ran out of time (its context's timeout_ms)." if out_of_time else "No model answered."
+    headline = "The call ran out of time." if out_of_time else "No model answered."
     error.args = ("\n".join([headline, *(f"  {line}" for line in lines), *filter(None, tips)]),)
     error.retry_after = retry_after
     return error
@@ -57,7 +57,7 @@ def _hint(plan: Plan, attempt: Attempt, out_of_time: bool, streams: bool) -> str
     kind, policy = attempt.error_kind or "", plan.policy
     if kind == "timeout":
         if out_of_time:
-            return "If the model is only slow, raise the context's timeout_ms."
+            return "If the model is only slow, raise the context's timeout_ms, or your SDK's timeout."
         limits = f"timeout-ms (now {policy.timeout * 1000:.0f})"
         if streams and policy.first_token_timeout != policy.timeout:
             first = f"first-token-timeout-ms (now {policy.first_token_timeout * 1000:.0f})"

@@ -112,7 +112,7 @@ class Api:
             frames = Relay(request, question, writer, _may_read_all(request)).frames(stream)
             first = await anext(frames)
             headers = answers.selection_headers(stream.metadata, question.ignored)
-            return Response(200, [*_STREAM_HEADERS, *headers], first, frames)
+            return Response(200, [*_STREAM_HEADERS, *headers], first, frames, stream.close)
         try:
             reply = await self._client.chat(messages, context, **options)
         except ContentFilterError as error:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from string import punctuation
@@ -70,6 +70,8 @@ class Response:
     body: bytes
     rest: AsyncGenerator[bytes, None] | None = None
     """Read it to its end, or close it."""
+    stop: Callable[[], None] | None = None
+    """Ends a stream's call, even while another thread or task waits in `rest`. Reading on is an error."""
 
     @classmethod
     def of(cls, content_type: bytes, body: bytes, headers: Headers = (), status: int = 200) -> Response:

@@ -78,6 +78,9 @@ def _named(name: str, caller: Caller, snapshot: Snapshot, embedding: bool) -> Mo
         name = snapshot.default_embedding_model
     if (entry := snapshot.find(name) or _behind_a_wildcard(name, snapshot)) is None:
         raise not_found(name)
+    if caller.local_only and not entry.local:
+        message = f"The request is local-only, and '{name}' is not a local model."
+        raise ApiError(403, "local_only", message, "model", error_kind="no_candidate")
     if not caller.may_use(entry, snapshot):
         raise _not_allowed(name)
     if entry.embedding and not embedding:
@@ -126,5 +129,5 @@ def _names(entry: ModelEntry) -> tuple[str, ...]:
 
 
 def _not_allowed(name: str) -> ApiError:
-    message = f"This key may not use '{name}'."
+    message = f"This caller may not use '{name}'."
     return ApiError(403, "model_not_allowed", message, "model", error_kind="no_candidate")

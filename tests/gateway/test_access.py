@@ -77,9 +77,7 @@ def test_a_local_only_key_never_reaches_a_cloud_backup(gateway, serve, stream):
 
     assert web.chat(key="ward-secret", stream=stream).status_code == 502
     assert refusal(web.chat("layer2", key="ward-secret", stream=stream)) == (403, "local_only")
-    assert (
-        web.chat("b", key="ward-secret").status_code == web.embed("b", key="ward-secret").status_code == 403
-    )
+    assert {refusal(ask("b", key="ward-secret")) for ask in (web.chat, web.embed)} == {(403, "local_only")}
     assert cloud.connections_made == 0
     assert web.chat(key="ops-secret", stream=stream).headers["x-modelreg-model"] == "b"
 

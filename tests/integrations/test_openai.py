@@ -1,5 +1,6 @@
 import asyncio
 import socket
+import threading
 from operator import attrgetter
 
 import openai
@@ -158,6 +159,41 @@ async def test_an_async_stream_likewise(build, serve):
     assert await asyncio.to_thread(server.wait_until_idle)
 
 
+def test_another_thread_can_close_a_stream_that_is_being_read(build, serve):
+    server = serve().script(faults.stall(after=2))
+    stream = sdk_client(build(chain(server))).chat.completions.create(**HI, stream=True, timeout=5)
+    threading.Timer(0.1, stream.close).start()
+    with pytest.raises(openai.APIError, match="closed before its end"):
+        list(stream)
+    assert server.wait_until_idle()
+
+
+async def test_another_task_can_close_a_stream_that_is_being_read(build, serve):
+    server = serve().script(faults.stall(after=2))
+    client = async_sdk_client(build(chain(server)))
+    stream = await client.chat.completions.create(**HI, stream=True, timeout=5)
+
+    async def read():
+        return [chunk async for chunk in stream]
+
+    reading = asyncio.create_task(read())
+    await asyncio.sleep(0.05)
+    await stream.close()
+    with pytest.raises(openai.APIError, match="closed before its end"):
+        await reading
+    assert await asyncio.to_thread(server.wait_until_idle)
+
+
+def test_a_closed_stream_does_not_pass_as_whole(build, serve):
+    client = sdk_client(build(chain(serve().script(faults.stall(after=2)))))
+    closed = client.chat.completions.create(**HI, stream=True)
+    closed.close()
+    with pytest.raises(openai.APIError, match="closed before its end"):
+        list(closed)
+    whole = client.chat.completions.create(**HI, stream=True)
+    assert list(whole)[-1].choices[0].finish_reason == "stop" and whole.response.is_closed
+
+
 @pytest.mark.parametrize("api", ["chat", "responses"])
 def test_a_broken_stream_is_an_error(build, serve, api):
     client = sdk_client(build(chain(serve().script(faults.cut(2)))))
@@ -174,9 +210,9 @@ def test_a_broken_stream_is_an_error(build, serve, api):
 )
 async def test_the_sdks_timeout_ends_a_call(build, serve, fault, stream):
     container = build(chain(serve().always(fault)))
-    with pytest.raises(openai.APIError) as caught:
+    with pytest.raises(openai.APITimeoutError, match="SDK's timeout") as caught:
         list(sdk_client(container).with_options(timeout=0.2).chat.completions.create(**HI, stream=stream))
-    with pytest.raises(openai.APIError) as async_caught:
+    with pytest.raises(openai.APITimeoutError) as async_caught:
         create = async_sdk_client(container).chat.completions.create
         [each async for each in await create(**HI, stream=stream, timeout=0.2)]
     assert caught.value.error_kind == async_caught.value.error_kind == "timeout"
@@ -193,6 +229,7 @@ async def test_requests_that_share_a_client_keep_their_own_rules(build, serve):
     results = await asyncio.gather(*map(ask, [True, False] * 3), return_exceptions=True)
     assert [isinstance(each, openai.APIError) for each in results] == [True, False] * 3
     assert len(cloud.requests) == 3 and results[0].error_kind == "no_candidate"
+    assert results[0].code == "local_only" and "local-only" in results[0].message
 
 
 def test_a_wrong_context_is_named_at_once(build, serve):

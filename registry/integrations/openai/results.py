@@ -8,6 +8,7 @@ from contextlib import aclosing, closing
 from functools import cache
 from typing import Any, get_args
 
+import httpx2
 import msgspec
 import openai
 from openai.types.responses import ResponseFunctionToolCall, ResponseOutputMessage, ResponseReasoningItem
@@ -37,7 +38,7 @@ class Stream(openai.Stream[Any]):
     def __init__(self, client: openai.OpenAI, exchange: Exchange, wanted: Any) -> None:
         [kind] = get_args(wanted)
         super().__init__(cast_to=kind, response=exchange.http_response(), client=client)
-        self._events = _events(exchange, _classes_by_type(kind))
+        self._events = _events(exchange, self.response, _classes_by_type(kind))
 
     def __iter__(self) -> Iterator[Any]:
         return self._events
@@ -52,7 +53,7 @@ class AsyncStream(openai.AsyncStream[Any]):
     def __init__(self, client: openai.AsyncOpenAI, exchange: Exchange, wanted: Any) -> None:
         [kind] = get_args(wanted)
         super().__init__(cast_to=kind, response=exchange.http_response(), client=client)
-        self._events = _async_events(exchange, _classes_by_type(kind))
+        self._events = _async_events(exchange, self.response, _classes_by_type(kind))
 
     def __aiter__(self) -> AsyncIterator[Any]:
         return self._events
@@ -61,15 +62,17 @@ class AsyncStream(openai.AsyncStream[Any]):
         return await anext(self._events)
 
 
-def _events(exchange: Exchange, kinds: dict[str | None, Kind]) -> Iterator[Any]:
-    with closing(exchange):
+def _events(exchange: Exchange, response: httpx2.Response, kinds: dict[str | None, Kind]) -> Iterator[Any]:
+    with closing(response):
         for piece in exchange:
             for event in map(_decode, _EVENT_DATA.findall(piece)):
                 yield _object(kinds[event.get("type")], event)
 
 
-async def _async_events(exchange: Exchange, kinds: dict[str | None, Kind]) -> AsyncIterator[Any]:
-    async with aclosing(exchange):
+async def _async_events(
+    exchange: Exchange, response: httpx2.Response, kinds: dict[str | None, Kind]
+) -> AsyncIterator[Any]:
+    async with aclosing(response):
         async for piece in exchange:
             for event in map(_decode, _EVENT_DATA.findall(piece)):
                 yield _object(kinds[event.get("type")], event)

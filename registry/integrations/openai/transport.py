@@ -53,8 +53,7 @@ class InProcessTransport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
         request = Request(given.method, given.path, given.headers, given.body, context)
         exchange = Exchange(request, await self._api.respond(request))
         if request.error and not exchange.response.rest:
-            kind = _STATUS_ERRORS.get(request.error.status, openai.APIStatusError)
-            raise _sdk_error(kind, request.error, response=exchange.http_response())
+            raise _sdk_error(request.error, exchange.http_response())
         return exchange
 
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
@@ -74,9 +73,8 @@ class Exchange(httpx2.SyncByteStream, httpx2.AsyncByteStream):
     def http_response(self) -> httpx2.Response:
         response = self.response
         body: dict[str, Any] = {"stream": self} if response.rest else {"content": response.body}
-        return httpx2.Response(
-            response.status, headers=response.headers, request=self._http_request(), **body
-        )
+        request = httpx2.Request(self.request.method, ORIGIN + self.request.path)
+        return httpx2.Response(response.status, headers=response.headers, request=request, **body)
 
     def __iter__(self) -> Iterator[bytes]:
         events: bytes | None = self.response.body
@@ -91,20 +89,17 @@ class Exchange(httpx2.SyncByteStream, httpx2.AsyncByteStream):
             events = await anext(self.response.rest, None)
 
     def close(self) -> None:
-        run_blocking(self.aclose())
+        if self.response.stop:
+            self.response.stop()
 
     async def aclose(self) -> None:
-        if self.response.rest:
-            await self.response.rest.aclose()
+        self.close()
 
     def _goes_on(self, events: bytes | None) -> TypeGuard[bytes]:
         if failure := self.request.error:
             # As an event, it would lose its kind, and a reader of Responses could take it for the end.
-            raise _sdk_error(openai.APIError, failure, request=self._http_request())
+            raise _sdk_error(failure, self.http_response())
         return events is not None
-
-    def _http_request(self) -> httpx2.Request:
-        return httpx2.Request(self.request.method, ORIGIN + self.request.path)
 
 
 def _read(request: httpx2.Request, body: bytes) -> SdkRequest:
@@ -113,7 +108,16 @@ def _read(request: httpx2.Request, body: bytes) -> SdkRequest:
     return SdkRequest(request.method, request.url.path, headers, body, timeout)
 
 
-def _sdk_error(kind: type[openai.APIError], failure: ApiError, **source: Any) -> openai.APIError:
-    error = kind(str(failure), body=error_body(failure)["error"], **source)
+def _sdk_error(failure: ApiError, response: httpx2.Response) -> openai.APIError:
+    message, body = str(failure), error_body(failure)["error"]
+    error: openai.APIError
+    if failure.error_kind == "timeout":
+        error = openai.APITimeoutError(response.request)
+        openai.APIError.__init__(error, message, response.request, body=body)  # Its own takes neither.
+    elif response.is_success:  # The stream had begun.
+        error = openai.APIError(message, response.request, body=body)
+    else:
+        kind = _STATUS_ERRORS.get(failure.status, openai.APIStatusError)
+        error = kind(message, response=response, body=body)
     error.error_kind = failure.error_kind  # type: ignore[attr-defined]
     return error
