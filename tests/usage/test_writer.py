@@ -94,8 +94,11 @@ def test_calls_that_are_made_back_to_back_share_their_writes(connect, batches, n
 OPEN_AT_EXIT = """
 import json, sys, registry
 container = registry.create_container(settings=json.loads(sys.argv[1]))
-container.client().chat("hi")
-words = iter(container.client().stream("hi"))
+client = container.client()
+def ask():  # With a function in it, the module is a cycle, which the garbage collector ends.
+    return iter(client.stream("hi"))
+client.chat("hi")
+words = ask()
 next(words)
 """
 
