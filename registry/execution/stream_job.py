@@ -39,9 +39,11 @@ class StreamJob(ChatJob):
         if type(events[0]) is Restart:
             self._restart, self._text, self._showed_a_call = None, [], False
             self._notes["streamRestarts"] = self._notes.get("streamRestarts", 0) + 1
-        self._text += [event.text for event in events if type(event) is TextDelta]
-        if self.reading.tool_deltas and any(type(event) is ToolCallDelta for event in events):
-            self._showed_a_call = True
+        for event in events:
+            if type(event) is TextDelta:
+                self._text.append(event.text)
+            elif type(event) is ToolCallDelta:
+                self._showed_a_call = True
 
     def ended_early(self, work: ChatWork, error: ProviderError | None) -> None:
         if work is not self.shown:

@@ -59,8 +59,9 @@ class StreamView:
         return ()
 
     def _kept(self, deltas: Sequence[Delta], last: bool) -> Sequence[Delta]:
-        if self._reading.tool_deltas:
-            self._calls_begun |= {delta.index for delta in deltas if type(delta) is ToolCallDelta}
+        for delta in deltas:
+            if type(delta) is ToolCallDelta:
+                self._calls_begun |= {delta.index}
         for each in self.filters:
             deltas = [*(new for delta in deltas for new in each.feed(delta)), *(each.flush() if last else ())]
         if bare_json := self.bare_json:

@@ -59,60 +59,56 @@ class Relay:
         self._opened = 0
         self._late_text: list[str] = []
 
-    def _begin(self, model: str) -> bytes:
+    def _begin(self, stream: AsyncStream[Any]) -> bytes:
+        """The opening events, if they have not been written yet."""
+        if self._started:
+            return b""
         self._started = True
-        return self._writer.begin(model)
+        return self._writer.begin(stream.metadata["selectedModelId"])
 
     def _relay(self, events: Sequence[StreamEvent], stream: AsyncStream[Any]) -> bytes:
-        frames = []
+        frames: list[bytes] = []
         for event in events:
-            if self._is_news(event):
-                if not self._started:
-                    frames.append(self._begin(stream.metadata["selectedModelId"]))
-                frames.append(self._write(event))
+            if type(event) is TextDelta and not self._opened:
+                self._sent_text = True
+                frames += self._begin(stream), self._writer.text(event.text)
+            elif type(event) is TextDelta:
+                self._late_text.append(event.text)
+            elif type(event) is ReasoningDelta and self._question.shows_reasoning and not self._opened:
+                frames += self._begin(stream), self._writer.reasoning(event.text)
+            elif type(event) is ToolCallDelta and self._take(event):
+                frames += self._begin(stream), self._write_calls(event.index)
+            elif type(event) is Restart:
+                self._restart(event)
         return b"".join(frames)
 
-    def _is_news(self, event: StreamEvent) -> bool:
-        """Takes the event in, and says whether there is now something to write."""
-        if type(event) is TextDelta:
-            if self._opened:
-                self._late_text.append(event.text)
-            return not self._opened
-        if type(event) is ReasoningDelta:
-            return self._question.shows_reasoning and not self._opened
-        if type(event) is ToolCallDelta:
-            if event.index not in self._calls:
-                self._calls[event.index] = event, StreamedArguments()
-            arguments = self._calls[event.index][1]
-            arguments.add(event.arguments)
-            earlier = (self._calls.get(index) for index in range(max(self._opened - 1, 0), event.index))
-            return arguments.has_news and all(each and each[1].complete for each in earlier)
-        if type(event) is Restart:
-            if self._sent_text or self._opened:
-                message = f"The stream broke off, so its text is incomplete ({event.reason})."
-                raise ApiError(502, "stream_interrupted", message, error_kind=event.error_kind)
-            self._forget()  # No part of the answer was sent, so none needs taking back.
-        return False
+    def _take(self, delta: ToolCallDelta) -> bool:
+        """Takes the piece in, and says whether its call now has something to write."""
+        if delta.index not in self._calls:
+            self._calls[delta.index] = delta, StreamedArguments()
+        arguments = self._calls[delta.index][1]
+        arguments.add(delta.arguments)
+        earlier = (self._calls.get(index) for index in range(max(self._opened - 1, 0), delta.index))
+        return arguments.has_news and all(each and each[1].complete for each in earlier)
 
-    def _write(self, event: StreamEvent) -> bytes:
-        writer = self._writer
-        if type(event) is TextDelta:
-            self._sent_text = True
-            return writer.text(event.text)
-        if type(event) is ReasoningDelta:
-            return writer.reasoning(event.text)
-        assert type(event) is ToolCallDelta
+    def _write_calls(self, last_index: int) -> bytes:
         frames = []
-        for index in range(max(self._opened - 1, 0), event.index + 1):
+        for index in range(max(self._opened - 1, 0), last_index + 1):
             first, arguments = self._calls[index]
             piece = arguments.take()
             if index < self._opened:
-                frames.append(writer.arguments(piece))
+                frames.append(self._writer.arguments(piece))
             else:
                 self._opened += 1
                 call_id = sealing.call_id(first.id, self._request.secret, first.thoughts)
-                frames.append(writer.call(call_id, first.name, piece))
+                frames.append(self._writer.call(call_id, first.name, piece))
         return b"".join(frames)
+
+    def _restart(self, restart: Restart) -> None:
+        if self._sent_text or self._opened:
+            message = f"The stream broke off, so its text is incomplete ({restart.reason})."
+            raise ApiError(502, "stream_interrupted", message, error_kind=restart.error_kind)
+        self._forget()  # No part of the answer was sent, so none needs taking back.
 
     def _ending(self, answer: Answer) -> bytes:
         """All that was held back, once it has been checked against the whole answer."""
@@ -120,7 +116,7 @@ class Relay:
             raise ApiError(502, "invalid_output", "A tool call that was streamed did not stand.")
         rests = [self._calls[index][1].finish(answer.calls[index].arguments) for index in range(self._opened)]
         writer = self._writer
-        frames = [] if self._started else [self._begin(answer.model)]
+        frames = [] if self._started else [writer.begin(answer.model)]
         if rests:
             frames.append(writer.arguments(rests[-1]))
         if self._late_text:

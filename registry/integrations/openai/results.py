@@ -19,7 +19,7 @@ from registry.integrations.openai.transport import Exchange
 
 Kind = type[openai.BaseModel]
 
-_EVENT_DATA = re.compile(rb"data: (\{.*)")
+_EVENT = re.compile(rb"(?:event: (.*)\n)?data: (\{.*)")
 _OUTPUT_ITEMS: dict[str, Kind] = {
     "message": ResponseOutputMessage,
     "function_call": ResponseFunctionToolCall,
@@ -29,7 +29,13 @@ _decode = msgspec.json.Decoder().decode
 
 
 def read_object(kind: Kind, data: bytes) -> openai.BaseModel:
-    return _object(kind, _decode(data))
+    try:
+        if _holds_items(kind):
+            return kind.model_validate(_with_typed_items(_decode(data)))
+        return kind.model_validate_json(data)
+    except ValidationError:
+        # The SDK accepts what does not fit its types: base64 embeddings, or a field that it has added since.
+        return kind.model_construct(**_decode(data))
 
 
 class Stream(openai.Stream[Any]):
@@ -38,7 +44,7 @@ class Stream(openai.Stream[Any]):
     def __init__(self, client: openai.OpenAI, exchange: Exchange, wanted: Any) -> None:
         [kind] = get_args(wanted)
         super().__init__(cast_to=kind, response=exchange.http_response(), client=client)
-        self._events = _events(exchange, self.response, _classes_by_type(kind))
+        self._events = _events(exchange, self.response, _classes_by_name(kind))
 
     def __iter__(self) -> Iterator[Any]:
         return self._events
@@ -53,7 +59,7 @@ class AsyncStream(openai.AsyncStream[Any]):
     def __init__(self, client: openai.AsyncOpenAI, exchange: Exchange, wanted: Any) -> None:
         [kind] = get_args(wanted)
         super().__init__(cast_to=kind, response=exchange.http_response(), client=client)
-        self._events = _async_events(exchange, self.response, _classes_by_type(kind))
+        self._events = _async_events(exchange, self.response, _classes_by_name(kind))
 
     def __aiter__(self) -> AsyncIterator[Any]:
         return self._events
@@ -62,43 +68,45 @@ class AsyncStream(openai.AsyncStream[Any]):
         return await anext(self._events)
 
 
-def _events(exchange: Exchange, response: httpx2.Response, kinds: dict[str | None, Kind]) -> Iterator[Any]:
+def _events(exchange: Exchange, response: httpx2.Response, kinds: dict[bytes, Kind]) -> Iterator[Any]:
     with closing(response):
         for piece in exchange:
-            for event in map(_decode, _EVENT_DATA.findall(piece)):
-                yield _object(kinds[event.get("type")], event)
+            for name, data in _EVENT.findall(piece):
+                yield read_object(kinds[name], data)
 
 
 async def _async_events(
-    exchange: Exchange, response: httpx2.Response, kinds: dict[str | None, Kind]
+    exchange: Exchange, response: httpx2.Response, kinds: dict[bytes, Kind]
 ) -> AsyncIterator[Any]:
     async with aclosing(response):
         async for piece in exchange:
-            for event in map(_decode, _EVENT_DATA.findall(piece)):
-                yield _object(kinds[event.get("type")], event)
+            for name, data in _EVENT.findall(piece):
+                yield read_object(kinds[name], data)
 
 
 @cache
-def _classes_by_type(kind: Any) -> dict[str | None, Kind]:
-    """Chat completions have one class of event, with no `type`. Responses have a union of them."""
+def _classes_by_name(kind: Any) -> dict[bytes, Kind]:
+    """Chat completions have one class of event, with no name. Responses name theirs by `type`."""
     if isinstance(kind, type):
-        return {None: kind}
+        return {b"": kind}
     union, *_ = get_args(kind)
-    return {get_args(each.model_fields["type"].annotation)[0]: each for each in get_args(union)}
+    return {get_args(each.model_fields["type"].annotation)[0].encode(): each for each in get_args(union)}
 
 
-def _object(kind: Kind, fields: Json) -> openai.BaseModel:
-    # Left to itself, pydantic would try each of thirty classes on an output item.
+@cache
+def _holds_items(kind: Kind) -> bool:
+    return not kind.model_fields.keys().isdisjoint(("item", "response", "output"))
+
+
+def _with_typed_items(fields: Json) -> Json:
+    """Left to itself, pydantic would try each of thirty classes on an output item."""
     if "item" in fields:
         fields["item"] = _item(fields["item"])
-    elif "output" in (response := fields.get("response", fields)):
+    else:
+        response = fields.get("response", fields)
         response["output"] = list(map(_item, response["output"]))
-    try:
-        return kind.model_validate(fields)
-    except ValidationError:
-        # The SDK accepts what does not fit its types: base64 embeddings, or a field that it has added since.
-        return kind.model_construct(**fields)
+    return fields
 
 
 def _item(fields: Json) -> openai.BaseModel:
-    return _object(_OUTPUT_ITEMS[fields["type"]], fields)
+    return _OUTPUT_ITEMS[fields["type"]].model_validate(fields)
