@@ -214,7 +214,9 @@ class Meter:
         for alert in alerts:
             day, scope = split_day(alert.scope)
             whose = "a user" if scope.startswith(USER_PREFIX) else scope
-            log.warning("The %s budget of %s has reached %d%%", day or alert.month, whose, alert.percent)
+            refuses = alert.percent == 100 and alert.spent_nanos < alert.cap_nanos
+            news = "has too little left for a call" if refuses else f"has reached {alert.percent}%"
+            log.warning("The %s budget of %s %s", day or alert.month, whose, news)
             spent, cap = to_usd(alert.spent_nanos), to_usd(alert.cap_nanos)
             self._observers.notify(BudgetReached(scope, alert.month, alert.percent, spent, cap, day))
 

@@ -37,7 +37,7 @@ def test_a_local_model_is_free_and_an_unknown_price_is_not(connect, serve):
     assert client.chat("hi", ExecutionContext(preferred_model="openai/unheard-of")).model_id == "a"
 
 
-def test_a_spent_budget_refuses_the_paid_backup_and_leaves_free_models_working(connect, serve):
+def test_a_spent_budget_refuses_the_paid_backup_and_leaves_free_models_working(connect, serve, caplog):
     free, paid, heard = dead(serve()), serve(), []
     client = connect(
         chain(free, paid, models={"b": PAID}, **{"monthly-usd": "0.50"}), observers=[heard.append]
@@ -47,6 +47,7 @@ def test_a_spent_budget_refuses_the_paid_backup_and_leaves_free_models_working(c
         client.chat("hi")
     assert (len(paid.requests), spent(client)) == (9, {"total": Decimal("0.45")})
     assert [event.percent for event in heard if isinstance(event, BudgetReached)] == [80, 100]
+    assert "has reached 80%" in caplog.text and "has too little left for a call" in caplog.text
     free.start()
     assert client.chat("hi").model_id == "a"
     explained = client.container.explainer().explain(ExecutionContext(preferred_model="b"))
