@@ -63,7 +63,7 @@ def _chosen(
         if embedding:
             raise invalid("model", "A tier has no embeddings. Name an embedding model, or auto.")
         if not caller.may_use_tier(tier, snapshot):
-            raise _not_allowed(name)
+            raise _not_allowed(f"This caller may not use '{name}'.")
         context.tier = tier
     else:
         context.preferred_model = _named(name, caller, snapshot, embedding).id
@@ -79,10 +79,9 @@ def _named(name: str, caller: Caller, snapshot: Snapshot, embedding: bool) -> Mo
     if (entry := snapshot.find(name) or _behind_a_wildcard(name, snapshot)) is None:
         raise not_found(name)
     if caller.local_only and not entry.local:
-        message = f"The request is local-only, and '{name}' is not a local model."
-        raise ApiError(403, "local_only", message, "model", error_kind="no_candidate")
+        raise _not_allowed(f"The request is local-only, and '{name}' is not a local model.")
     if not caller.may_use(entry, snapshot):
-        raise _not_allowed(name)
+        raise _not_allowed(f"This caller may not use '{name}'.")
     if entry.embedding and not embedding:
         raise invalid("model", f"'{name}' is an embedding model, so it cannot chat.")
     return entry
@@ -128,6 +127,5 @@ def _names(entry: ModelEntry) -> tuple[str, ...]:
     return (entry.id, *entry.binding.aliases) if entry.binding else (entry.id,)
 
 
-def _not_allowed(name: str) -> ApiError:
-    message = f"This caller may not use '{name}'."
+def _not_allowed(message: str) -> ApiError:
     return ApiError(403, "model_not_allowed", message, "model", error_kind="no_candidate")

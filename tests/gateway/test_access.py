@@ -77,7 +77,8 @@ def test_a_local_only_key_never_reaches_a_cloud_backup(gateway, serve, stream):
 
     assert web.chat(key="ward-secret", stream=stream).status_code == 502
     assert refusal(web.chat("layer2", key="ward-secret", stream=stream)) == (403, "local_only")
-    assert {refusal(ask("b", key="ward-secret")) for ask in (web.chat, web.embed)} == {(403, "local_only")}
+    for named in web.chat("b", key="ward-secret"), web.embed("b", key="ward-secret"):
+        assert refusal(named) == (403, "model_not_allowed") and "is local-only" in named.text
     assert cloud.connections_made == 0
     assert web.chat(key="ops-secret", stream=stream).headers["x-modelreg-model"] == "b"
 
