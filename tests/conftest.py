@@ -1,3 +1,5 @@
+import asyncio
+import inspect
 import os
 import re
 from pathlib import Path
@@ -18,6 +20,15 @@ _OUTSIDE = re.compile(
     r"(MODELREG(?!_TEST)|SPRING|OLLAMA|OPENAI|AZURE|ANTHROPIC|GEMINI|GOOGLE|AWS|OTEL)_.*|.*_(API_KEY|PROXY)",
     re.I,
 )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """Runs async tests, since LangChain's carry no marker that a plugin would know them by."""
+    if not inspect.iscoroutinefunction(test := pyfuncitem.obj):
+        return None
+    asyncio.run(test(**{name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters}))
+    return True
 
 
 @pytest.hookimpl(wrapper=True)

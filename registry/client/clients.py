@@ -11,6 +11,7 @@ from registry.client.batch import DEFAULT_CONCURRENCY, Batch, BatchPrompt, Batch
 from registry.client.dispatcher import Dispatcher
 from registry.client.streams import AsyncStream, Stream
 from registry.client.tool_streams import AsyncToolStream, ToolStream
+from registry.core.awaiting import keeps_context
 from registry.core.blocking import run_blocking
 from registry.core.context import ExecutionContext, read_context
 from registry.core.prompts import Prompt
@@ -166,6 +167,7 @@ class AsyncClient(_Client):
         output: Schema = None,
         **options: Unpack[ChatOptions],
     ) -> Reply[Any]: ...
+    @keeps_context
     async def chat(
         self, prompt: Prompt, context: Context = None, *, output: Any = None, **options: Unpack[ChatOptions]
     ) -> Reply[Any]:
@@ -178,6 +180,7 @@ class AsyncClient(_Client):
         request = read_request(prompt, output, options)
         return AsyncStream(self._dispatcher, request, read_context(context), output, options.get("accept"))
 
+    @keeps_context
     async def run_tools(
         self,
         prompt: Prompt,
@@ -218,6 +221,7 @@ class AsyncClient(_Client):
             self._dispatcher, prompts, context, concurrency, in_order, output, options
         ).async_results()
 
+    @keeps_context
     async def embed(
         self, texts: str | Sequence[str], context: Context = None, *, dimensions: int | None = None
     ) -> Embeddings:

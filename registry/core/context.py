@@ -161,23 +161,23 @@ class ExecutionContext:
 
 selecting_for: ContextVar[ChatRequest | None] = ContextVar("modelreg_request", default=None)
 """Kept apart from the context, which calls may share."""
-_in_use: ContextVar[ExecutionContext | None] = ContextVar("modelreg_context", default=None)
+context_in_use: ContextVar[ExecutionContext | None] = ContextVar("modelreg_context", default=None)
 
 
 @contextmanager
 def use_context(context: ExecutionContext) -> Iterator[ExecutionContext]:
     """The context of each call inside that passes none. One that passes its own can't loosen this one."""
     require_type("use_context's argument", context, ExecutionContext, "an ExecutionContext")
-    token = _in_use.set(context := read_context(context))
+    token = context_in_use.set(context := read_context(context))
     try:
         yield context
     finally:
-        _in_use.reset(token)
+        context_in_use.reset(token)
 
 
 def read_context(context: ExecutionContext | None) -> ExecutionContext:
     """The context that a call runs under: checked, and bound by `use_context`."""
-    outer = _in_use.get()
+    outer = context_in_use.get()
     if context is None:
         return outer or ExecutionContext()
     _check(context)

@@ -1,5 +1,3 @@
-import asyncio
-import inspect
 import json
 
 import pytest
@@ -11,15 +9,6 @@ from registry.testing import faults
 def pytest_configure(config):
     for marker in ("benchmark", "vcr"):
         config.addinivalue_line("markers", f"{marker}: set by LangChain's standard tests")
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_pyfunc_call(pyfuncitem):
-    """Runs async tests, since LangChain's carry no marker that a plugin would know them by."""
-    if not inspect.iscoroutinefunction(test := pyfuncitem.obj):
-        return None
-    asyncio.run(test(**{name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters}))
-    return True
 
 
 @pytest.fixture(autouse=True)

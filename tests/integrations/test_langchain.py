@@ -113,6 +113,20 @@ async def test_a_stream_that_is_read_later_keeps_the_rules_that_it_was_made_unde
     assert list(chunks) and [each async for each in async_chunks] and len(cloud.requests) == 2
 
 
+@pytest.mark.parametrize("kind", WRAPPED)
+async def test_so_does_a_call_that_is_awaited_later(build, serve, kind):
+    cloud = serve('{"stage": "T1"}')
+    runnable = WRAPPED[kind](
+        RegistryChatModel(container=build(chain(cloud, runtimes={"on-a": {"local": False}})))
+    )
+    with use_context(ExecutionContext(local_only=True)):
+        calls = runnable.ainvoke("hi"), runnable.abatch(["hi"])
+    for call in calls:
+        with pytest.raises(registry.ModelSelectionError):
+            await call
+    assert not cloud.requests
+
+
 @pytest.mark.filterwarnings("ignore:.*is in beta")
 @pytest.mark.parametrize("kind", ["plain", "tools"])
 async def test_so_does_a_stream_of_the_newer_protocol(build, serve, kind):

@@ -229,7 +229,20 @@ async def test_requests_that_share_a_client_keep_their_own_rules(build, serve):
     results = await asyncio.gather(*map(ask, [True, False] * 3), return_exceptions=True)
     assert [isinstance(each, openai.APIError) for each in results] == [True, False] * 3
     assert len(cloud.requests) == 3 and results[0].error_kind == "no_candidate"
-    assert results[0].code == "local_only" and "local-only" in results[0].message
+    assert results[0].code == "model_not_allowed" and "local-only" in results[0].message
+
+
+@pytest.mark.parametrize("name", CALLS)
+async def test_a_call_that_is_awaited_later_keeps_the_rules_that_it_was_made_under(build, serve, name):
+    cloud, (path, given) = serve(), CALLS[name]
+    settings = chain(cloud, cloud, runtimes={"on-a": {"local": False}, "on-b": {"local": False}})
+    settings["layer1"]["backups"], settings["models"]["b"]["type"] = [], "embedding"
+    client = async_sdk_client(build(settings)).with_options(timeout=30)
+    with use_context(ExecutionContext(local_only=True)):
+        call = attrgetter(path)(client)(**given)
+    with pytest.raises(openai.PermissionDeniedError):
+        await call
+    assert not cloud.requests
 
 
 def test_a_wrong_context_is_named_at_once(build, serve):

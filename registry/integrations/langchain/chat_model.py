@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from operator import itemgetter
 from typing import Any, Literal, Self
 
@@ -18,7 +19,8 @@ from langchain_core.utils.pydantic import is_basemodel_subclass
 from pydantic import ConfigDict, Field, InstanceOf, model_validator
 
 from registry.client.arguments import ChatOptions
-from registry.core.context import ExecutionContext, read_context, within_seconds
+from registry.core.awaiting import keeps_context
+from registry.core.context import ExecutionContext, context_in_use, read_context, within_seconds
 from registry.core.errors import InvalidRequestError
 from registry.core.messages import Message
 from registry.integrations.answers import StreamRelay
@@ -34,7 +36,7 @@ class RegistryChatModel(BaseChatModel):
     """Asks under `context`, or else under `use_context`'s. It also takes the options of `Client.chat`."""
 
     # A misspelt `context=` that was ignored would lose its `local_only`.
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="forbid", ignored_types=(partial,))
 
     container: Any = Field(exclude=True, repr=False)
     context: InstanceOf[ExecutionContext] | None = Field(None, exclude=True)
@@ -71,6 +73,14 @@ class RegistryChatModel(BaseChatModel):
         usual_stop: Any = options.pop("stop", None)
         return super()._get_ls_params(stop or usual_stop, **options) | {"ls_provider": "modelreg"}
 
+    @keeps_context
+    async def ainvoke(self, *args: Any, **kwargs: Any) -> AIMessage:
+        return await super().ainvoke(*args, **kwargs)
+
+    @keeps_context
+    async def abatch(self, *args: Any, **kwargs: Any) -> list[AIMessage]:
+        return await super().abatch(*args, **kwargs)
+
     def stream(self, *args: Any, **kwargs: Any) -> Iterator[AIMessageChunk]:
         return BaseChatModel.stream(self._under_present_context(), *args, **kwargs)
 
@@ -100,7 +110,7 @@ class RegistryChatModel(BaseChatModel):
 
         A copy holds the context even for a `v3` stream, which is no generator that `keep_context` could wrap.
         """
-        if read_context(None) == ExecutionContext():
+        if context_in_use.get() is None:
             return self
         return self.model_copy(update={"context": read_context(self.context)})
 

@@ -1,15 +1,17 @@
-"""Keeps `use_context`'s rules for a stream that is read after the block, as web frameworks read them."""
+"""Keeps `use_context`'s rules for a stream that is read, or a call that is awaited, after the block."""
 
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Awaitable, Generator
 from contextlib import aclosing, closing
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, TypeVar
 
 from langchain_core.runnables import Runnable, RunnableBinding
+from pydantic import ConfigDict
 
-from registry.core.context import ExecutionContext, read_context, use_context
+from registry.core.awaiting import awaited_under, keeps_context
+from registry.core.context import ExecutionContext, context_in_use, use_context
 
 Input = TypeVar("Input")
 Output = TypeVar("Output")
@@ -18,12 +20,22 @@ _END = object()
 
 
 def keep_context(runnable: Runnable[Input, Output]) -> Runnable[Input, Output]:
-    """Wraps a chain or graph, so that each of its streams runs under the context that it was made in."""
+    """Wraps a chain or graph, so that its streams and async calls run under the context of their making."""
     return runnable if isinstance(runnable, ContextBinding) else ContextBinding(bound=runnable)
 
 
 class ContextBinding(RunnableBinding[Any, Any]):
-    """LangChain's binding, but its streams keep the context that they were made in."""
+    """LangChain's binding, but its streams and async calls keep the context that they were made in."""
+
+    model_config = ConfigDict(ignored_types=(partial,))
+
+    @keeps_context
+    async def ainvoke(self, *args: Any, **kwargs: Any) -> Any:
+        return await super().ainvoke(*args, **kwargs)
+
+    @keeps_context
+    async def abatch(self, *args: Any, **kwargs: Any) -> Any:
+        return await super().abatch(*args, **kwargs)
 
     def stream(self, *args: Any, **kwargs: Any) -> Any:
         return _kept(super().stream(*args, **kwargs))
@@ -55,13 +67,13 @@ class ContextBinding(RunnableBinding[Any, Any]):
 
 
 def _kept(stream: Any) -> Any:
-    if (context := read_context(None)) == ExecutionContext():
+    if (context := context_in_use.get()) is None:
         return stream
     if isinstance(stream, Generator):
         return _read(stream, context)
     if isinstance(stream, AsyncGenerator):
         return _read_async(stream, context)
-    return _awaited(stream, context) if isinstance(stream, Awaitable) else stream
+    return awaited_under(context, lambda: stream) if isinstance(stream, Awaitable) else stream
 
 
 # The context is set for each step alone, since the reader's own code runs between the steps.
@@ -79,10 +91,5 @@ async def _read_async(
     stream: AsyncGenerator[Any, None], context: ExecutionContext
 ) -> AsyncGenerator[Any, None]:
     async with aclosing(stream):
-        while (item := await _awaited(anext(stream, _END), context)) is not _END:
+        while (item := await awaited_under(context, partial(anext, stream, _END))) is not _END:
             yield item
-
-
-async def _awaited(step: Awaitable[Any], context: ExecutionContext) -> Any:
-    with use_context(context):
-        return await step

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from langchain_core.embeddings import Embeddings
 
+from registry.core.awaiting import keeps_context
 from registry.core.context import ExecutionContext
 
 if TYPE_CHECKING:
@@ -32,9 +33,11 @@ class RegistryEmbeddings(Embeddings):
     def embed_query(self, text: str) -> list[float]:
         return self.embed_documents([text])[0]
 
+    @keeps_context
     async def aembed_documents(self, texts: list[str]) -> list[list[float]]:
         result = await self.container.async_client().embed(texts, self.context, dimensions=self.dimensions)
         return result.vectors
 
+    @keeps_context
     async def aembed_query(self, text: str) -> list[float]:
         return (await self.aembed_documents([text]))[0]

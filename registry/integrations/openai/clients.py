@@ -7,6 +7,7 @@ same transport by the SDK's own way.
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import httpx2
@@ -16,6 +17,7 @@ from pydantic_core import PydanticSerializationError, to_json
 from registry.core.blocking import run_blocking
 from registry.core.context import ExecutionContext
 from registry.gateway.api import Api
+from registry.integrations.openai.resources import Chat, Embeddings, Responses
 from registry.integrations.openai.results import AsyncStream, Stream, read_object
 from registry.integrations.openai.transport import ORIGIN, Exchange, InProcessTransport, SdkRequest
 
@@ -76,6 +78,18 @@ class _AsyncClient(AsyncOpenAI):
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
         self._in_process = _direct_transport(settings)
+
+    @cached_property
+    def chat(self) -> Chat:
+        return Chat(self)
+
+    @cached_property
+    def responses(self) -> Responses:
+        return Responses(self)
+
+    @cached_property
+    def embeddings(self) -> Embeddings:
+        return Embeddings(self)
 
     async def post(self, path: str, **call: Any) -> Any:
         if not (self._in_process and (request := _plain_request(self, path, call))):
