@@ -83,6 +83,11 @@ class Affinity:
             if len(self._served) > 2 * REMEMBERED_TURNS:
                 self._served.popitem(last=False)
 
+    def answered(self, conversation: Conversation, server: int) -> None:
+        """A hedge may have been sent elsewhere since, and lost."""
+        if conversation.turn in self._served:
+            self._served[conversation.turn] = server
+
     def _follows_up(self, conversation: Conversation) -> bool:
         """A history that was continued before is a template, such as a prompt with examples."""
         return conversation.history is not None and conversation.history not in self._served

@@ -40,6 +40,7 @@ class ServerLease(Struct, frozen=True):
     epoch: int
     probe: bool
     taken_at: float
+    conversation: Conversation | None
 
 
 class HealthBoard:
@@ -107,7 +108,7 @@ class HealthBoard:
             endpoint.server.in_flight += 1
             breaker, before = endpoint.breaker, endpoint.breaker.state
             probe = forced or before != "closed"
-            lease = ServerLease(pool, choice, endpoint, breaker.epoch, probe, now)
+            lease = ServerLease(pool, choice, endpoint, breaker.epoch, probe, now, conversation)
             if not probe:
                 return lease
             breaker.probes += 1
@@ -130,6 +131,8 @@ class HealthBoard:
                 server.kept_alive, server.unreachable_until = True, -inf
                 if lease.epoch == breaker.epoch:
                     breaker.succeeded(settings)
+                if lease.conversation:
+                    lease.pool.affinity.answered(lease.conversation, lease.position)
             elif outcome:
                 self._blame(lease, settings, outcome)
             after = breaker.state

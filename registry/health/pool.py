@@ -77,7 +77,7 @@ class Pool:
         self.endpoints = endpoints
         self.credential = credential
         self._turn = SystemRandom().randrange(len(endpoints))
-        self._affinity = affinity
+        self.affinity = affinity
 
     def choose(
         self,
@@ -95,7 +95,7 @@ class Pool:
         refusals = {n: each.refusal(now, settings) for n, each in enumerate(endpoints) if n not in tried}
         if loads := {n: endpoints[n].server.in_flight for n, refusal in refusals.items() if refusal is None}:
             if conversation:
-                return self._affinity.choose(conversation, loads)
+                return self.affinity.choose(conversation, loads)
             fewest = min(loads.values())
             least_busy = [n for n, load in loads.items() if load == fewest]
             # The process ID keeps workers that were forked from one parent out of step.
@@ -112,7 +112,7 @@ class Pool:
         """Apart from `choose`, so that a check which takes nothing leaves the rotation alone."""
         self._turn += 1
         if conversation:
-            self._affinity.remember(conversation, server)
+            self.affinity.remember(conversation, server)
 
     def choose_probe(self, now: float) -> int | None:
         """With every breaker open: the server that failed longest ago, unless one is being probed."""

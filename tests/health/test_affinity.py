@@ -10,7 +10,7 @@ import yaml
 
 from registry import ExecutionContext, Image, Message
 from registry.testing import faults
-from tests.fleet import chain
+from tests.fleet import chain, kinds
 
 SYSTEM = "You answer questions about the ward's rota. " * 10
 
@@ -130,3 +130,23 @@ def test_a_reload_forgets_no_conversation(connect, pool, clock):
     second = follow_up(client, firsts[1])
     assert server_of(second) == server_of(firsts[1]) != server_of(firsts[0])
     assert any(request.body.get("seed") == 7 for server in pool for request in server.requests)
+
+
+def test_a_conversation_stays_where_it_was_answered_and_not_where_a_hedge_lost(connect, pool):
+    hedged = threading.Event()
+
+    def first_waits_for_the_hedge(request):
+        if next(arrivals, None) == "first":
+            hedged.wait(30)
+        elif not hedged.is_set():
+            hedged.set()
+            return faults.hang()
+        return faults.answer()
+
+    arrivals = iter(["first"])
+    for server in pool:
+        server.always(first_waits_for_the_hedge)
+    client = connect(chain(pool, layer={"hedge-after-ms": 200}))
+    first = client.chat("Who works today?", system=SYSTEM)
+    assert kinds(first) == [("a", "cancelled"), ("a", None)]
+    assert server_of(follow_up(client, first)) == server_of(first)
