@@ -26,11 +26,12 @@ def command(invocation: Invocation, host: str, port: int, workers: int) -> None:
 
     require_extra("granian", "prometheus_client", "cryptography")
     from registry.gateway import server
+    from registry.gateway.worker import WorkerLoader
 
-    settings = invocation.container().registry().snapshot().settings
+    registry = invocation.container().registry()
+    settings = registry.snapshot().settings
     address = server.free_address(settings, host, port, workers)
     url = f"http://{f'[{host}]' if ':' in host else host}:{address[1]}"
     announce = partial(click.echo, f"Serving {url}/v1, with the status page at {url}/status", err=True)
-    server.run(
-        address, workers, invocation.config_file, invocation.profiles, bool(settings.gateway.keys), announce
-    )
+    loader = WorkerLoader(invocation.config_file, invocation.profiles, bool(settings.gateway.keys))
+    server.run(address, workers, loader, registry, announce)

@@ -7,7 +7,7 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 from tempfile import TemporaryDirectory
@@ -22,7 +22,9 @@ from registry.core.errors import ConfigError
 from registry.core.hosts import is_loopback
 from registry.gateway.access import callers_by_digest
 from registry.gateway.metrics import SHARED_FOLDER_VARIABLE
-from registry.gateway.worker import load_worker
+from registry.gateway.worker import WorkerLoader, start_logging
+from registry.models.model_registry import DynamicModelRegistry
+from registry.models.watcher import POLL_SECONDS
 from registry.settings.schema import Settings
 
 DRAIN_SECONDS = 300
@@ -66,9 +68,8 @@ def free_address(settings: Settings, host: str, port: int, workers: int) -> tupl
 def run(
     address: tuple[str, int],
     workers: int,
-    config_file: str | None,
-    profiles: Sequence[str],
-    has_keys: bool,
+    loader: WorkerLoader,
+    registry: DynamicModelRegistry,
     on_ready: Callable[[], None],
 ) -> None:
     _raise_open_file_limit()
@@ -90,26 +91,35 @@ def run(
         respawn_failed_workers=True,
         workers_kill_timeout=DRAIN_SECONDS,
     )
+    start_logging()
     if sys.platform != "win32":
-        # granian would replace the workers, and a bad edit that they had refused would then end the gateway.
+        # granian would replace the workers, though edits apply without that.
         server.on_startup(partial(signal.signal, signal.SIGHUP, signal.SIG_IGN))
-    Thread(target=_await_listener, args=(address, on_ready), daemon=True).start()
+
+    def follow_edits() -> None:
+        _await_listener(address)
+        loader.last_good = registry.snapshot().configuration
+        on_ready()
+        while True:
+            time.sleep(POLL_SECONDS)
+            loader.last_good = registry.snapshot().configuration
+
+    Thread(target=follow_edits, daemon=True).start()
     with ExitStack() as stack:
         if workers > 1:
             os.environ[SHARED_FOLDER_VARIABLE] = stack.enter_context(
                 TemporaryDirectory(prefix="modelreg-metrics-")
             )
-        server.serve(target_loader=partial(load_worker, config_file, profiles, has_keys), wrap_loader=False)
+        server.serve(target_loader=loader, wrap_loader=False)
 
 
-def _await_listener(address: tuple[str, int], on_ready: Callable[[], None]) -> None:
+def _await_listener(address: tuple[str, int]) -> None:
     """A worker listens only once it has loaded."""
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address[0], address[0])
     while True:
         with suppress(OSError), socket.create_connection((host, address[1]), timeout=1):
-            break
+            return
         time.sleep(0.02)
-    on_ready()
 
 
 def _raise_open_file_limit() -> None:

@@ -10,28 +10,47 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from multiprocessing import parent_process
 from queue import SimpleQueue
 from threading import Thread
 from types import FrameType
 
-from registry.container import RegistryContainer, create_container
+from registry.container import RegistryContainer
 from registry.gateway.access_log import LineWriter
 from registry.gateway.app import Gateway
+from registry.settings.configuration import Configuration
 
 LINGER_SECONDS = 3
 """After the last call of a worker that is stopping, for its response to leave."""
 
 
-def load_worker(config_file: str | None, profiles: Sequence[str], has_keys: bool) -> Worker:
+def start_logging() -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("modelreg").setLevel(logging.INFO)
-    worker = Worker(create_container(config_file, profiles=profiles), has_keys)
-    # What start-up made lives for good, and a request's objects die without the collector's help.
-    gc.freeze()
-    gc.set_threshold(20_000)
-    return worker
+
+
+@dataclass
+class WorkerLoader:
+    """Builds the gateway in a new worker process, which gets a copy of this object as it is by then."""
+
+    config_file: str | None
+    profiles: Sequence[str]
+    has_keys: bool
+    last_good: Configuration | None = None
+    """A crash is no restart: the replacement must refuse the edits that its predecessor refused."""
+
+    def __call__(self) -> Worker:
+        start_logging()
+        container = RegistryContainer(config_file=self.config_file, profiles=self.profiles)
+        if self.last_good:
+            container.source().inherit(self.last_good)
+        worker = Worker(container, self.has_keys)
+        # What start-up made lives for good, and a request's objects die without the collector's help.
+        gc.freeze()
+        gc.set_threshold(20_000)
+        return worker
 
 
 class Worker(Gateway):

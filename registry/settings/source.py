@@ -62,6 +62,11 @@ class ConfigSource:
         self._environ = os.environ if environ is None else environ
         self._watched: tuple[Path, ...] = ()
         self._previewed: tuple[object, Configuration] | None = None
+        self._inherited: Configuration | None = None
+
+    def inherit(self, configuration: Configuration) -> None:
+        """The next `load` gives what another process was using. The files then count as an edit of it."""
+        self._inherited = configuration
 
     def preview(self) -> Configuration:
         """As `load`. The next `load` takes this result, unless a file or a variable has changed."""
@@ -69,6 +74,9 @@ class ConfigSource:
         return previewed[1]
 
     def load(self) -> Configuration:
+        if inherited := self._inherited:
+            self._inherited = None
+            return inherited
         previewed, self._previewed = self._previewed, None
         if previewed and previewed[0] == self._inputs():
             return previewed[1]
@@ -81,6 +89,8 @@ class ConfigSource:
 
     def stamp(self) -> tuple[FileStamp | None, ...]:
         """The state of each file that `load` reads, or would read if it appeared."""
+        if self._inherited:
+            return ()
         if not self._watched:
             with suppress(ConfigError):
                 file, variables = self._locate()

@@ -94,6 +94,28 @@ def test_sighup_after_a_bad_edit_ends_nothing(launch, serve):
     assert psutil.Process(web.process.pid).children() == workers
 
 
+def replace_worker(web):
+    (worker,) = [p for p in psutil.Process(web.process.pid).children() if "spawn_main" in str(p.cmdline())]
+    worker.kill()
+    until(lambda: not worker.is_running() and not is_refused(web.port))
+
+
+@pytest.mark.parametrize("is_valid", [True, False], ids=["local-only left out", "not YAML"])
+def test_a_crashed_workers_replacement_keeps_the_last_good_configuration(launch, serve, is_valid):
+    cloud = serve()
+    settings = chain(cloud, serve("local"), runtimes={"on-a": {"local": False}})
+    web = launch(settings)
+    write_config(web.config, settings | {"local-only": True})
+    until(lambda: "Reloaded" in web.log.read_text())
+    write_config(web.config, settings if is_valid else "layer1: [")
+    until(lambda: "Keeping the last good" in web.log.read_text())
+
+    replace_worker(web)
+    assert web.chat().json()["model"] == "b" and not cloud.requests
+    write_config(web.config, settings | {"local-only": False})
+    until(lambda: web.chat().json()["model"] == "a")
+
+
 def test_metrics_add_up_over_workers(launch, serve):
     settings = chain(dead(serve()), serve(), models={"b": PAID}, state="state.db")
     web = launch(settings | {"monthly-usd": 100}, "--workers", "2")
