@@ -261,6 +261,7 @@ def test_a_breaker_is_shared_after_the_store_was_away_and_only_its_own_process_w
     settings = chain(serve().script(faults.answer()).always(faults.error()), serve(), state="s.db")
     first, second = connect(settings), connect(settings)
     second.chat("hi")
+    second.container.flush()  # Or its own good answer would be news as fresh as the other's breaker.
     with patch.object(first.container.store(), "share_cooldowns", side_effect=registry.StoreError("away")):
         answerers(first, 5)
         first.container.flush()
