@@ -3,13 +3,14 @@
 import json
 import os
 import shutil
-import socket
 import subprocess
 import time
 from pathlib import Path
 
 import httpx
 import pytest
+
+from tests.ports import reserved_port
 
 # Like Qwen 3.5's template, it takes only one system message. Tool calls have the form that Qwen uses.
 TEMPLATE = r"""
@@ -46,8 +47,7 @@ def real_llamacpp():
     models = os.environ.get("MODELREG_TEST_OLLAMA_MODELS")
     if not (models and shutil.which("llama-server")):
         pytest.skip("needs a real server: put llama-server on PATH, and set MODELREG_TEST_OLLAMA_MODELS")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = reserved_port()
     command = ["llama-server", "--model", weights(Path(models)), "--host", "127.0.0.1", "--port", str(port)]
     command += [
         "--ctx-size",

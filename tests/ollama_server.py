@@ -3,19 +3,18 @@
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import time
 
 import httpx
 import pytest
 
+from tests.ports import reserved_port
+
 
 class OllamaServer:
     def __init__(self, models):
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            self.url = f"http://127.0.0.1:{probe.getsockname()[1]}"
+        self.url = f"http://127.0.0.1:{reserved_port()}"
         variables = {
             "OLLAMA_HOST": self.url,
             "OLLAMA_MODELS": models,

@@ -1,11 +1,12 @@
 """A real Redis server on a free loopback port."""
 
 import shutil
-import socket
 import subprocess
 import time
 
 import pytest
+
+from tests.ports import reserved_port
 
 
 class RedisServer:
@@ -15,9 +16,7 @@ class RedisServer:
         self._folder = folder
         self._options = options
         self.process = None
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            self.port = probe.getsockname()[1]
+        self.port = reserved_port()
         self.url = f"redis://127.0.0.1:{self.port}/0"
 
     def __enter__(self):

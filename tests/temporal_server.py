@@ -1,11 +1,12 @@
 """A real Temporal development server on free loopback ports."""
 
 import shutil
-import socket
 import subprocess
 import time
 
 import pytest
+
+from tests.ports import reserved_port
 
 
 @pytest.fixture(scope="module")
@@ -13,8 +14,7 @@ def temporal_server(tmp_path_factory):
     """The server's address. It tells workflows to continue as new early, so that short tests see that."""
     if not shutil.which("temporal"):
         pytest.skip("needs a real server: the `temporal` command is not installed")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = reserved_port()
     log = tmp_path_factory.mktemp("temporal") / "server.log"
     command = [
         *("temporal", "server", "start-dev", "--headless", "--ip", "127.0.0.1", "--port", str(port)),

@@ -79,9 +79,10 @@ class FaultServer:
         if self._listener is None:
             return
         (listener, acceptor), self._listener = self._listener, None
-        # Only a connection wakes `accept` on every system.
-        socket.create_connection(("127.0.0.1", self._port)).close()
-        acceptor.join()
+        # Only a connection wakes `accept` on every system. The server's end closes first, and so lingers
+        # for a minute: until then no other server is given this port, to answer in this one's place.
+        with socket.create_connection(("127.0.0.1", self._port)):
+            acceptor.join()
         listener.close()
         for connection in list(self._connections):
             with suppress(OSError):

@@ -11,6 +11,7 @@ import pytest
 from registry import create_container
 from registry.gateway import create_app
 from tests.gateway.support import Host, Web, until, write_config
+from tests.ports import reserved_port
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +45,8 @@ def launch(tmp_path):
 
     def start(settings, *options, name="application"):
         config, log = write_config(tmp_path / f"{name}.yml", settings), tmp_path / f"{name}.log"
-        command = [sys.executable, "-m", "registry", "--config", config, "serve", "--port", "0", *options]
+        command = [sys.executable, "-m", "registry", "--config", config, "serve", *options]
+        command += ["--port", str(reserved_port())]
         with log.open("wb") as output:
             process = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
         processes.append(process)
