@@ -77,6 +77,8 @@ class Attempt(Struct, Serializable, frozen=True, gc=False):
     """It left after a search for identifiers, with a placeholder for each one found."""
     audited: bool = False
     """It could leave only with an audit record."""
+    ending: str | None = None
+    """`cut` if it ended while the caller was reading it, or `hedged` if another attempt was quicker."""
 
     @property
     def locality(self) -> str | None:
@@ -100,23 +102,24 @@ class CallRecord(Struct, frozen=True, gc=False):
     """`chat`, `stream` or `embed`."""
     user_id: str | None
     allowance: str | None
-    layer: int | None
+    layer: int | None = None
     """1 or 2, where the request asked for that layer."""
-    requested_model: str | None
-    model_id: str | None
+    requested_model: str | None = None
+    model_id: str | None = None
     """Who answered; `None` for a failed call."""
-    source: str | None
-    fallback_cause: str | None
+    source: str | None = None
+    """Why that model was chosen, as in `modelSelectionSource`."""
+    fallback_cause: str | None = None
     """The guard or `error_kind` by which the first candidate lost, if a later one was tried."""
-    error_kind: str | None
+    error_kind: str | None = None
     """`None` for an answered call, and `cancelled` where the caller left."""
-    finish_reason: str | None
-    latency_ms: float
-    usage: Usage
-    cost_nanos: int | None
-    attempts: tuple[Attempt, ...]
+    finish_reason: str | None = None
+    latency_ms: float = 0.0
+    usage: Usage = NO_USAGE
+    cost_nanos: int | None = 0
+    attempts: tuple[Attempt, ...] = ()
     """Stored without `error`, since a provider may quote the prompt in it."""
-    passed_over: tuple[tuple[str, str], ...]
+    passed_over: tuple[tuple[str, str], ...] = ()
     """Each model that a guard refused, with that guard's name."""
     tier: str | None = None
     """The name of the tier whose models and rules served it, such as `layer1`."""
@@ -129,8 +132,10 @@ class CallRecord(Struct, frozen=True, gc=False):
     priority: str = "interactive"
     waited_ms: float = 0
     """The part of `latency_ms` that it spent in queues."""
-    refused_by: tuple[str, ...] = ()
-    """The scope of each budget that refused a candidate, such as `key:ward` or `day:2026-12-31:total`."""
+    refused_by: tuple[tuple[str, str], ...] = ()
+    """Each model that a budget refused, with its scope, such as `key:ward` or `day:2026-12-31:total`."""
+    requested_tier: str | None = None
+    """`None` where the request named no tier, even if it was routed to one."""
 
 
 class Tally(NamedTuple):

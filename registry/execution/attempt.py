@@ -8,7 +8,7 @@ from typing import Any, Generic
 
 from msgspec import Struct
 
-from registry.advisors.chain import AdvisedCall, ModelAttempt
+from registry.advisors.chain import STORED_ANSWER, AdvisedCall, ModelAttempt
 from registry.budget.queues import Waiter
 from registry.core.clock import AttemptTimer, Deadline
 from registry.core.context import ExecutionContext
@@ -55,6 +55,8 @@ class CallAttempt(Struct, Generic[RequestT], eq=False):
     """Some of the answer has come, whether or not the caller has seen it."""
     held: list[StreamEvent] | None = None
     """The events of a stream that may not be shown until its answer has been reviewed."""
+    ending: str | None = None
+    """For its record."""
 
     # Set as it is admitted.
     turn: Turn = LATER
@@ -147,6 +149,7 @@ class CallAttempt(Struct, Generic[RequestT], eq=False):
             stopped_after = seconds if outcome is False and exchange.streamed else None
             usage, nanos = bill.cost(exchange.usage(), exchange.whole, stopped_after)
         services.guards.release(self.admission, services.driver, outcome, nanos or 0, usage)
+        answerer, server = self.admission.route.entry, self.admission.lease.endpoint.server
         return Attempt(
             model_id=entry.id,
             runtime=entry.runtime_id,
@@ -154,14 +157,15 @@ class CallAttempt(Struct, Generic[RequestT], eq=False):
             error_kind=kind,
             error=error,
             provider=entry.descriptor.provider or "",
-            server=self.admission.lease.endpoint.server.url,
+            server="the cache" if answerer is STORED_ANSWER else server.url,
             started_at=bill.made_at,
             usage=usage,
             cost_nanos=nanos,
             adjustments=tuple(self._adjustments) + exchange.adjustments,
-            local=(local := self.admission.route.entry.local),
+            local=(local := answerer.local),
             masked=not local and self._outbound.masked is not None,
             audited=not local and self._outbound.audit is not None,
+            ending=self.ending,
         )
 
     @abstractmethod

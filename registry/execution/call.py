@@ -97,6 +97,7 @@ class Call(Struct, Generic[RequestT, AttemptT, ResultT], eq=False):
     _escalated_from: tuple[str, ...] = ()
     """The models of earlier tiers that were considered."""
     _passed_over: tuple[tuple[str, str], ...] = ()
+    _refused_by: tuple[tuple[str, str], ...] = ()
     _notes: dict[str, Any] = {}
     """For the reply's metadata."""
     _counts: dict[str, int] = {}
@@ -242,6 +243,8 @@ class Call(Struct, Generic[RequestT, AttemptT, ResultT], eq=False):
                 self._goes_on_after(attempt, read)
                 attempt, read = await race.next_to_end()
         self._running = attempt
+        for slower in () if isinstance(read, ProviderError) else race.running:
+            slower.ending = "hedged"
         self._attempted(*race.finish())
         if attempt is not first:
             schedule.lost_to_hedge(first.candidate, attempt.candidate)
@@ -273,8 +276,8 @@ class Call(Struct, Generic[RequestT, AttemptT, ResultT], eq=False):
         self._last_error = error
         # The caller's own deadline is no fault of the server's.
         outcome = False if error.error_kind == "timeout" and self._is_out_of_time() else error
-        self._attempted(attempt.settle(outcome, error.error_kind, str(error)))
         self._ended_early(attempt, error)
+        self._attempted(attempt.settle(outcome, error.error_kind, str(error)))
         self._schedule.failed(
             attempt.candidate, error, attempt.admission.lease, self._retries(attempt, error)
         )
@@ -326,6 +329,11 @@ class Call(Struct, Generic[RequestT, AttemptT, ResultT], eq=False):
             for record in records:
                 self._services.observers.notify(AttemptFinished(self._request_id, record).of(self._context))
 
+    def _note_refusals(self) -> None:
+        """Keeps what the guards refused in the present plan, which the call is about to leave."""
+        self._passed_over += self._schedule.passed_over()
+        self._refused_by += self._schedule.refusing_budgets()
+
     def _count(self, name: str) -> None:
         self._counts[name] = self._counts.get(name, 0) + 1
 
@@ -350,6 +358,8 @@ class Call(Struct, Generic[RequestT, AttemptT, ResultT], eq=False):
         asked, fell_back = plan.selection, self._chosen is not None and self._chosen.position > 0
         if setup.egress.counts or setup.advice:
             self._counts |= setup.egress.counts | (setup.advice.counts if setup.advice else {})
+        if schedule.failures:
+            self._note_refusals()
         record = CallRecord(
             request_id=self._request_id,
             started_at=self._started_at,
@@ -358,6 +368,7 @@ class Call(Struct, Generic[RequestT, AttemptT, ResultT], eq=False):
             allowance=context.allowance.name if context.allowance else None,
             layer=asked.tier if isinstance(asked.tier, int) else None,
             requested_model=asked.model,
+            requested_tier=plan.requested_tier,
             model_id=answered.entry.id if answered else None,
             source=answered.source if answered else None,
             fallback_cause=schedule.failures[schedule.plan.candidates[0]].first_cause if fell_back else None,
@@ -367,16 +378,14 @@ class Call(Struct, Generic[RequestT, AttemptT, ResultT], eq=False):
             usage=attempts[-1].usage if attempts else NO_USAGE,
             cost_nanos=attempts[0].cost_nanos if len(attempts) == 1 else total_nanos(attempts),
             attempts=attempts,
-            passed_over=self._passed_over + schedule.passed_over()
-            if schedule.failures
-            else self._passed_over,
+            passed_over=self._passed_over,
             tier=plan.tier.name if plan.tier else None,
             group=plan.group,
             counts=tuple(self._counts.items()) if self._counts else (),
             team=context.allowance.team.name if context.allowance and context.allowance.team else None,
             priority=context.priority or "interactive",
             waited_ms=self._queued * 1000,
-            refused_by=schedule.refusing_budgets() if schedule.failures else (),
+            refused_by=self._refused_by,
             labels=dict(context.labels) if context.labels else None,
         )
         setup.services.usage_writer.record(record)

@@ -17,7 +17,7 @@ from msgspec import structs
 
 from registry.container import RegistryContainer
 from registry.core.errors import StoreError
-from registry.core.ledger import NO_USAGE, CallRecord
+from registry.core.ledger import CallRecord
 from registry.core.limits import TOTAL_SCOPE, USER_PREFIX, split_day
 from registry.gateway.callers import user_for
 from registry.gateway.errors import ApiError
@@ -115,18 +115,8 @@ def record_refusal(container: RegistryContainer, request: Request, code: str) ->
         operation="chat",
         user_id=user,
         allowance=caller.allowance.name if caller.allowance else None,
-        layer=None,
         requested_model=model,
-        model_id=None,
-        source=None,
-        fallback_cause=None,
         error_kind=code,
-        finish_reason=None,
-        latency_ms=0.0,
-        usage=NO_USAGE,
-        cost_nanos=0,
-        attempts=(),
-        passed_over=(),
         team=caller.team,
     )
     container.usage_writer().record(record)

@@ -15,7 +15,7 @@ from registry.core.refusal import Refusal
 from registry.models.entries import options_of
 from registry.models.entry import ModelEntry
 from registry.models.snapshot import Snapshot
-from registry.models.tiers import Tier
+from registry.models.tiers import Tier, tier_name
 from registry.privacy.rule import (
     LOCAL_ONLY,
     UNPROTECTED,
@@ -40,6 +40,8 @@ class SelectionRequest(Struct, frozen=True, gc=False):
     model_source_key: str | None = None
     tier: TierId | None = None
     tier_source: str | None = None
+    routed: bool = False
+    """The tier was chosen by the prompt, and not by the caller."""
     local_only: bool = False
     allow_fallback: bool = True
     allowed: AllowedTiers = ()
@@ -111,6 +113,7 @@ class Plan:
     candidates: tuple[Candidate, ...]
     group: tuple[str, str] | None = None
     """Where the tier's canary could have this request: `canary` or `primary`, and that model."""
+    requested_tier: str | None = None
     routing_score: float | None = None
 
     @property
@@ -164,7 +167,9 @@ def make_plan(snapshot: Snapshot, selection: SelectionRequest) -> Plan:
                 protection=protection,
             )
         )
-    return Plan(snapshot, selection, tier, policy, of_call, tuple(candidates), _group(selection, tier))
+    requested = tier_name(selection.tier) if selection.tier and not selection.routed else None
+    group = _group(selection, tier)
+    return Plan(snapshot, selection, tier, policy, of_call, tuple(candidates), group, requested)
 
 
 def tier_request(tier: TierId, canary: bool = False) -> SelectionRequest:
@@ -198,7 +203,8 @@ def _names(
             yield tier.canary, f"{source}:canary", tier
         chain = _in_turn(tier, selection) if selection.model or selection.tier == tier.id else ()
         for position, name in enumerate(chain):
-            yield name, f"{source}{':backup' if position else ''}", tier
+            role = ":backup" if position else ":weight" if name == selection.drawn else ""
+            yield name, f"{source}{role}", tier
     if not selection.with_default:
         return
     layer1 = snapshot.tiers.get(1)

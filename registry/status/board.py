@@ -18,7 +18,8 @@ from registry.models.entry import ModelEntry
 from registry.models.model_registry import DynamicModelRegistry
 from registry.models.snapshot import Snapshot
 from registry.selection.permissions import allowed_tiers, may_use_tier, permission_refusal
-from registry.status.budgets import headline, is_news, is_used_up, judge_budget, name_of, verdicts_in
+from registry.selection.plan import SelectionRequest, make_plan
+from registry.status.budgets import headline, is_news, judge_budget, name_of, verdicts_in
 from registry.status.diagnosis import Evidence, diagnose, of_pool
 from registry.status.report import (
     Alert,
@@ -103,8 +104,9 @@ class StatusBoard:
             )
             for entry in entries
         }
+        viewers = SelectionRequest(local_only=local_only, allowed=allowed, canary=True)
         tiers = [
-            judge_tier(snapshot, tier, models, local_only, allowed, calls or ())
+            judge_tier(make_plan(snapshot, structs.replace(viewers, tier=tier.id)), models, calls or ())
             for tier in snapshot.tiers.values()
             if may_use_tier(tier.id, snapshot, allowed) and not models.keys().isdisjoint(tier.chain)
         ]
@@ -191,12 +193,11 @@ def _barred(entry: ModelEntry, snapshot: Snapshot) -> Finding | None:
 def _held_back(entry: ModelEntry, refusing: Sequence[BudgetState], binding: set[str]) -> Finding | None:
     """`binding` are the scopes that count every paid call of the viewer's."""
     is_paid = (entry.price.input or entry.price.output) if entry.price else not entry.free
-    for budget in refusing if is_paid else ():
-        if budget.scope in binding or budget.scope == model_scope(entry.id):
+    for budget in refusing:
+        binds = budget.scope in binding or budget.scope == model_scope(entry.id)
+        if binds and (is_paid if budget.used_up else entry.id in budget.refused_models):
             problem = f"{name_of(budget)} refuses its calls"
-            return Finding(
-                "down" if is_used_up(budget) else "degraded", problem, cause="budget", failing=True
-            )
+            return Finding("down" if budget.used_up else "degraded", problem, cause="budget", failing=True)
     return None
 
 

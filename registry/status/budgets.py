@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
-from itertools import takewhile
+from itertools import product, takewhile
 
 from registry.core.ledger import CallRecord
 from registry.core.limits import TOTAL_SCOPE, allowance_scope, model_scope, split_day, team_scope, user_scope
@@ -13,8 +13,8 @@ from registry.status.diagnosis import IN_A_ROW, RECENT_SECONDS
 from registry.status.report import BudgetState, Health
 from registry.usage.report import BudgetStatus
 
-Verdicts = Mapping[tuple[str, str], Sequence[bool]]
-"""By a budget's scope and period, whether it refused each call that it bound, latest first."""
+Verdicts = Mapping[tuple[str, str], Sequence[Sequence[str]]]
+"""By a budget's scope and period, the models that it refused in each call that it bound, latest first."""
 
 _RUNNING_LOW = Decimal("0.8")
 _USED_UP = Decimal("0.98")
@@ -30,20 +30,21 @@ def budget_of(stored_scope: str) -> tuple[str, str]:
 def verdicts_in(calls: Sequence[CallRecord]) -> Verdicts:
     verdicts = defaultdict(list)
     for call in calls:
-        refusing = set(map(budget_of, call.refused_by))
+        refused = {model_id: budget_of(scope) for model_id, scope in call.refused_by}
         paid = [model_scope(attempt.model_id) for attempt in call.attempts if attempt.cost_nanos]
         if paid:
             payers = (allowance_scope, call.allowance), (team_scope, call.team), (user_scope, call.user_id)
             paid += [TOTAL_SCOPE, *(scope_of(name) for scope_of, name in payers if name)]
-        for budget in refusing.union((scope, period) for scope in paid for period in ("daily", "monthly")):
-            verdicts[budget].append(budget in refusing)
+        for budget in {*refused.values(), *product(paid, ("daily", "monthly"))}:
+            verdicts[budget].append([model_id for model_id in refused if refused[model_id] == budget])
     return verdicts
 
 
 def judge_budget(budget: BudgetStatus, now: float, verdicts: Verdicts) -> BudgetState:
     low, refused_at = budget.spent >= budget.cap * _RUNNING_LOW, budget.refused_at
     seen = verdicts.get((budget.scope, budget.period), ())
-    in_a_row = sum(takewhile(bool, seen)) if seen else 1
+    latest = [*takewhile(bool, seen)]
+    in_a_row, refusals = len(latest) if seen else 1, sum(map(bool, seen))
     health: Health = "healthy"
     problem = None
     if budget.spent >= budget.cap:
@@ -51,7 +52,7 @@ def judge_budget(budget: BudgetStatus, now: float, verdicts: Verdicts) -> Budget
     elif (refused_at is not None and low and in_a_row) or (is_news(budget, now) and in_a_row >= IN_A_ROW):
         health, problem = "down", "refuses calls that could cost more than is left"
     elif is_news(budget, now):
-        count = f"{sum(seen)} calls" if sum(seen) > 1 else "a call"
+        count = f"{refusals} calls" if refusals > 1 else "a call"
         health, problem = "degraded", f"refused {count} that could cost more than was left"
     elif low:
         health, problem = "degraded", f"is {budget.spent * 100 // budget.cap}% spent"
@@ -64,6 +65,8 @@ def judge_budget(budget: BudgetStatus, now: float, verdicts: Verdicts) -> Budget
         refused_at,
         budget.cap,
         budget.spent,
+        budget.spent >= budget.cap * _USED_UP,
+        frozenset().union(*latest),
     )
 
 
@@ -80,11 +83,6 @@ def fullest(
 def is_news(budget: BudgetStatus, now: float) -> bool:
     """True if it refused a call in the last few minutes."""
     return budget.refused_at is not None and now - budget.refused_at <= RECENT_SECONDS
-
-
-def is_used_up(budget: BudgetState) -> bool:
-    """So little is left that hardly any call fits."""
-    return budget.cap is not None and budget.spent is not None and budget.spent >= budget.cap * _USED_UP
 
 
 def budget_name(scope: str, period: str) -> str:

@@ -64,22 +64,28 @@ class ModelStatus(Struct, frozen=True):
         return self.finding.health
 
 
+class LastCall(Struct, frozen=True):
+    """Who answered a tier's last call, and why nobody did or why it fell back."""
+
+    at: float
+    model_id: str | None
+    cause: str
+
+
 class TierStatus(Struct, frozen=True):
-    """How one tier is doing, and who answers its calls now."""
+    """How one tier is doing, and who answered its latest calls."""
 
     name: str
     title: str
     local_only: bool
     health: Health
-    serving: list[str]
-    """The models that its next calls go to: one, or those that share the load."""
-    problem: str | None
     models: list[ModelStatus]
     """The primary and its backups."""
     canary: ModelStatus | None
     canary_percent: float | None
     shares: dict[str, float]
     """From 0 to 1, where the tier has weights."""
+    last_call: LastCall | None
     answered: list[tuple[str | None, int]]
     """How many of its latest calls each model answered, most first. `None` stands for no answer."""
 
@@ -95,6 +101,10 @@ class BudgetState(Struct, frozen=True):
     refused_at: float | None
     cap: Decimal | None
     spent: Decimal | None
+    used_up: bool
+    """So little is left that hardly any call fits."""
+    refused_models: frozenset[str]
+    """Those that it has refused since it last let a call through."""
 
 
 class Alert(Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""What the status calls each guard and `error_kind`."""
+"""What the status calls each guard, `error_kind` and tier."""
 
 CAUSES = {
     "authentication": "key refused",
@@ -11,8 +11,8 @@ CAUSES = {
     "content_filter": "filtered",
     "context_length": "prompt too long",
     "credentials": "no credentials",
-    "deadline": "timed out",
     "health_check": "passed over after a health check",
+    "hedged": "slower than another attempt",
     "local_only": "not local",
     "model_not_found": "model not found",
     "no_candidate": "no model could take it",
@@ -27,3 +27,7 @@ CAUSES = {
 
 def in_words(cause: str) -> str:
     return CAUSES.get(cause, cause.replace("_", " "))
+
+
+def tier_title(name: str) -> str:
+    return f"Layer {name[-1]}" if name in ("layer1", "layer2") else f"Tier {name}"

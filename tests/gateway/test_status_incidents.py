@@ -21,9 +21,9 @@ WELL = ["No known fault"]
 @pytest.mark.parametrize(
     ("status", "cause", "serves"),
     [
-        (401, "key refused", "Its calls end at a: key refused."),
-        (429, "rate limited", "Served now by b"),
-        (400, "request rejected", "Served now by b"),
+        (401, "key refused", "got no answer: key refused\n"),
+        (429, "rate limited", "answered by b, as a fallback: rate limited"),
+        (400, "request rejected", "answered by b, as a fallback: request rejected"),
     ],
 )
 def test_refused_calls_flag_the_model_and_the_card_says_who_serves(site, pair, status, cause, serves):
@@ -31,13 +31,13 @@ def test_refused_calls_flag_the_model_and_the_card_says_who_serves(site, pair, s
     page = site(chain(*pair))
     page.chat(times=12)
     page.open()
-    assert f"a: {cause}" in page.header()
+    assert page.header() == [*["Layer 1 is down"] * (status == 401), f"a: {cause}"]
     assert f"Its last 12 calls got no answer: {cause}" in page.card("Layer 1") and serves in page.card(
         "Layer 1"
     )
     pair[0].always(faults.answer())
     page.chat()
-    assert page.header() == WELL and "Served now by a" in page.card("Layer 1")
+    assert page.header() == WELL and "was answered by a" in page.card("Layer 1")
 
 
 def test_callers_who_give_up_on_a_hung_server_are_a_warning_and_are_counted(site, pair):
@@ -322,5 +322,5 @@ def test_escalations_and_streams_that_callers_stop_are_no_fault_of_a_model(gatew
     reasons = {call["why"] for call in report["calls"]}
     assert (report["alerts"], reasons) == (
         [],
-        {"The caller stopped the answer of b", "Escalated from a"},
+        {"The caller stopped the answer of b", "Escalated from Layer 1"},
     )

@@ -9,6 +9,7 @@ from random import Random
 import pytest
 from click.testing import CliRunner
 
+from registry import ExecutionContext
 from registry.cli import main
 from registry.status.canaries import p_value
 from registry.testing import faults
@@ -65,26 +66,85 @@ def test_one_call_that_is_too_large_is_a_note(gateway, pair, position):
     report = web.get("/status.json").json()
     (tier,), (alert,) = report["tiers"], report["alerts"]
     assert (alert["health"], alert["text"]) == ("degraded", "The total daily budget refused a call")
-    assert (tier["health"], tier["serving"], tier["answered"]) == ("healthy", ["a"], [["a", 12], [None, 1]])
+    assert (tier["health"], tier["answered"]) == ("healthy", [["a", 12], [None, 1]])
 
 
-@pytest.mark.parametrize(("backups", "serving"), [([], []), (["b"], ["b"])])
-def test_a_key_whose_budget_is_spent_is_served_by_no_paid_model(gateway, pair, backups, serving):
+@pytest.mark.parametrize(("backups", "answerer"), [([], None), (["b"], "b")])
+def test_a_key_whose_budget_is_spent_is_served_by_no_paid_model(gateway, pair, clock, backups, answerer):
     pair[0].always(faults.answer(usage=(1, 900)))
     callers = keys(ward={"daily-usd": 1}, ops={"role": "admin"})
     web = gateway(chain(*pair, layer={"backups": backups}, models={"a": PAID}, gateway=callers))
-    for _ in range(2):
-        web.chat(key="ward-secret", max_tokens=900)
+    for name in "ward", "ward", "ops":
+        web.chat(key=f"{name}-secret", max_tokens=900)
+        clock.advance(1)
     pages = [web.get("/status.json", headers=bearer(f"{name}-secret")).json() for name in ("ward", "ops")]
-    assert [page["tiers"][0]["serving"] for page in pages] == [serving, ["a"]]
+    last = [page["tiers"][0]["last_call"] for page in pages]
+    assert [(each["model_id"], each["cause"]) for each in last] == [(answerer, "over budget"), ("a", "")]
 
 
 def test_weights_show_as_shares(gateway, browser, pair, serve):
     page = Site(gateway(chain(*pair, serve(models=["c"]), layer={"weights": {"b": 3, "c": 1}})), "", browser)
     page.chat(times=4)
     text = page.open()
-    shown = ("Served now by b and c, by weight", "75% by weight", "25% by weight", "Layer 1 by weight")
+    shown = ("75% by weight", "25% by weight", "Layer 1 by weight")
     assert [each for each in shown if each not in text] == [] and "primary" not in text
+
+
+def test_a_call_keeps_its_reason_when_the_weights_are_edited(gateway, pair, tmp_path):
+    state = str(tmp_path / "state.db")
+    for layer in {"weights": {"b": 1}}, {}, {"weights": {"a": 1}}:
+        web = gateway(chain(*pair, layer=layer, state=state))
+        web.chat()
+        calls = web.get("/status.json").json()["calls"]
+    assert sorted((call["model_id"], call["why"]) for call in calls) == [
+        ("a", "Layer 1 by weight"),
+        ("a", "Layer 1 primary"),
+        ("b", "Layer 1 by weight"),
+    ]
+
+
+def test_a_budget_that_refuses_a_dear_model_leaves_a_cheap_one_and_its_tier_alone(gateway, pair):
+    pair[0].always(faults.answer(usage=(1, 850)))
+    models = {"a": PAID, "b": {"price": {"input": 0, "output": 1}}}
+    web = gateway(chain(*pair, models=models, **{"daily-usd": 1}))
+    assert [web.chat(max_tokens=900).json()["model"] for _ in range(5)] == ["a", *"bbbb"]
+    report = web.get("/status.json").json()
+    assert [model["finding"]["health"] for model in report["tiers"][0]["models"]] == ["degraded", "healthy"]
+    assert alerts(web) == ["The total daily budget refuses calls"]
+
+
+def test_each_model_is_shown_with_the_budget_that_refused_it_also_before_an_escalation(gateway, pair, serve):
+    models = {"a": PAID, "c": {"price": {"input": 0, "output": 1}}}
+    layer = {"backups": ["b"], "escalate": {"to": "layer2"}}
+    budgets = {"monthly-usd": 1, "per-user": {"daily-usd": 0.001}}
+    layer2 = {"model": "c", "backup": "d"}
+    web = gateway(chain(*pair, serve(), serve(), models=models, layer=layer, layer2=layer2, **budgets))
+    context = ExecutionContext(tier=1, user_id="kim")
+    web.container.client().chat("Hi", context, max_tokens=2000, accept=lambda reply: reply.model_id == "d")
+    (call,) = web.get("/status.json").json()["calls"]
+    assert [(step["model"], step["result"]) for step in call["steps"]] == [
+        ("a", "over the total monthly budget"),
+        ("c", "over the daily budget of user kim"),
+        ("b", "escalated"),
+        ("d", "answered"),
+    ]
+
+
+def test_a_routed_call_asked_for_no_tier(gateway, pair):
+    routing = {"intent-routing": {"enabled": True, "intents": {"hi": {"words": ["hello"], "tier": 2}}}}
+    web = gateway(chain(*pair, layer2="b", **routing))
+    web.chat("auto")
+    (call,) = web.get("/status.json").json()["calls"]
+    assert (call["asked_for"], call["why"]) == ("auto", "Layer 2 primary, for intent hi")
+
+
+def test_the_attempt_that_was_cut_is_named_though_another_wrote_more(gateway, pair):
+    pair[0].script(faults.cut(1))
+    pair[1].always(faults.answer("", usage=(1, 500)))
+    web = gateway(chain(*pair, **{"stream-recovery": "continue"}))
+    web.chat(stream=True)
+    (call,) = web.get("/status.json").json()["calls"]
+    assert [step["model"] for step in call["steps"] if step["result"].startswith("cut")] == ["a"]
 
 
 def test_a_request_that_is_refused_unread_keeps_its_model_and_user(gateway, pair):

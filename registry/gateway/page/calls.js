@@ -11,7 +11,7 @@ function recent(records, now) {
       [el("p", moment(call.started_at, now)), linkTo(call.request_id)],
       caller(call) || "–",
       call.asked_for,
-      call.model_id ? el(call.fell_back ? "span.name.degraded" : "span.name", call.model_id) : "–",
+      call.model_id ? el(call.fallback_cause ? "span.name.degraded" : "span.name", call.model_id) : "–",
       [outcome(call), losses.size && el("p.muted", [...losses].join("; "))],
       tokens(call.usage), cost(call.cost_nanos), duration(call.latency_ms),
     ];

@@ -35,27 +35,31 @@ function model({ id, runtime, local, finding, servers }, role) {
     finding.detail && el("p.muted", finding.detail)));
 }
 
-function tier({ title, local_only, health, serving, problem, models, canary, canary_percent, shares, answered }) {
-  const byWeight = Object.keys(shares).length > 0;
+function lastCall({ at, model_id, cause }, now) {
+  const ending = model_id ? [" was answered by ", el("span.name", model_id), cause && `, as a fallback: ${cause}`] : ` got no answer: ${cause}`;
+  return [`Last call (${moment(at, now)})`, ending];
+}
+
+function tier({ title, local_only, health, models, canary, canary_percent, shares, last_call, answered }, now) {
   const role = ({ id }, position) => {
-    if (byWeight) return shares[id] > 0 ? `${Math.round(100 * shares[id])}% by weight` : "backup";
+    if (Object.keys(shares).length) return shares[id] ? `${Math.round(100 * shares[id])}% by weight` : "backup";
     return position ? `backup ${position}` : "primary";
   };
-  const names = serving.map((id, position) => [position && " and ", el("span.name", id)]);
   const total = answered.reduce((sum, [, n]) => sum + n, 0);
   const latest = answered.map(([id, n]) => (id ? `${n} by ${id}` : `${n} unanswered`)).join(", ");
-  return card("", title, local_only && "local only",
-    el("div.serving",
-      el(`p.${health}`, problem ?? ["Served now by ", names, health === "down" ? ", from outside this tier" : byWeight && health === "healthy" && ", by weight"]),
-      total && el("p.muted", `Last ${total === 1 ? "call" : calls(total)}: ${latest}`)),
+  const tone = !last_call?.cause ? "muted" : health === "down" ? "down" : "degraded";
+  return card("", title, [local_only && "local only ", health === "down" && pill(health)],
+    el("div.latest",
+      el(`p.${tone}`, last_call ? lastCall(last_call, now) : "None of the latest calls was for this tier."),
+      total > 1 && el("p.muted", `Last ${calls(total)}: ${latest}`)),
     el("ol",
       models.map((each, position) => model(each, role(each, position))),
       canary && keyed("canary:", model(canary, `canary for ${canary_percent}%`))));
 }
 
-function chains({ tiers, others, more_models }) {
+function chains({ tiers, others, more_models, at }) {
   return keyed("chains", el("div.chains",
-    tiers.map(tier),
+    tiers.map((each) => tier(each, at)),
     others.length && card("", "Other models", more_models && `and ${more_models} more, with no known fault`,
       el("ol", others.map((each) => model(each))))));
 }
