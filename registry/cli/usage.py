@@ -261,7 +261,7 @@ def _call(record: CallRecord) -> list[RenderableType]:
         "Queued": duration(record.waited_ms) if record.waited_ms else None,
     }
     rows = [(name, value) for name, value in facts.items() if value is not None]
-    rows += [("Refused by", f"the budget {scope}") for scope in record.refused_by]
+    rows += [("Refused by", f"the budget {scope}, for {model}") for model, scope in record.refused_by]
     rows += [("Passed over", f"{model}: {cause}") for model, cause in record.passed_over]
     rows += [
         (f"Attempt {n}", f"{_attempt(a)}, {duration(a.latency_ms)}") for n, a in enumerate(record.attempts, 1)

@@ -366,7 +366,7 @@ class ChatCall(Call[ChatRequest, ChatAttempt, Reply[Any]]):
         self._notes["escalatedFrom"] = doubted.entry.id
         self._attempted(structs.replace(record, error_kind="escalated", error=objection.reason))
         self._escalated_from = tuple(self.metadata["modelSelectionCandidates"])
-        self._passed_over += self._schedule.passed_over()
+        self._note_refusals()
         self._schedule, self._turns, self._chosen, self._last_error = schedule, turns, None, None
         if attempt:
             self._turn_to(attempt)

@@ -179,9 +179,10 @@ class Schedule(Struct, eq=False):
             [(each.entry.id, failure.refusal.cause) for each, failure in failures if failure.refusal]
         )
 
-    def refusing_budgets(self) -> tuple[str, ...]:
-        refusals = [failure.refusal for failure in self.failures.values() if failure.refusal]
-        return tuple(dict.fromkeys([each.budget for each in refusals if each.budget]))
+    def refusing_budgets(self) -> tuple[tuple[str, str], ...]:
+        """Each model that a budget refused, with that budget's scope."""
+        refusals = [(each.entry.id, failure.refusal) for each, failure in self.failures.items()]
+        return tuple([(model_id, each.budget) for model_id, each in refusals if each and each.budget])
 
     def ruled_out(self, doubted: Candidate) -> str | None:
         """Why this request may use none of the plan's models, apart from the one that it comes from."""

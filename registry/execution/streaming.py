@@ -71,6 +71,7 @@ class StreamCall(ChatCall):
         else:
             self._broke_off = True
         if self._broke_off:
+            attempt.ending = "cut"
             self._count("cut_streams")
 
     def _recover(self, attempt: ChatAttempt, error: ProviderError) -> bool:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from msgspec import DecodeError, Struct, json
 
 from registry.core.forking import reset_after_fork
-from registry.core.ledger import Attempt, CallRecord
+from registry.core.ledger import CallRecord
 from registry.core.runtime import Runtime
 from registry.stores.contract import Store, StoredDocument
 
@@ -19,7 +19,7 @@ _KEY = "status/outcomes"
 _FORMAT = 1
 
 Outcome = tuple[float, str | None]
-"""When an attempt ended (Unix time), and its `error_kind`; `deadline` if it ended the call by a timeout."""
+"""When an attempt ended (Unix time), and its `error_kind` if the model gave no answer."""
 Outcomes = dict[str, dict[str, list[Outcome]]]
 """By model, and then by place, so that a new key or address starts clean. Oldest first."""
 
@@ -47,12 +47,14 @@ class OutcomeLog:
     def note(self, records: Sequence[CallRecord]) -> None:
         for record in records:
             for attempt in record.attempts:
+                if attempt.ending == "hedged":
+                    continue
                 kind = attempt.error_kind
-                if kind == "cancelled" and record.model_id:
-                    continue  # It lost a race to another attempt.
+                if kind == "escalated" or (kind == "cancelled" and attempt.ending == "cut"):
+                    kind = None  # The model answered, and it was we or the caller who moved on.
                 place = self._places.get((attempt.runtime, attempt.server), attempt.server)
                 ended_at = attempt.started_at + attempt.latency_ms / 1000
-                self._unshared[attempt.model_id, place].append((ended_at, kind and _kind(record, attempt)))
+                self._unshared[attempt.model_id, place].append((ended_at, kind))
 
     def share(self, store: Store) -> None:
         """Blocks. What a `StoreError` holds back is shared the next time."""
@@ -92,10 +94,3 @@ def _decoded(document: StoredDocument | None) -> Outcomes:
         if document and (stored := json.decode(document.content, type=_Stored)).format == _FORMAT:
             return stored.outcomes
     return {}
-
-
-def _kind(record: CallRecord, attempt: Attempt) -> str | None:
-    kind = attempt.error_kind
-    if kind == "escalated" or (kind == "cancelled" and "cut_streams" in dict(record.counts)):
-        return None  # The model answered, and it was we or the caller who moved on.
-    return "deadline" if kind == record.error_kind == "timeout" and attempt is record.attempts[-1] else kind

@@ -209,7 +209,8 @@ def _routed(snapshot: Snapshot, selection: SelectionRequest, route: AutomaticRou
     """The plan of the tier that it was routed to, or layer 1's if its own rules leave it no model there."""
     # Earlier turns may have been routed to any tier, and the whole history is sent with each.
     selection = _under(of_every_tier(snapshot, "the request is routed"), selection)
-    routed = structs.replace(selection, tier=_tier_id(route.tier, snapshot), tier_source=route.source)
+    tier = _tier_id(route.tier, snapshot)
+    routed = structs.replace(selection, tier=tier, tier_source=route.source, routed=True)
     if _has_a_model(plan := _plan(snapshot, routed)):
         return plan
     on_layer1 = _plan(snapshot, _under(plan.protection, structs.replace(routed, tier=1)))

@@ -25,12 +25,13 @@ _USAGE = (
 )
 _ATTEMPT = (
     *("model_id", "runtime", "latency_ms", "error_kind", "provider", "server", "started_at", "cost_nanos"),
-    *("adjustments", "local", "masked", "audited"),
+    *("adjustments", "local", "masked", "audited", "ending"),
 )
 _CALL = (
     *("request_id", "started_at", "operation", "user_id", "allowance", "layer", "requested_model"),
     *("model_id", "source", "fallback_cause", "error_kind", "finish_reason", "latency_ms", "cost_nanos"),
     *("passed_over", "tier", "group", "counts", "team", "labels", "priority", "waited_ms", "refused_by"),
+    "requested_tier",
 )
 _FORMAT = 3
 _pack = msgpack.Encoder().encode
@@ -106,6 +107,9 @@ def storable(value: Any) -> Any:
 def _upgraded(row: list[Any]) -> list[Any]:
     """A row of format 1 or 2, where usage came after a call's first 15 fields and an attempt's first 9."""
     newer_usage, layer = (0, None, None), row[5]
-    attempts = [[[*each[9:], *newer_usage], *each[:9], None, False, False] for each in row[-1]]
+    attempts = [[[*each[9:], *newer_usage], *each[:9], None, False, False, None] for each in row[-1]]
     since_2 = row[21:-1] or (f"layer{layer}" if layer else None, None, ())
-    return [[*row[15:21], *newer_usage], attempts, *row[:15], *since_2, None, None, "interactive", 0, ()]
+    # A request that named no tier was served by layer 1, or by the tier of the model that it named.
+    requested_tier = None if since_2[0] == "layer1" or row[6] else since_2[0]
+    since_3 = None, None, "interactive", 0, (), f"layer{layer}" if layer else requested_tier
+    return [[*row[15:21], *newer_usage], attempts, *row[:15], *since_2, *since_3]

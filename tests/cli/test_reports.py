@@ -183,5 +183,5 @@ def test_a_calls_record_says_which_budget_refused_it_and_how_long_it_queued(conn
     for _ in range(2):
         face.chat("Hi", ExecutionContext(tier=1))
     second, first = face.container.usage().recent()
-    assert (first.refused_by, second.refused_by, first.waited_ms) == (("total",), ("total",), 0)
+    assert first.refused_by == second.refused_by == (("a", "total"),) and first.waited_ms == 0
     assert 0 < second.waited_ms <= second.latency_ms

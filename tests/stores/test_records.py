@@ -50,7 +50,7 @@ def test_a_prefix_of_document_keys_is_plain_text(store):
 def test_a_record_comes_back_whole_but_for_the_providers_words(store):
     usage = Usage(9, 8, 3, 2, 1, True, 4, "flex", 7)
     failed = Attempt("a", "r", 1.5, "server", "the prompt", "p", "http://s", NOW, usage, None, ("top_k",))
-    failed = replace(failed, local=False, masked=True, audited=True)
+    failed = replace(failed, local=False, masked=True, audited=True, ending="cut")
     record = call(
         failed,
         attempt(),
@@ -67,7 +67,8 @@ def test_a_record_comes_back_whole_but_for_the_providers_words(store):
         labels={"purpose": "triage"},
         priority="background",
         waited_ms=2.5,
-        refused_by=("key:team",),
+        refused_by=(("c", "key:team"),),
+        requested_tier="vision",
     )
     assert all(asdict(record).values()), "a new field needs a value here, and a place in the stored format"
     store.append_calls([record])
