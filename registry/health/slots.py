@@ -91,7 +91,28 @@ class SlotSearch:
         self._begin(now, limit, -(-limit // 4), self._try_more)
 
     def _try_more(self, now: float, wanted: int) -> None:
-        self._begin(now, self._slots * 2, 2, self._count)
+        if self._slots == 1 < wanted:
+            self._begin(now, 2, 1, self._finish_pair)
+        else:
+            self._begin(now, self._slots * 2, 2, self._count)
+
+    def _finish_pair(self, now: float, wanted: int) -> None:
+        """Two like answers settle it. So no third is sent, as a person waits longer while two are out."""
+        works = [call.work for call in list(self._calls)[-5:] if call.work]
+        are_alike = max(works) < 2 * min(works)
+        self.limit, self._needed, self._next = (1, 2, self._judge_pair) if are_alike else (2, 2, self._count)
+
+    def _judge_pair(self, now: float, wanted: int) -> None:
+        first, second = self._answered
+        # With one slot, the second takes its whole time after the first has ended.
+        share_after = (now - first.ended_at) / max(second.work * min(self._seconds_a_token), 1e-6)
+        if share_after < _SURELY_RUNNING:
+            self._slots = 2
+            self._try_more(now, wanted)
+        elif share_after < 1.5 and first.work * 3 > second.work:
+            self._begin(now, 1, _CALLS_BETWEEN_TRIALS, self._try_fewer)
+        else:
+            self._begin(now, 2, 2, self._count)
 
     def _count(self, now: float, wanted: int) -> None:
         speed, tried = min(self._seconds_a_token), min(self.limit, wanted)
@@ -107,9 +128,6 @@ class SlotSearch:
         older = sum(call.sent_at < self._since for call in calls)
         first = calls[: older + slots * 2]
         enough = slots * 2 + 2 + (min(tried, 8) if slots < self._slots else 0)
-        works = [each.work for each in self._answered]
-        if self.limit == 2 and max(works) < 2 * min(works):
-            enough = 2  # Two like answers settle it, and a person waits twice as long during a trial.
         if len(self._answered) < enough or any(call.ended_at == inf for call in first):
             self._needed = len(self._answered) + 1 + slots // 4
             return
@@ -126,7 +144,7 @@ class SlotSearch:
         if slots > before and wanted > self.limit:
             self._try_more(now, wanted)
             return
-        seconds = max(speed * median_high(works), 1e-6)
+        seconds = max(speed * median_high(each.work for each in self._answered), 1e-6)
         limit = int(slots * ((2 if all_ran else 1.125) + _TURNAROUND_SECONDS / seconds))
         self._begin(now, limit, max(slots * _ROUNDS_BETWEEN_TRIALS, _CALLS_BETWEEN_TRIALS), self._try_fewer)
 

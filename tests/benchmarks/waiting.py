@@ -32,7 +32,9 @@ from tests.fleet import chain
 from tests.ollama_server import OllamaServer
 
 IDLE, UNPACED, PACED, LITELLM = "none", "8 calls at once", "`modelreg batch`", "LiteLLM's Router, 8 at once"
-SECONDS_A_QUESTION = 0.8
+QUESTIONS = 60
+SECONDS_A_QUESTION_AND_TOKEN = 0.02
+"""A question comes about once for each answer of the batch."""
 TOPICS = ("rivers", "bridges", "vaccines", "chess", "bread", "volcanoes", "railways")
 
 LENGTHS = (5, 10, 20, 400)
@@ -75,7 +77,7 @@ def tokens_a_second(results, until):
         while not until.done():
             answers += [(time.perf_counter(), json.loads(line)) for line in lines]
             time.sleep(0.01)
-    check(len(answers) > 2, "the batch had too few answers; give it more --seconds")
+    check(len(answers) > 2, "the batch had too few answers")
     check(all(row["usage"] for _, row in answers), "a row of the batch failed")
     return sum(row["usage"]["output_tokens"] for _, row in answers[1:]) / (answers[-1][0] - answers[0][0])
 
@@ -104,11 +106,11 @@ def behind(subject, moments, tokens):
         return json.loads(waits.result()), throughput
 
 
-def on_ollama(seconds, tokens):
+def on_ollama(tokens):
     """Each subject is asked at the same random moments, from the batch's start."""
     os.environ["OLLAMA_NUM_PARALLEL"] = "1"
     chance = random.Random(1)
-    moments = [(n + chance.random()) * SECONDS_A_QUESTION for n in range(int(seconds / SECONDS_A_QUESTION))]
+    moments = [(n + chance.random()) * tokens * SECONDS_A_QUESTION_AND_TOKEN for n in range(QUESTIONS)]
     results = {
         subject: behind(subject, moments[:10] if subject == IDLE else moments, tokens)
         for subject in (IDLE, UNPACED, PACED, LITELLM)
@@ -189,12 +191,11 @@ def on_stand_ins(rows_a_slot):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=("ollama", "stand-ins"))
-    parser.add_argument("--seconds", type=float, default=40, help="of questions behind each batch")
-    parser.add_argument("--tokens", type=int, default=32, help="in each answer of a batch on Ollama")
+    parser.add_argument("--tokens", type=int, default=96, help="in each answer of a batch on Ollama")
     parser.add_argument("--rows", type=int, default=100, help="for each slot of a stand-in")
     options = parser.parse_args()
     if options.only != "stand-ins":
-        print(on_ollama(options.seconds, options.tokens), versions, "", sep="\n", flush=True)
+        print(on_ollama(options.tokens), versions, "", sep="\n", flush=True)
     if options.only != "ollama":
         print(on_stand_ins(options.rows))
     print(machine())
