@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from itertools import count
+from math import inf
 from threading import Event, RLock, Thread
 
 from msgspec import Struct, field, structs
@@ -22,7 +23,7 @@ from registry.core.clock import Clock
 from registry.core.context import ExecutionContext
 from registry.core.errors import StoreError
 from registry.core.forking import reset_after_fork
-from registry.core.limits import Asker, allowance_scope, queue_name, user_scope
+from registry.core.limits import Asker, allowance_scope, model_scope, queue_name, user_scope
 from registry.core.refusal import Refusal
 from registry.stores.contract import QueueHead, Reservation, Store, StoreBusyError, waiting_at_most
 from registry.stores.rules import HEAD_SECONDS, MOST_PASSES, WINDOW_SECONDS
@@ -34,9 +35,10 @@ _LONGEST_POLL_SECONDS = 0.25
 _POLLS_A_SECOND = 25
 """For all queues together, however many there are."""
 _OVERDUE_SECONDS = 5
-_LEAST_WAIT_SECONDS = 0.001
 _RENEW_SECONDS = HEAD_SECONDS / 4
 _SHARE_PAUSE_SECONDS = 0.005
+
+BUSY_SERVER = Refusal("rate_limit", "its server is busy with other background calls")
 
 _arrivals = count()
 
@@ -72,17 +74,6 @@ class Waiter(Struct, eq=False):
     """When it first found the store locked or away."""
     was_admitted: bool = False
     """An attempt of its own has passed, so its caller's requests a minute have counted it."""
-
-
-@contextmanager
-def counting_wait(waiter: Waiter | None, clock: Clock) -> Iterator[None]:
-    """Adds a wait outside the queues to a call's own, unless it is also standing in one."""
-    began = clock.monotonic()
-    try:
-        yield
-    finally:
-        if waiter and not waiter.places and (seconds := clock.monotonic() - began) >= _LEAST_WAIT_SECONDS:
-            waiter.waited += seconds
 
 
 class _Turns:
@@ -212,6 +203,20 @@ class WaitQueues:
                 if queue.first is waiter:
                     queue.refusal, queue.ready_at, queue.asked_at = refusal, ready_at, now
 
+    @contextmanager
+    def waiting_for_slot(self, waiter: Waiter | None, model_id: str) -> Iterator[None]:
+        """Shows and times a background call's wait for its server, unless it is in a queue already."""
+        if waiter is None or waiter.places:
+            yield
+            return
+        waits_until, waiter.waits_until = waiter.waits_until, waiter.call_ends_at
+        self.stand(waiter, {queue_name("slot", model_scope(model_id)): (BUSY_SERVER, inf)})
+        try:
+            yield
+        finally:
+            self.stand(waiter, {})
+            waiter.waits_until = waits_until
+
     def admitted(self, waiter: Waiter | None, asker: Asker, names: Iterable[str]) -> None:
         """A call has had its turn in these queues, whether or not it stood in them."""
         with self._lock:
@@ -278,7 +283,8 @@ class WaitQueues:
         else:
             del self._queues[name]
         self._unshared.add(name)
-        self._has_news.set()
+        if queue.refusal is not BUSY_SERVER:  # No other process waits on that, so the next renewal will do.
+            self._has_news.set()
         if not self._is_sharing:
             with suppress(RuntimeError):  # The interpreter is ending, and starts no more threads.
                 Thread(target=self._share, name="modelreg-queues", daemon=True).start()

@@ -24,7 +24,7 @@ from msgspec import Struct, structs
 from registry.budget.answer_limit import AnswerLimit
 from registry.budget.bill import Bill
 from registry.budget.guard import BudgetGuard
-from registry.budget.queues import Waiter, counting_wait
+from registry.budget.queues import BUSY_SERVER, Waiter
 from registry.core.blocking import run_blocking
 from registry.core.clock import Clock, Deadline
 from registry.core.context import ExecutionContext
@@ -143,10 +143,9 @@ class Guards:
         if demand.context.priority == "background" and (pace := await self._paces.of(route, driver)):
             # A hedge has no waiter, and takes a slot only if one is free.
             until = deadline if waiter else Deadline.after(0, deadline.clock)
-            with counting_wait(waiter, deadline.clock):
-                timed = await pace.enter(driver, until, demand.candidate.policy.timeout)
-            if timed is None:
-                return Refusal("rate_limit", "its server is busy with other background calls")
+            queued = self.queues.waiting_for_slot(waiter, route.entry.id)
+            if (timed := await pace.enter(driver, until, demand.candidate.policy.timeout, queued)) is None:
+                return BUSY_SERVER
             slot = pace, timed
         lease = self._health.acquire(route.pool, breaker, turn.tried, turn.last_resort, chat, user_id)
         if isinstance(lease, Refusal):

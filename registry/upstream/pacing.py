@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from threading import RLock
 
 import msgspec
@@ -44,23 +44,18 @@ class Pace:
         self._waiting: deque[Future[None]] = deque()
         self._moved_at = clock.monotonic()
 
-    async def enter(self, driver: Driver, deadline: Deadline, patience: float) -> TimedCall | None:
-        """Waits for a slot, or gives `None` at the deadline. It goes anyway if none frees in `patience`."""
-        turn, came_at, looks = Future[None](), self._clock.monotonic(), 0
+    async def enter(
+        self, driver: Driver, deadline: Deadline, patience: float, queued: AbstractContextManager[None]
+    ) -> TimedCall | None:
+        """Takes a slot, or gives `None` at the deadline. `queued` is entered if the call has to wait."""
+        turn = Future[None]()
         with self._lock:
             self._waiting.append(turn)
             self._let_in()
         try:
-            while not turn.done() and (left := deadline.remaining()) > 0:
-                await driver.wait_until_done(turn, min(left, _LOOK_SECONDS))
-                with self._lock:
-                    if (looks := looks + 1) * _LOOK_SECONDS == _SLOW_FIRST_ANSWER_SECONDS:
-                        self._search.hurry()
-                        self._let_in()
-                    # The calls in flight may be streams whose reader is waiting for this one.
-                    if not turn.done() and self._clock.monotonic() > max(came_at, self._moved_at) + patience:
-                        self._waiting.remove(turn)
-                        self._admit(turn)
+            if not turn.done():
+                with queued:
+                    await self._wait(turn, driver, deadline, patience)
         except BaseException:
             self._give_up(turn)
             raise
@@ -77,6 +72,20 @@ class Pace:
             self._search.ended(call, self._clock.monotonic(), None if self.reported_slots else usage, wanted)
             self._in_flight -= 1
             self._let_in()
+
+    async def _wait(self, turn: Future[None], driver: Driver, deadline: Deadline, patience: float) -> None:
+        """It goes anyway if no slot frees in `patience` seconds."""
+        came_at, looks = self._clock.monotonic(), 0
+        while not turn.done() and (left := deadline.remaining()) > 0:
+            await driver.wait_until_done(turn, min(left, _LOOK_SECONDS))
+            with self._lock:
+                if (looks := looks + 1) * _LOOK_SECONDS == _SLOW_FIRST_ANSWER_SECONDS:
+                    self._search.hurry()
+                    self._let_in()
+                # The calls in flight may be streams whose reader is waiting for this one.
+                if not turn.done() and self._clock.monotonic() > max(came_at, self._moved_at) + patience:
+                    self._waiting.remove(turn)
+                    self._admit(turn)
 
     def _give_up(self, turn: Future[None]) -> None:
         with self._lock:

@@ -2,6 +2,8 @@
 
 import heapq
 import random
+import time
+from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 from threading import Barrier, Lock
 
@@ -12,7 +14,9 @@ from registry import ExecutionContext, Usage, create_container
 from registry.health.slots import SlotSearch
 from registry.testing import faults
 from tests.advisors.support import fleet
+from tests.budget.test_queues import Held
 from tests.fleet import chain
+from tests.gateway.support import until
 from tests.llamacpp_server import real_llamacpp  # noqa: F401
 
 LENGTHS = {
@@ -48,13 +52,13 @@ def test_the_search_finds_a_servers_slots_whatever_the_answers_lengths(slots, li
         assert busy > 0.9 and slots * 0.9 <= in_flight <= slots * 1.2
 
 
-def test_a_trial_on_one_slot_ends_after_two_like_answers():
+def test_a_trial_on_one_slot_sends_one_pair():
     search, calls, limits = SlotSearch(1), [], []
     for now in range(20):
         calls += [search.sent(now) for _ in range(search.limit - len(calls))]
         limits.append(search.limit)
         search.ended(calls.pop(0), now + 1, Usage(30, 50), 8)
-    assert limits == [1, 1, 2, 2] + [1] * 16
+    assert limits == [1, 1, 2] + [1] * 17
 
 
 def test_a_slow_first_answer_does_not_keep_other_slots_idle():
@@ -109,6 +113,21 @@ def test_a_person_does_not_wait_for_a_slot_and_a_background_call_waits_only_unti
         pieces.close()
     assert client.chat("Hello", ExecutionContext(priority="background")).text
     assert len(server.requests) == 3
+
+
+def test_a_background_call_that_waits_for_a_slot_shows_as_a_queue_and_its_wait_is_recorded(serve):
+    server = serve().script(held := Held())
+    container = create_container(settings=chain(server, provider="ollama", state="memory"))
+    with container.client() as client, ThreadPoolExecutor(1) as thread:
+        results = thread.submit(list, client.batch(["Hello"] * 3))
+        try:
+            until(lambda: [each.background for each in container.store().queues(time.time())] == [2])
+            [queue] = container.store().queues(time.time())
+        finally:
+            held.go.set()
+        waits = sorted(each.reply.metadata.get("waitedMs", 0) for each in results.result())
+    assert (queue.name, queue.kind, queue.interactive) == ("model:a", "slot", 0)
+    assert waits[0] == 0 < waits[1]
 
 
 def test_llamacpp_is_asked_for_its_slots(real_llamacpp):  # noqa: F811
