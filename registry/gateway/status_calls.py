@@ -80,7 +80,7 @@ def _why_chosen(record: CallRecord) -> str:
     else:
         why = _SOURCES.get(source) or in_words(source).capitalize()
     intent = [f"for intent {source.split(':')[1]}"] if source.startswith("intent:") else []
-    return ", ".join([why, *intent, *[_NOTES[name] for name, _ in record.counts if name in _NOTES]])
+    return ", ".join([why, *intent, *_notes(record)])
 
 
 def _why_unanswered(record: CallRecord) -> str:
@@ -88,4 +88,9 @@ def _why_unanswered(record: CallRecord) -> str:
         if cut.error_kind == "cancelled":
             return f"The caller stopped the answer of {cut.model_id}"
         return f"The answer of {cut.model_id} was cut"
-    return f"{'Unanswered' if record.attempts else 'Refused'}: {in_words(record.error_kind or '')}"
+    why = f"{'Unanswered' if record.attempts else 'Refused'}: {in_words(record.error_kind or '')}"
+    return ", ".join([why, *_notes(record)])
+
+
+def _notes(record: CallRecord) -> list[str]:
+    return [_NOTES[name] for name, number in record.counts if number and name in _NOTES]
