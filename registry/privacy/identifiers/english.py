@@ -6,8 +6,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from registry.privacy.identifiers import name_models
 from registry.privacy.identifiers.dates import MONTH, WEEKDAY
-from registry.privacy.identifiers.name_models import Word, large_places, models
+from registry.privacy.identifiers.name_models import Word, large_places
 from registry.privacy.identifiers.numbers import UNIT
 from registry.privacy.identifiers.people import TITLE
 from registry.privacy.identifiers.spans import Span, merged
@@ -180,7 +181,7 @@ def find_in_english(text: str, label: str, folder: Path) -> Iterator[Span]:
     read = _IN_CAPITALS.sub(lambda match: match[0].title(), text)
     read = _IN_SMALL_LETTERS.sub(lambda match: match[0].title(), read)
     read = _KOREAN_STRETCH.sub(lambda match: ".".ljust(len(match[0])), read)
-    words = models.words(folder, read) if re.search("[A-Za-z]{2}", read) else []
+    words = name_models.words(folder, read) if re.search("[A-Za-z]{2}", read) else []
     found = list(_entities(text, words))
     places = [span for span in found if span.kind == "place"] + list(_places_by_form(text))
     places = _whole_places(text, places)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from registry.privacy.identifiers.name_models import Morpheme, large_places, models
+from registry.privacy.identifiers import name_models
+from registry.privacy.identifiers.name_models import Morpheme, large_places
 from registry.privacy.identifiers.numbers import UNIT
 from registry.privacy.identifiers.people import HONORIFIC, PARTICLE, SURNAME
 from registry.privacy.identifiers.spans import Span
@@ -107,7 +108,7 @@ def find_in_korean(text: str) -> Iterator[Span]:
     """Spans of the kinds `name` and `place`."""
     if not re.search("[가-힣]", text):
         return
-    morphemes = models.morphemes(text)
+    morphemes = name_models.morphemes(text)
     at = {each.start: each for each in reversed(morphemes)}
     yield from _addresses(text, at)
     yield from (Span(*match.span(match.lastindex or 0), "place") for match in _POSTCODE.finditer(text))

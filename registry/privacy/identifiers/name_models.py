@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import gettext
 import shlex
-import warnings
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
-from threading import Lock
 from typing import Any, NamedTuple
 
+from registry.concurrency.processes import Processes
 from registry.core.errors import MissingExtraError
-from registry.core.forking import reset_after_fork
 from registry.models.snapshot import Snapshot
 
 ENGLISH_MODEL = "dslim/distilbert-NER"
@@ -65,34 +63,32 @@ def require_name_model(snapshot: Snapshot) -> Path | None:
     return folder
 
 
-class _Models:
-    """Loads each model when a text first needs it, and runs one at a time."""
-
-    def __init__(self) -> None:
-        self.after_fork()
-        reset_after_fork(self)
-
-    def after_fork(self) -> None:
-        self._lock = Lock()
-
-    def words(self, folder: Path, text: str) -> list[Word]:
-        with self._lock:
-            tokenizer, model = _english(folder)
-            first = tokenizer.encode(text)
-            chances: dict[tuple[int, int], list[float]] = {}
-            for window in (first, *first.overflowing):
-                for word, scores in zip(window.word_ids, _scores(model, window.ids), strict=True):
-                    if word is not None:
-                        place = window.word_to_chars(word)
-                        chances[place] = list(map(max, scores, chances.get(place, scores)))
-        return [Word(*place, *scores) for place, scores in sorted(chances.items())]
-
-    def morphemes(self, text: str) -> list[Morpheme]:
-        with self._lock:
-            return [Morpheme(each.start, each.end, each.tag, each.oov) for each in _korean().tokenize(text)]
+_process = Processes(1)
+"""Holds the models. Loading one keeps the interpreter's lock for seconds."""
 
 
-models = _Models()
+def words(folder: Path, text: str) -> list[Word]:
+    return _process.run(_words, folder.absolute(), text)
+
+
+def morphemes(text: str) -> list[Morpheme]:
+    return _process.run(_morphemes, text)
+
+
+def _words(folder: Path, text: str) -> list[Word]:
+    tokenizer, model = _english(folder)
+    first = tokenizer.encode(text)
+    chances: dict[tuple[int, int], list[float]] = {}
+    for window in (first, *first.overflowing):
+        for word, scores in zip(window.word_ids, _scores(model, window.ids), strict=True):
+            if word is not None:
+                place = window.word_to_chars(word)
+                chances[place] = list(map(max, scores, chances.get(place, scores)))
+    return [Word(*place, *scores) for place, scores in sorted(chances.items())]
+
+
+def _morphemes(text: str) -> list[Morpheme]:
+    return [Morpheme(each.start, each.end, each.tag, each.oov) for each in _korean().tokenize(text)]
 
 
 @cache
@@ -107,13 +103,11 @@ def _english(folder: Path) -> tuple[Any, Any]:
     tokenizer.enable_truncation(_WINDOW, stride=_OVERLAP)
     # Twice as fast where the CPU has instructions for it, and much slower elsewhere.
     has_bfloat16 = torch.cpu.get_capabilities().get("avx512_bf16")
-    showed_progress = logging.is_progress_bar_enabled()
+    torch.set_num_threads(1)  # The other cores are for other calls.
     logging.disable_progress_bar()
     model = AutoModelForTokenClassification.from_pretrained(
         folder, local_files_only=True, dtype=torch.bfloat16 if has_bfloat16 else torch.float32
     )
-    if showed_progress:
-        logging.enable_progress_bar()
     return tokenizer, model.eval()
 
 
@@ -123,13 +117,8 @@ def _scores(model: Any, tokens: list[int]) -> list[list[float]]:
 
     padding = [0] * (-len(tokens) % 16)  # PyTorch keeps a megabyte of code for each length that it has met.
     ids, mask = torch.tensor([tokens + padding]), torch.tensor([[1] * len(tokens) + padding])
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # The other cores are for other calls, and a pool would not survive a fork.
-    try:
-        with torch.inference_mode():
-            chances = model(input_ids=ids, attention_mask=mask).logits[0, : len(tokens)].float().softmax(-1)
-    finally:
-        torch.set_num_threads(threads)
+    with torch.inference_mode():
+        chances = model(input_ids=ids, attention_mask=mask).logits[0, : len(tokens)].float().softmax(-1)
     places = model.config.label2id
     by_kind = [
         chances[:, places[f"B-{kind}"]] + chances[:, places[f"I-{kind}"]] for kind in ("PER", "LOC", "ORG")
@@ -142,9 +131,7 @@ def _scores(model: Any, tokens: list[int]) -> list[list[float]]:
 def _korean() -> Any:
     from kiwipiepy import Kiwi
 
-    # A worker thread would be gone after a fork. Kiwi warns that 0 once meant all cores.
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        return Kiwi(num_workers=0, load_multi_dict=False, load_typo_dict=False)
+    return Kiwi(num_workers=1, load_multi_dict=False, load_typo_dict=False)
 
 
 @cache
