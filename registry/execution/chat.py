@@ -54,8 +54,6 @@ class _Changes(Struct, frozen=True):
 
 
 _NO_CHANGES = _Changes()
-_QUICK_ANSWER_LENGTH = 16_000
-"""A longer answer is searched for its JSON off the event loop."""
 
 
 class ChatAttempt(CallAttempt[ChatRequest]):
@@ -178,12 +176,13 @@ class ChatAttempt(CallAttempt[ChatRequest]):
             raise InvalidOutputError("the answer has no tool call, though tool_choice requires one")
         elif self.output is not None:
             from registry.output.extraction import find_json
+            from registry.output.output_types import output_type
 
             self.wants_correction = True
             text, reasoning = completion.text, completion.reasoning
             find = partial(find_json, text, self.output, reasoning, not self.changes.correction)
-            is_long = len(text) + len(reasoning) > _QUICK_ANSWER_LENGTH
-            self.found = await self._call.services.driver.call(find) if is_long else find()
+            is_quick = output_type(self.output).is_quick(len(text) + len(reasoning))
+            self.found = find() if is_quick else await self._call.services.driver.call(find)
         # After tool results, a model may have nothing more to say. A stored answer is held to the same rule.
         elif is_empty and (self.is_stored or not self.given) and self.request.messages[-1].role != "tool":
             raise InvalidOutputError(

@@ -7,6 +7,7 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
 from typing import Any, get_args
@@ -16,6 +17,8 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 from pydantic_core.core_schema import ErrorType
 
+from registry.concurrency.collector import collector_paused
+from registry.concurrency.processes import Processes
 from registry.core.errors import InvalidRequestError
 from registry.core.forking import lazy_property
 from registry.core.request import OutputSpec
@@ -24,12 +27,18 @@ from registry.providers.common.wire import allowed_name
 _CACHED = 256
 _MAX_REASONS = 10
 _MAX_REASON_LENGTH = 1000
-_MAX_WORK_FOR_ALL_REASONS = 2 * 10**7
-"""The answer's length times the schema's. Past it, only the first reason is given."""
+_MAX_MARKS = 250_000
+"""More than a model writes. pydantic holds up other threads for as long as it builds a value."""
+_QUICK_LENGTH = 16_000
+_QUICK_WORK, _WORK_TO_EXPLAIN, _WORK_TO_CHECK = 5 * 10**6, 2 * 10**7, 10**8
+"""In the answer's length times the schema's. Past the last two, that step takes a child process."""
+_MOST_WORK_FOR_ALTERNATIVES = 4 * 10**9
+"""Past it, a schema with alternatives gives no reason: the errors of all of them could fill the memory."""
 _CHECKED_FORMATS = ("date", "email", "idn-email", "idn-hostname", "ipv4", "ipv6", "regex", "uuid")
 """Not `date-time` or `time`, which would refuse the local times that pydantic's fields take."""
 _SHOWN_KEYWORDS = ("type", "enum", "const", "format", "multipleOf")
 """Their errors hold only what the schema says."""
+_ALTERNATIVES = re.compile('"(?:any|one)Of"')
 _WORD = re.compile(r"\w+")
 _PYDANTIC_ERRORS = frozenset(get_args(ErrorType))
 _FROM_THE_SCHEMA = frozenset(
@@ -58,6 +67,10 @@ class OutputType(ABC):
     @abstractmethod
     def validate(self, value: Any, text: str) -> Any:
         """`value` is `text`, parsed."""
+
+    def is_quick(self, length: int) -> bool:
+        """True if an answer of this length can be searched and checked on the event loop."""
+        return length <= _QUICK_LENGTH
 
     @lazy_property
     def only_field(self) -> str | None:
@@ -115,10 +128,14 @@ class _PythonType(OutputType):
             ) from error
 
     def validate(self, value: Any, text: str) -> Any:
+        if len(text) > _MAX_MARKS and sum(map(text.count, ",[{")) > _MAX_MARKS:
+            raise MismatchError(f"it has more than {_MAX_MARKS:,} commas and brackets")
         try:
-            result = self._adapter.validate_json(text)
+            with collector_paused():
+                result = self._adapter.validate_json(text)
         except ValidationError as error:
-            details = error.errors(include_url=False, include_input=False)
+            with collector_paused():
+                details = error.errors(include_url=False, include_input=False)
         else:
             # pydantic turns the text "NaN" into a float.
             if _NUMBER_AS_TEXT.search(text) and not _is_finite(
@@ -153,22 +170,42 @@ class _JsonSchema(OutputType):
         except (ValueError, RecursionError) as error:
             raise InvalidRequestError("`output` is malformed, or nested too deeply.") from error
         super().__init__(json.loads(text))
-        self._length = len(text)
+        self._text, self._length = text, len(text) + 1000
+
+    def is_quick(self, length: int) -> bool:
+        return length * self._length <= _QUICK_WORK
 
     def validate(self, value: Any, text: str) -> Any:
+        work = len(text) * self._length
+        with suppress(UnicodeEncodeError):
+            if work < _WORK_TO_CHECK and self._validator.is_valid(value):
+                return value
+        if work < _WORK_TO_EXPLAIN:
+            self.check(value, work)
+        else:
+            _processes.run(_check, self._text, text, work)
+        return value
+
+    def check(self, value: Any, work: int) -> None:
+        """The validator lists every error before it gives one, each with a copy of its part of the schema."""
         from jsonschema_rs import ValidationError as SchemaMismatch
 
         try:
-            self._validator.validate(value)
-            return value
+            if work < _MOST_WORK_FOR_ALTERNATIVES or not _ALTERNATIVES.search(self._text):
+                self._validator.validate(value)
+            elif not self._validator.is_valid(value):
+                raise MismatchError("the top level: should satisfy the schema")
         except UnicodeEncodeError:
             raise MismatchError("a text has half of a surrogate pair") from None
         except SchemaMismatch as first:
-            errors: Iterable[SchemaMismatch] = [first]
-        # The validator lists every error before it gives one, each with a copy of its part of the schema.
-        if len(text) * (self._length + 1000) < _MAX_WORK_FOR_ALL_REASONS:
-            errors = self._validator.iter_errors(value)
+            errors = self._validator.iter_errors(value) if work < _WORK_TO_EXPLAIN else [first]
+        else:
+            return
         raise self._mismatch(map(_schema_reason, errors))
+
+
+def _check(schema: str, answer: str, work: int) -> None:
+    _json_schema(schema).check(json.loads(answer), work)
 
 
 class _Pattern:
@@ -184,7 +221,8 @@ class _Pattern:
 
 _ANY_OBJECT = _AnyObject(None)
 _python_type: Callable[[Any], OutputType] = lru_cache(_CACHED)(_PythonType)
-_json_schema: Callable[[str], OutputType] = lru_cache(_CACHED)(_JsonSchema)
+_json_schema = lru_cache(_CACHED)(_JsonSchema)
+_processes = Processes(4)
 
 
 def output_type(output: Any) -> OutputType:

@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic_core import from_json, to_json, to_jsonable_python
 
+from registry.concurrency.collector import collector_paused
 from registry.core.errors import InvalidOutputError
 from registry.core.reply import Delta, Restart, StreamEvent, TextDelta
 from registry.core.request import OutputSpec
@@ -44,14 +45,15 @@ class PartialValues:
         if self._length - self._parsed_at <= self._length // _GROWTH:
             return []
         self._pieces, self._parsed_at = ["".join(self._pieces)], self._length
-        with suppress(ValueError):
+        with suppress(ValueError), collector_paused():
             value = _so_far(self._pieces[0])
             return self._changed(value) if value or self._last else []
         return []
 
     def finish(self, output: Any) -> list[Any]:
         """The validated value, unless it has been given already."""
-        return [] if output is None else self._changed(to_jsonable_python(output))
+        with collector_paused():
+            return [] if output is None else self._changed(to_jsonable_python(output))
 
     def _changed(self, value: Any) -> list[Any]:
         before, self._last = self._last, value

@@ -14,6 +14,7 @@ import msgspec
 from dependency_injector import providers, wiring
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
 
+from registry.concurrency.collector import collector_paused
 from registry.core.errors import InvalidRequestError
 from registry.core.request import ToolSpec
 
@@ -52,7 +53,8 @@ class FunctionTool:
         if named := [name for name in self.spec.hidden if name in arguments]:
             raise ValueError(f"{named[0]}: the application sets this argument; call again without it")
         try:
-            valid = self._model.model_validate_json(msgspec.json.encode(arguments))
+            with collector_paused():
+                valid = self._model.model_validate_json(msgspec.json.encode(arguments))
         except ValidationError as error:
             problems = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
             raise ValueError("; ".join(problems)) from None

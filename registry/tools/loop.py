@@ -30,8 +30,10 @@ from registry.core.ports import Driver
 from registry.core.reply import Reply, ToolResult
 from registry.core.request import ChatRequest
 from registry.privacy.inheritance import tools_caller
+from registry.providers.common.wire import encode_json
 from registry.tools.definitions import Tool, runnable_tool
 
+_QUICK_ARGUMENT_BYTES = 16_000
 _NOT_RUN = "Error: the tool was not run."
 _UNFINISHED = "Error: the tool was started and gave no result. It may have taken effect."
 
@@ -155,7 +157,9 @@ class ToolRound:
             try:
                 if tool is None:
                     raise ValueError(f"there is no such tool; use one of {', '.join(self._tools)}")
-                function = partial(tool.function, **tool.read_arguments(call.arguments))
+                read = partial(tool.read_arguments, call.arguments)
+                is_quick = len(encode_json(call.arguments)) <= _QUICK_ARGUMENT_BYTES
+                function = partial(tool.function, **(read() if is_quick else await self._driver.call(read)))
             except ValueError as mistake:
                 self._set(place, f"Error: {mistake}")
                 continue

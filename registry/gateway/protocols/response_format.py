@@ -1,6 +1,6 @@
 """From `response_format` to the client's `output`.
 
-Answers are validated on the event loop, so a caller's schema must be cheap to check on any answer.
+A caller's schema must be cheap to check on any answer, since all callers share the machine.
 """
 
 from __future__ import annotations

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import lru_cache
 
 from registry.core.messages import Message
@@ -11,6 +12,18 @@ from registry.providers.common.history import with_instruction
 from registry.providers.common.portable_schema import Schema, as_parameters, portable
 from registry.providers.common.strict_schemas import StrictSchemas
 from registry.providers.common.wire import ANY_JSON, allowed_name, encode_json
+
+_MANY_MESSAGES, _LARGE_SCHEMA_BYTES = 1000, 32 << 10
+
+
+def is_slow_to_encode(request: ChatRequest) -> bool:
+    """True if it has many messages, or large schemas, which are rewritten part by part."""
+    if len(request.messages) > _MANY_MESSAGES:
+        return True
+    with suppress(UnicodeError, TypeError, RecursionError):  # The codec says what is wrong.
+        if request.tools or request.output:
+            return len(encode_json((request.tools, request.output))) > _LARGE_SCHEMA_BYTES
+    return False
 
 
 def ask_for_json(messages: Sequence[Message], output: OutputSpec, notes: list[str]) -> Sequence[Message]:
