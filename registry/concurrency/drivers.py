@@ -29,19 +29,20 @@ _SECONDS_TO_SETTLE = 1.0
 
 
 class _Driver:
+    has_transport = False
+
     def __init__(self, transport: Callable[[], Transport], clock: Clock) -> None:
         self._open_transport = transport
-        self._transport: Transport | None = None
         self._clock = clock
 
     @lazy_property
     def transport(self) -> Transport:
-        self._transport = self._open_transport()
-        return self._transport
+        transport, self.has_transport = self._open_transport(), True
+        return transport
 
     async def close(self) -> None:
-        if self._transport:
-            await self._transport.close()
+        if self.has_transport:
+            await self.transport.close()
 
 
 class BlockingDriver(_Driver):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from registry.client.clients import AsyncClient
 from registry.container import RegistryContainer
@@ -33,12 +33,13 @@ from registry.gateway.protocols.responses_reply import ResponsesWriter
 from registry.gateway.relay import Relay
 from registry.models.snapshot import Snapshot
 
+T = TypeVar("T")
 Reader = Callable[[Request, Json], Question]
 Route = Callable[[Request], Awaitable[Response]]
 
 _BETA_HEADERS = {b"anthropic-beta", b"openai-beta"}
 """A beta may change a price, or where a prompt is kept, so only the configuration can switch one on."""
-_QUICK_BODY_BYTES = 256 << 10
+_QUICK_BYTES = 256 << 10
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -105,7 +106,7 @@ class Api:
         return found[1]
 
     async def _chat(self, read: Reader, writer_class: type[Writer], request: Request) -> Response:
-        question = await self._read(read, request)
+        question = await self._run(len(request.body), _question, read, request)
         body, messages, options = question.body, question.messages, question.options
         if question.schema is not None:
             options["output"] = await self._output(question, question.schema)
@@ -128,12 +129,10 @@ class Api:
             headers = answers.outcome_headers(reply, question.ignored)
         return Response.of_json(writer.whole(answer), headers)
 
-    async def _read(self, read: Reader, request: Request) -> Question:
-        """A long body is read on a thread, so that other callers don't wait for it."""
-        if len(request.body) <= _QUICK_BODY_BYTES:
-            return _question(read, request)
-        question: Question = await self._driver.call(_question, read, request)
-        return question
+    async def _run(self, size: int, function: Callable[..., T], *args: Any) -> T:
+        """Work on many bytes is done on a thread, so that other callers don't wait for it."""
+        result: T = function(*args) if size <= _QUICK_BYTES else await self._driver.call(function, *args)
+        return result
 
     async def _stream(
         self, request: Request, question: Question, writer: Writer, context: ExecutionContext
@@ -160,21 +159,20 @@ class Api:
 
     async def _count_tokens(self, request: Request) -> Response:
         """An estimate. Asking a provider would send it a prompt that it may never be chosen to answer."""
-        question = await self._read(messages_request.read, request)
+        question = await self._run(len(request.body), _question, messages_request.read, request)
         await self._context(request, question.body, question.user)
         tokens = await self._driver.call(_tokens_in, question)
         return Response.of_json({"input_tokens": tokens}, [(b"x-modelreg-usage-estimated", b"true")])
 
     async def _embed(self, request: Request) -> Response:
-        body = read_json(request)
+        body = await self._run(len(request.body), read_json, request)
         texts, ignored = embeddings.read(body)
         context = await self._context(request, body, body.get("user"), embedding=True)
         result = await self._client.embed(texts, context, dimensions=body.get("dimensions"))
         cost = None if result.cost is None else float(result.cost)
         request.answer = Answer(result.model_id, "stop", result.usage, cost)
-        return Response.of_json(
-            embeddings.write(body, result, cost), answers.outcome_headers(result, ignored)
-        )
+        written = await self._run(8 * sum(map(len, result.vectors)), embeddings.write, body, result, cost)
+        return Response.of(b"application/json", written, answers.outcome_headers(result, ignored))
 
     async def _models(self, request: Request) -> Response:
         listing = models.listing(request, await self.snapshot())

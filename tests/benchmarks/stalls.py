@@ -14,15 +14,18 @@ import sys
 import tempfile
 import time
 import zlib
-from functools import cache
+from functools import cache, partial
 
 from pydantic import BaseModel
 
 from registry import Document, Image, Message, ToolCall, TrimHistory, create_container
+from registry.gateway.api import Api
+from registry.gateway.exchange import Request
 from registry.testing import FaultServer, faults
 
 MB = 2**20
 CODES = [f"C{n:05}" for n in range(10_000)]
+CONTAINERS = {}
 PROSE = "The patient rested well, and ate a little. "
 
 
@@ -46,8 +49,10 @@ def rows_of(item, **more):
 ANSWERS = {
     "rows": lambda: faults.answer(table(8000)),
     "many rows": lambda: faults.answer(table(70_000)),
+    "most rows": lambda: faults.answer(table(83_000)),
     "loose rows": lambda: faults.answer("Here:\n" + table(70_000).replace('"', "'")),
     "prose": lambda: faults.answer(PROSE * (2 * MB // len(PROSE)) + table(1)),
+    "codes": lambda: faults.answer(json.dumps({"rows": CODES})),
     "call": lambda: faults.answer("", tool_calls=[("save", json.loads(table(70_000)))]),
 }
 
@@ -57,7 +62,7 @@ def serve(address):
 
     def answer(request):
         if texts := request.body.get("input"):
-            vector = [random.random() for _ in range(1536)]
+            vector = [random.random() for _ in range(3072)]
             data = [{"index": n, "embedding": vector} for n in range(len(texts))]
             return faults.raw(json.dumps({"data": data}).encode())
         server.requests.clear()
@@ -112,6 +117,33 @@ def embed(texts):
     return lambda client: client.embed(texts)
 
 
+def post(path, **fields):
+    body = json.dumps(fields, ensure_ascii=False).encode()
+
+    async def send(client):
+        request = Request("POST", f"/v1/{path}", {b"content-type": b"application/json"}, body)
+        response = await Api(CONTAINERS[client]).respond(request)
+        if response.status != 200:
+            raise request.error
+        if response.rest:
+            async for _ in response.rest:
+                pass
+
+    return send
+
+
+def ask(path, text, turns=1, functions=(), **fields):
+    messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n in range(turns | 1)]
+    fields["input" if path == "responses" else "messages"] = messages
+    fields["max_output_tokens" if path == "responses" else "max_tokens"] = 100
+    shapes = {
+        "chat/completions": lambda tool: {"type": "function", "function": tool},
+        "responses": lambda tool: {"type": "function", **tool},
+        "messages": lambda tool: {"name": tool["name"], "input_schema": tool.get("parameters", {})},
+    }
+    return post(path, model="big", tools=[*map(shapes[path], functions)], **fields)
+
+
 def save(rows: list[Row]):
     """Saves rows."""
 
@@ -122,11 +154,22 @@ CASES = {
     "an enum of 10,000, 2 MB": lambda: chat(
         "<many rows>", output=rows_of({"properties": {"code": {"enum": CODES}}})
     ),
+    "oneOf of 10,000, 10,000 times": lambda: chat(
+        "<codes>", output=rows_of({"oneOf": [{"const": code} for code in CODES]})
+    ),
+    "70,000 errors inside anyOf": lambda: chat(
+        "<many rows>", output={"anyOf": [rows_of({"type": "string"}), {"type": "null"}]}
+    ),
     "a pydantic model, 2 MB": lambda: chat("<many rows>", output=Table),
+    "a pydantic model, at its limit": lambda: chat("<most rows>", output=Table),
+    "the same, all wrong": lambda: chat("<most rows>", output=dict[str, list[int]]),
     "JSON to repair, 2 MB": lambda: chat("<loose rows>", output=Table),
     "JSON after 2 MB of prose": lambda: chat("<prose>", output=Table),
     "partial values, 2 MB": lambda: partials("<many rows>"),
     "a tool call of 2 MB": lambda: chat("<call>", tools=[save]),
+    "a tool run with 2 MB": lambda: lambda client: client.run_tools("<call>", tools=[save], max_tokens=100),
+    "8 tools of 3,000 fields": lambda: chat("hi", tools=tools(8, 3000)),
+    "a schema of 10,000 fields": lambda: chat("<rows>", output=tools(1, 10_000)[0]["parameters"]),
     "500 tools of 40 fields": lambda: chat("hi", tools=tools(500, 40)),
     "a history of 20,000 messages": lambda: chat(history(10_000)),
     "the same as dicts": lambda: chat([{"role": "user", "content": PROSE * 10}] * 20_000),
@@ -136,7 +179,25 @@ CASES = {
     "an image of 20 MB": lambda: chat([Message("user", (Image.from_bytes(bytes(20 * MB), "image/png"),))]),
     "a PDF of 20 MB": lambda: chat([Message("user", (pdf(20),))]),
     "2,048 texts to embed": lambda: embed([f"{n} {PROSE * 40}" for n in range(2048)]),
+    "gateway: 2 MB streamed under a schema": lambda: ask(
+        "chat/completions",
+        "<many rows>",
+        stream=True,
+        response_format={"type": "json_schema", "json_schema": {"schema": rows_of({})}},
+    ),
+    "gateway: 2,048 texts": lambda: post("embeddings", model="vectors", input=[*map(str, range(2048))]),
+    "gateway: 2,048 texts, base64": lambda: post(
+        "embeddings", model="vectors", input=[*map(str, range(2048))], encoding_format="base64"
+    ),
 }
+for path in ("chat/completions", "responses", "messages"):
+    CASES |= {
+        f"gateway {path}: 29,000 turns, 28 MB": partial(ask, path, PROSE * 22, turns=29_000),
+        f"gateway {path}: 30 MB in one": partial(ask, path, "é, [\n" * (4 * MB + MB // 4)),
+        f"gateway {path}: 2 MB of tools": partial(ask, path, "hi", functions=tools(8, 2500)),
+        f"gateway {path}: a call of 2 MB": partial(ask, path, "<call>", functions=[{"name": "save"}]),
+        f"gateway {path}: 2 MB streamed": partial(ask, path, "<many rows>", stream=True),
+    }
 
 
 async def longest_stall(work):
@@ -166,7 +227,8 @@ async def measure(url, folder, provider="openai", wanted=""):
             settings=plain | {"models": plain["models"] | window["models"]}, advisors=[TrimHistory()]
         ),
     }
-    clients = [container.async_client() for container in setups.values()]
+    CONTAINERS.update({container.async_client(): container for container in setups.values()})
+    clients = list(CONTAINERS)
     for client in clients:
         await longest_stall(client.chat("<rows>", output=rows_of({}), max_tokens=100))
     print("| seconds |", " | ".join(setups), "|")

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import struct
 
+from msgspec import json
+
 from registry.core.reply import Embeddings
 from registry.gateway.errors import invalid
 from registry.gateway.exchange import Json
@@ -31,13 +33,13 @@ def read(body: Json) -> tuple[list[str], list[str]]:
     return texts, ignored
 
 
-def write(body: Json, result: Embeddings, cost: float | None) -> Json:
+def write(body: Json, result: Embeddings, cost: float | None) -> bytes:
+    """Encodes one vector at a time, so that other threads get turns in between."""
     as_base64, tokens = body.get("encoding_format") == "base64", result.usage.input_tokens
-    # msgspec writes bytes as base64.
-    vectors = [struct.pack(f"<{len(v)}f", *v) for v in result.vectors] if as_base64 else result.vectors
-    return {
-        "object": "list",
-        "model": result.model_id,
-        "data": [{"object": "embedding", "index": n, "embedding": v} for n, v in enumerate(vectors)],
-        "usage": {"prompt_tokens": tokens, "total_tokens": tokens, "cost": cost},
-    }
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens, "cost": cost}
+    pieces = [json.encode({"object": "list", "model": result.model_id, "usage": usage})[:-1], b',"data":[']
+    for n, vector in enumerate(result.vectors):
+        # msgspec writes bytes as base64.
+        written = struct.pack(f"<{len(vector)}f", *vector) if as_base64 else vector
+        pieces += b"," if n else b"", json.encode({"object": "embedding", "index": n, "embedding": written})
+    return b"".join([*pieces, b"]}"])
