@@ -83,6 +83,8 @@ class Driver(Protocol):
 
     blocks: bool
     """It waits on the calling thread, and not on an event loop."""
+    has_transport: bool
+    """False until `transport` is first read, which imports a library."""
 
     @property
     def transport(self) -> Transport: ...

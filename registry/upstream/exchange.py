@@ -29,13 +29,13 @@ from registry.core.tokens import estimated_chat_usage, estimated_text_usage, utf
 from registry.privacy.audit import UnrecordedError
 from registry.privacy.egress import Outbound, RequestT
 from registry.providers.codec import MAX_BODY_BYTES, ReplyReader, WireRequest, too_large
+from registry.providers.common.schemas import is_slow_to_encode
 from registry.upstream.blame import reconsidered
 from registry.upstream.hidden_ollama import send_uncut
 from registry.upstream.requests import http_request, read_body, rejection, sign
 from registry.upstream.routes import Route, RuntimeLink
 
 _DRAIN_SECONDS = 0.05
-_MANY_MESSAGES, _MANY_TOOLS = 1000, 32
 _STAYS_LOCAL_SECONDS = 10.0
 _BUSY_OR_DOWN = (429, 500, 502, 503, 504)
 """The list may well be there a moment later, so the attempt fails and no prompt is sent unchecked."""
@@ -133,6 +133,10 @@ class _HttpExchange(Struct, Generic[RequestT], eq=False):
         if response := self._response:
             self._response = None
             response.close()
+
+    async def _load_transport(self) -> None:
+        """Imports its library off the event loop, and before the server's time begins."""
+        await self._driver.call(lambda: self._driver.transport)
 
     def _open(self, encode: Callable[[], WireRequest]) -> Awaitable[HttpResponse]:
         """Sends the prompt. Afterwards `_link` has the codec that reads the reply, which may be Ollama's."""
@@ -240,10 +244,10 @@ class ServerChat(_HttpExchange[ChatRequest], kw_only=True):
             timer.restart()  # From now, so that a slow reader is never taken for a slow model.
         else:
             self.streamed = self.streams and self._route.target.capabilities.streaming is not False
-            _ = self._driver.transport  # Loaded first, since the time that takes is not the server's.
-            request = self._outbound.request
-            is_long = len(request.messages) > _MANY_MESSAGES or len(request.tools) > _MANY_TOOLS
-            encode = await self._encoded_ahead() if is_long and not self._driver.blocks else self._encode
+            if not self._driver.has_transport:
+                await self._load_transport()
+            is_long = not self._driver.blocks and is_slow_to_encode(self._outbound.request)
+            encode = await self._encoded_ahead() if is_long else self._encode
             timer.restart(timer.first_token_timeout if self.streamed else None)
             self._response = response = await self._open(encode)
         reader = self._reader
@@ -332,7 +336,8 @@ class ServerEmbedding(_HttpExchange[EmbeddingRequest], kw_only=True):
         return used + estimated_text_usage(self._unanswered, self._under_budget) if self._unanswered else used
 
     async def read(self) -> None:
-        _ = self._driver.transport
+        if not self._driver.has_transport:
+            await self._load_transport()
         try:
             while len(self.batches.vectors) < len(self._outbound.request.texts):
                 self._timer.restart()
