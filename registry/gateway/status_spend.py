@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from datetime import date, datetime, timedelta
 from decimal import Decimal
 from typing import Any
@@ -14,8 +14,7 @@ from msgspec import structs
 from registry.container import RegistryContainer
 from registry.core.errors import InvalidRequestError
 from registry.core.escaping import csv_text
-from registry.core.ledger import CallRecord
-from registry.core.money import day_of, to_usd
+from registry.core.money import to_usd
 from registry.gateway.errors import ApiError, invalid
 from registry.gateway.exchange import Caller
 from registry.gateway.status_calls import CallViews
@@ -28,10 +27,12 @@ MAX_DAYS = 366
 MAX_ROWS = 20
 """Of a table on the page. Its CSV has them all."""
 MAX_CALLS = 50
+MAX_CALLS_AT_ONCE = 20_000
+"""With more, the users and single calls are slow enough to be left for a second request, with `details`."""
 
 
 class Spend:
-    """The answer to one query. Making it blocks on the store."""
+    """The answer to one query. Its methods block on the store."""
 
     def __init__(self, container: RegistryContainer, caller: Caller, query: bytes) -> None:
         self._caller, self._snapshot = caller, container.registry().snapshot()
@@ -41,49 +42,52 @@ class Spend:
         if "user" not in self._tables and "user" in (asked.get("by"), *self._only):
             raise ApiError(403, "role_not_allowed", "A key with `role: monitor` sees no users.")
         today = datetime.fromtimestamp(container.clock().now(), self._snapshot.zone).date()
-        self._first, self._last = first, last = self._days(today)
-        self._latest: deque[CallRecord] = deque(maxlen=MAX_CALLS)
-        self._read, ledger, month = 0, container.usage(), f"{first:%Y-%m}"
-        if (first, last) == month_days(month) and not self._only and caller.role != "caller":
-            self._report, self._incomplete = ledger.report(month), False
-        else:
-            made = ledger.count(first, last)
-            self._report = ledger.summarize(self._wanted(ledger.calls(first, last)))
-            self._incomplete = self._read < made
+        self._first, self._last = self._days(today)
+        self._ledger, self._views = container.usage(), CallViews(caller, self._snapshot)
+        self._names = [*self._only.items()]
+        if self._views.key is not None:
+            self._names.append(("caller", self._views.key))
+        if caller.signed_in:
+            self._names.append(("user", caller.user or ""))
 
     def view(self) -> dict[str, Any]:
-        report, views = self._report, CallViews(self._caller, self._snapshot)
-        tables = {each: self._rows(each) for each in self._tables if each != "day"}
-        lists_calls = self._only and self._caller.role != "monitor"
+        days, later = (self._first, self._last, self._names), False
+        if "details" not in self._asked:
+            report, missing = self._ledger.summarize(*days, users=0)
+            later = report.total.calls > MAX_CALLS_AT_ONCE
+        is_monitor, calls = self._caller.role == "monitor", None
+        if not later:
+            report, missing = self._ledger.summarize(*days, users=0 if is_monitor else MAX_ROWS + 1)
+            if self._only and not is_monitor:
+                latest = self._ledger.latest(*days, MAX_CALLS)
+                calls = [self._views.of(call) for call in latest if self._views.may_see(call)]
+        tables = {each: getattr(report, f"by_{each}") for each in self._tables if each != "day"}
         return {
             "from": self._first,
             "to": self._last,
             "timezone": report.timezone,
             "only": self._only,
-            "incomplete": self._incomplete,
+            "incomplete": missing > 0,
+            "details_later": later and not is_monitor,
             **figures(report),
             "by_day": report.by_day,
             "tables": {
-                name: {"rows": rows[:MAX_ROWS], "more": max(len(rows) - MAX_ROWS, 0)}
-                for name, rows in tables.items()
+                by: {"rows": rows[:MAX_ROWS], "more": len(rows) > MAX_ROWS} for by, rows in tables.items()
             },
             "destinations": destinations(report.destinations, self._caller, self._snapshot),
-            "calls": [views.of(call) for call in reversed(self._latest)] if lists_calls else None,
+            "calls": calls,
         }
 
     def csv(self) -> str:
         """The table named under `by`, with the columns of `modelreg usage --csv`."""
         if (by := self._asked.get("by", "model")) not in self._tables:
             raise invalid("by", f"by must be one of {', '.join(self._tables)}.")
+        report, _ = self._ledger.summarize(self._first, self._last, self._names, None if by == "user" else 0)
         rows = (
             [f"{cell.normalize():f}" if isinstance(cell, Decimal) else cell for cell in structs.astuple(row)]
-            for row in self._rows(by)
+            for row in getattr(report, f"by_{by}")
         )
         return csv_text([(by, *UsageRow.__struct_fields__[1:]), *rows])
-
-    def _rows(self, dimension: str) -> Sequence[UsageRow]:
-        rows: Sequence[UsageRow] = getattr(self._report, f"by_{dimension}")
-        return rows
 
     def _days(self, today: date) -> tuple[date, date]:
         asked, zone = self._asked, self._snapshot.zone
@@ -100,23 +104,6 @@ class Spend:
         if (last - first).days >= MAX_DAYS:
             raise invalid(None, f"Choose at most {MAX_DAYS} days. `modelreg usage` has no such limit.")
         return first, last
-
-    def _wanted(self, calls: Iterator[CallRecord]) -> Iterator[CallRecord]:
-        views, zone = CallViews(self._caller, self._snapshot), self._snapshot.zone
-        names: Mapping[str, Callable[[CallRecord], Sequence[str | None]]] = {
-            "day": lambda call: [day_of(call.started_at, zone)],
-            "tier": lambda call: [call.tier],
-            "model": lambda call: [attempt.model_id for attempt in call.attempts],
-            "team": lambda call: [call.team],
-            "caller": lambda call: [call.allowance],
-            "user": lambda call: [call.user_id or None],
-        }
-        tests = [(names[dimension], name or None) for dimension, name in self._only.items()]
-        for call in calls:
-            self._read += 1
-            if views.may_see(call) and all(name in names_of(call) for names_of, name in tests):
-                self._latest.append(call)
-                yield call
 
 
 def figures(report: UsageReport) -> dict[str, Any]:

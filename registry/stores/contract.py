@@ -5,7 +5,7 @@ Each operation is atomic across threads and processes, may block, and raises onl
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Literal, Protocol
@@ -17,6 +17,7 @@ from registry.core.ledger import Ledger, Mark
 from registry.core.limits import Asker, RateLimit
 from registry.stores.audit import AuditStore
 from registry.stores.cache import CacheStore
+from registry.stores.totals import Cell, Counters
 
 ALERT_PERCENTS = (80, 100)
 LOCK_WAIT_SECONDS = 5.0
@@ -148,6 +149,14 @@ class Store(Ledger, Protocol):
 
     @property
     def audit(self) -> AuditStore: ...
+
+    def day_cells(self, day: int) -> Mapping[Cell, Counters]:
+        """The totals of a `day_period`. They lack the calls that were stored under another time zone."""
+
+    def day_users(
+        self, day: int, cells: Collection[Cell], user: str | None
+    ) -> Iterator[tuple[Cell, str, Counters]]:
+        """That day's totals of these cells for each user, or for one."""
 
     def check(self, reservation: Reservation) -> Denial | None:
         """What `apply` would decide now. It takes nothing, and gives no alert."""

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from datetime import UTC
+from datetime import UTC, tzinfo
 from itertools import islice
 from operator import attrgetter
 from typing import Any, NamedTuple
+
+from msgspec import json
 
 from registry.core.errors import StoreError
 from registry.core.ledger import CallRecord, Mark, MonthTotals, Tally
@@ -16,6 +18,7 @@ from registry.core.limits import day_scope
 from registry.core.money import day_of
 from registry.stores import chunks, totals
 from registry.stores.rules import MAX_AMOUNT
+from registry.stores.totals import CELL_ID_LENGTH, Cell, Counters
 
 CHUNK_SIZE = 1000
 """The most calls that are written in one atomic step."""
@@ -28,10 +31,11 @@ _DAILY_SPEND_DAYS = 9
 """Longer than a reservation can be corrected for, in any time zone."""
 _DAILY_SCOPES_A_CALL = 8
 _start_of = attrgetter("started_at")
+_read_cell = json.Decoder(Cell).decode
 
 
 class Pruning(NamedTuple):
-    """What one write removes: chunks older than `chunks_before`, and daily scopes below `days_before`."""
+    """What one write removes: chunks and days' totals before `chunks_before`; scopes below `days_before`."""
 
     chunks_before: float
     days_before: str
@@ -44,9 +48,11 @@ class ChunkedLedger(ABC):
     def __init__(self, retention_days: int) -> None:
         self._retention_seconds = retention_days * _DAY
 
-    def append_calls(self, records: Sequence[CallRecord], mark: Mark | None = None) -> None:
+    def append_calls(
+        self, records: Sequence[CallRecord], mark: Mark | None = None, zone: tzinfo = UTC
+    ) -> None:
         for start in range(0, len(records), CHUNK_SIZE):
-            chunk, rows = _prepare(records[start : start + CHUNK_SIZE])
+            chunk, rows = _prepare(records[start : start + CHUNK_SIZE], zone)
             self._append(chunk, rows, self._pruning(chunk), mark and (f"{mark[0]}:{start}", mark[1]))
 
     def find_calls(self, request_id: str, limit: int) -> list[CallRecord]:
@@ -58,14 +64,17 @@ class ChunkedLedger(ABC):
             return self._last(limit, b"", None)
         return self._last(limit, chunks.fingerprint(caller), lambda call: call.allowance == caller)
 
-    def calls_between(self, start: float, end: float) -> Iterator[CallRecord]:
+    def calls_between(
+        self, start: float, end: float, wanted: Callable[[CallRecord], bool] = bool, text: str = ""
+    ) -> Iterator[CallRecord]:
         # A chunk may hold calls that began long before its latest, so none after `end` can be skipped.
-        moment, skip = start, 0
+        moment, skip, needle = start, 0, chunks.storable(text).encode()
         while page := self._chunks_from(moment, skip):
             for latest, calls in page:
                 moment, skip = latest, skip + 1 if latest == moment else 1
-                records = chunks.decode(calls, lambda call: start <= call.started_at < end)
-                yield from sorted(records, key=_start_of)
+                if needle in calls:
+                    records = chunks.decode(calls, lambda c: start <= c.started_at < end and wanted(c))
+                    yield from sorted(records, key=_start_of)
 
     def timeline(self, start: int, end: int) -> Mapping[int, Tally]:
         slots = self._gather([totals.SLOT], start, end).timeline
@@ -79,11 +88,19 @@ class ChunkedLedger(ABC):
         slots = self._gather([totals.UNAUDITED], start, end).unaudited
         return sum(attempts for slot, attempts in slots.items() if start <= slot < end)
 
-    def month_totals(self, start: int, end: int, with_users: bool = True) -> MonthTotals:
+    def month_totals(self, start: int, end: int, without: Collection[str] = ()) -> MonthTotals:
         self._sum_old_chunks()
-        return self._gather(
-            [each for each in totals.DIMENSIONS if with_users or each != totals.USER], start, end
-        )
+        return self._gather([each for each in totals.DIMENSIONS if each not in without], start, end)
+
+    def day_cells(self, day: int) -> Mapping[Cell, Counters]:
+        return {_read_cell(row[1]): tuple(row[2:]) for row in self._read_totals([totals.DAY_CELLS], [day])}
+
+    def day_users(
+        self, day: int, cells: Collection[Cell], user: str | None
+    ) -> Iterator[tuple[Cell, str, Counters]]:
+        by_id = {totals.stored_cell(cell)[1]: cell for cell in cells}
+        for row in self._read_day_users(day, list(by_id), chunks.storable(user)) if cells else ():
+            yield by_id[row[1][:CELL_ID_LENGTH]], row[1][CELL_ID_LENGTH:], tuple(row[2:])
 
     def _last(
         self, limit: int, fingerprint: bytes, wanted: Callable[[CallRecord], bool] | None
@@ -103,7 +120,7 @@ class ChunkedLedger(ABC):
         while old := self._next_old_chunk():
             rows: list[totals.TotalRow] = []
             with suppress(StoreError):  # One damaged chunk must not keep every report from being made.
-                rows = totals.roll_up(chunks.decode(old[1]))
+                rows = totals.roll_up(chunks.decode(old[1]), UTC)
             self._add_old_totals(old[0], [row for row in rows if row[0] in totals.SINCE_FORMAT_2])
 
     def _gather(self, dimensions: Sequence[str], start: int, end: int) -> MonthTotals:
@@ -140,13 +157,17 @@ class ChunkedLedger(ABC):
     def _read_totals(self, dimensions: Sequence[str], periods: Sequence[int]) -> Iterable[Sequence[Any]]:
         """Rows of a dimension, a name and counters. `periods` is sorted and has no gap."""
 
+    @abstractmethod
+    def _read_day_users(self, day: int, cell_ids: list[str], user: str | None) -> Iterable[Sequence[Any]]:
+        """Such rows of `DAY_USERS`, whose names are one of these IDs and then this user, or any."""
 
-def _prepare(records: Sequence[CallRecord]) -> tuple[chunks.Chunk, list[totals.TotalRow]]:
+
+def _prepare(records: Sequence[CallRecord], zone: tzinfo) -> tuple[chunks.Chunk, list[totals.TotalRow]]:
     try:
-        chunk, rows = chunks.encode(records), totals.roll_up(records)
+        chunk, rows = chunks.encode(records), totals.roll_up(records, zone)
         if all(max(row[3:]) <= MAX_AMOUNT for row in rows if row[0] == totals.SLOT):
             return chunk, rows
     except (UnicodeEncodeError, OverflowError):
         pass
     records = [chunks.storable(record) for record in records]
-    return chunks.encode(records), totals.roll_up(records)
+    return chunks.encode(records), totals.roll_up(records, zone)

@@ -1,19 +1,28 @@
-"""The running totals from which reports are made, and the periods that they are kept by."""
+"""The running totals from which reports are made.
+
+Calls are counted into cells. Each day keeps its cells, and each cell's users, for as long as the records are
+kept. Each month keeps the sums of its cells by each dimension, for ever.
+"""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from datetime import UTC, datetime, timedelta
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from datetime import UTC, datetime, time, timedelta, tzinfo
 from functools import lru_cache
+from hashlib import sha256
 from math import log
-from operator import add, attrgetter, sub
-from typing import Any
+from operator import add, attrgetter, neg, sub
+from typing import Any, NamedTuple
+
+from msgspec import json
 
 from registry.core.ledger import SLOT_SECONDS, Attempt, CallRecord, Group, MonthTotals, Tally
 
 TotalRow = tuple[Any, ...]
 """A dimension, a period, a name and then the counters of a `Tally`."""
+Counters = tuple[int, ...]
+Sums = dict[Any, Counters]
 
 SLOT, MODEL, USER, CAUSE, LATENCY, CHATS = "slot", "model", "user", "cause", "latency", "chats"
 CALLER, TIER, GROUP, GROUP_LATENCY, COUNT, CANCELLED = SINCE_FORMAT_2 = (
@@ -25,9 +34,19 @@ CALLER, TIER, GROUP, GROUP_LATENCY, COUNT, CANCELLED = SINCE_FORMAT_2 = (
     "cancelled",
 )
 TEAM, DESTINATION, UNAUDITED = "team", "destination", "unaudited"
-DIMENSIONS = (SLOT, MODEL, USER, CAUSE, LATENCY, CHATS, *SINCE_FORMAT_2, TEAM, DESTINATION, UNAUDITED)
+DAY_CELLS, DAY_USERS = "day", "day-user"
+ALL, CACHED, NOT_CHAT = KINDS = "", "-cached", "-not-chat"
+"""What a cell counts: everything; cache hits and their saving; or what is no part of an answered chat."""
+PARTS = tuple(each + kind for each in (SLOT, MODEL, USER, CALLER, TEAM, TIER) for kind in (CACHED, NOT_CHAT))
+WITH_PARTS = "with-parts"
+"""Counts the calls that `PARTS` cover, which those of formats 1 and 2 are not. It is read after `SLOT`."""
+DIMENSIONS = (
+    *(SLOT, MODEL, USER, CAUSE, LATENCY, CHATS, *SINCE_FORMAT_2, TEAM, DESTINATION, UNAUDITED),
+    *(*PARTS, WITH_PARTS),
+)
+CELL_ID_LENGTH = 12
 
-_QUARTER_HOUR, _DAY = 900, 86_400
+QUARTER_HOUR, _DAY = 900, 86_400
 _BIN_GROWTH = 1.02
 """Each latency bin is this much wider than the last, so its middle is within 1% of all that it holds."""
 _BINS_PER_LOG = 1 / log(_BIN_GROWTH)
@@ -36,12 +55,23 @@ _ONLY_CALLS = (0,) * (len(Tally._fields) - 1)
 _TOKENS = slice(Tally._fields.index("input_tokens"), Tally._fields.index("cost_nanos"))
 _NOT_FAILED = (None, "cancelled", "escalated")
 
-_names_of = attrgetter("model_id", "user_id", "allowance", "team", "tier", "fallback_cause", "operation")
-_route_of = attrgetter("server", "local", "masked")
+_names_of = attrgetter("user_id", "allowance", "team", "tier")
+_route_of = attrgetter("model_id", "server", "local", "masked", "audited")
 
-_Counters = tuple[int, ...]
-_Counted = tuple[CallRecord, _Counters, _Counters, list[tuple[str, _Counters]]]
-"""A call, its counters, the same without wasted tokens, and each attempt's model and counters."""
+
+class Cell(NamedTuple):
+    """What some calls have in common. Its fields, in JSON, are its stored name."""
+
+    tier: str | None
+    team: str | None
+    caller: str | None
+    models: tuple[str, ...]
+    """All that the calls tried."""
+    kind: str
+    of_calls: bool
+    model: str | None = None
+    """Set where it counts that model's attempts. A plain call's cell counts both the call and its attempt."""
+    destination: str | None = None
 
 
 @lru_cache(maxsize=64)
@@ -57,136 +87,138 @@ def period_of(moment: int) -> int:
     middle = int(first.timestamp()) + 12 * 3600
     if middle <= moment < following.timestamp() - 14 * 3600:
         return middle
-    return moment - moment % _QUARTER_HOUR
+    return moment - moment % QUARTER_HOUR
 
 
 def periods_between(start: int, end: int) -> list[int]:
-    periods, moment = set(), start - start % _QUARTER_HOUR
+    periods, moment = set(), start - start % QUARTER_HOUR
     while moment < end:
         periods.add(period := period_of(moment))
         # From the middle of a month, a day on is in the same period, or else stepped to by quarters.
-        moment += _DAY if period_of(moment + _DAY) == period else _QUARTER_HOUR
+        moment += _DAY if period_of(moment + _DAY) == period else QUARTER_HOUR
     return sorted(periods)
 
 
-def roll_up(records: Sequence[CallRecord]) -> list[TotalRow]:
-    by_period: defaultdict[int, list[CallRecord]] = defaultdict(list)
+@lru_cache(maxsize=1024)
+def day_period(moment: int, zone: tzinfo) -> int:
+    """Names a zone's day by its beginning plus its length in slots, which no other day shares."""
+    midnight = datetime.combine(datetime.fromtimestamp(moment, zone), time(), zone)
+    start, end = int(midnight.timestamp()), int((midnight + timedelta(days=1)).timestamp())
+    return start + (end - start) // SLOT_SECONDS
+
+
+@lru_cache(maxsize=2**14)
+def stored_cell(cell: Cell) -> tuple[str, str]:
+    """Its name, and the short ID with which the names of its users' rows begin."""
+    name = json.encode(cell)
+    return name.decode(), sha256(name).hexdigest()[:CELL_ID_LENGTH]
+
+
+def add_to(sums: Sums, key: Hashable, counters: Counters) -> None:
+    earlier = sums.get(key)
+    sums[key] = tuple(map(add, earlier, counters)) if earlier else counters
+
+
+def roll_up(records: Sequence[CallRecord], zone: tzinfo) -> list[TotalRow]:
+    slots: defaultdict[int, list[CallRecord]] = defaultdict(list)
     for record in records:
-        by_period[period_of(_slot_of(record))].append(record)
-    return [row for period, calls in by_period.items() for row in _roll_up_period(period, calls)]
-
-
-def _roll_up_period(period: int, records: list[CallRecord]) -> list[TotalRow]:
-    slots: defaultdict[int, list[_Counters]] = defaultdict(list)
-    chats: list[_Counters] = []
-    models: defaultdict[str, list[_Counters]] = defaultdict(list)
-    users: defaultdict[str, list[_Counters]] = defaultdict(list)
-    callers: defaultdict[str, list[_Counters]] = defaultdict(list)
-    teams: defaultdict[str, list[_Counters]] = defaultdict(list)
-    tiers: defaultdict[str, list[_Counters]] = defaultdict(list)
-    canary_groups: defaultdict[str, list[_Counters]] = defaultdict(list)
-    group_bins: Counter[str] = Counter()
-    counts: defaultdict[str, list[_Counters]] = defaultdict(list)
-    for record, call, chat, attempts in _counted(records):
-        for model_id, counters in attempts:
-            models[model_id].append(counters)
-        slots[_slot_of(record)].append(call)
-        users[record.user_id or ""].append(call)
-        if record.allowance:
-            callers[record.allowance].append(call)
-        if record.team:
-            teams[record.team].append(call)
-        if record.tier:
-            tiers[record.tier].append(call)
-        if record.group:
-            canary_groups[group := " ".join((record.tier or "", *record.group))].append(call)
-            if record.error_kind is None and "cache_hits" not in dict(record.counts):
-                group_bins[f"{_bin_of(record.latency_ms)} {group}"] += 1
-        for name, amount in record.counts:
+        slots[int(record.started_at) // SLOT_SECONDS * SLOT_SECONDS].append(record)
+    rows: defaultdict[tuple[str, int, str], list[Counters]] = defaultdict(list)
+    for slot, calls in slots.items():
+        period, day = period_of(slot), day_period(slot, zone)
+        cells: defaultdict[Cell, list[Counters]] = defaultdict(list)
+        for record, cell, counters in counted(calls):
+            cells[cell].append(counters)
+            rows[DAY_USERS, day, stored_cell(cell)[1] + (user := record.user_id or "")].append(counters)
+            if cell.of_calls and cell.kind in KINDS:
+                rows[USER + cell.kind, period, user].append(counters)
+            if record.group and cell.of_calls and cell.kind == ALL:
+                rows[GROUP, period, " ".join((record.tier or "", *record.group))].append(counters)
+        for cell, shares in cells.items():
+            rows[DAY_CELLS, day, stored_cell(cell)[0]].append(counters := _add(shares))
+            for dimension, name, share in by_dimension(slot, cell, counters):
+                rows[dimension, period, name].append(share)
+        for dimension, names in _only_counted(slot, calls).items():
+            for name, number in Counter(names).items() if names else ():
+                rows[dimension, period, str(name)].append((number, *_ONLY_CALLS))
+        for name, amount in [each for call in calls for each in call.counts]:
             # In the column of money, which alone stays exact at any size on Redis.
-            counts[name].append(Tally(calls=1, cost_nanos=amount))
-        if record.error_kind is None and record.operation != "embed":
-            chats.append(chat)
-    causes = Counter([record.fallback_cause for record in records if record.fallback_cause])
-    bins = Counter([_bin_of(record.latency_ms) for record in records if record.error_kind is None])
-    cancelled = Counter([_slot_of(record) for record in records if record.error_kind == "cancelled"])
-    groups: dict[str, Mapping[Any, list[_Counters]]] = {
-        SLOT: slots,
-        CHATS: {"": chats},
-        MODEL: models,
-        USER: users,
-    }
-    groups |= {CALLER: callers, TEAM: teams, TIER: tiers, GROUP: canary_groups, COUNT: counts}
-    only_calls: dict[str, Counter[Any]] = {CAUSE: causes, CANCELLED: cancelled, LATENCY: bins}
-    only_calls |= {GROUP_LATENCY: group_bins, **_count_destinations(records)}
-    return [
-        (dimension, period, str(name), *_add(rows))
-        for dimension, named in groups.items()
-        for name, rows in named.items()
-        if rows
-    ] + [
-        (dimension, period, str(name), calls, *_ONLY_CALLS)
-        for dimension, counted in only_calls.items()
-        for name, calls in counted.items()
-    ]
+            rows[COUNT, period, name].append(Tally(calls=1, cost_nanos=amount))
+    return [key + _add(shares) for key, shares in rows.items()]
 
 
-def add_up(
-    records: Iterable[CallRecord], names_of: Callable[[CallRecord], Hashable], by_model: bool
-) -> dict[tuple[Any, str | None], Tally]:
-    """Counts as the totals do, by each call's names. By model, it counts attempts under their model too."""
-    sums: dict[tuple[Any, str | None], _Counters] = {}
-    for record in records:
-        _, call, _, attempts = _count_alike([record]) if _is_plain(record) else _count_eventful_call(record)
-        names = names_of(record)
-        for model_id, counters in attempts if by_model else [(None, call)]:
-            earlier = sums.get(key := (names, model_id))
-            sums[key] = tuple(map(add, earlier, counters)) if earlier else counters
-    return {key: Tally(*counters) for key, counters in sums.items()}
+def by_dimension(slot: int, cell: Cell, counters: Counters) -> Iterator[tuple[str, str, Counters]]:
+    """Each dimension and name that a cell adds to, with what it adds."""
+    kind = cell.kind
+    if cell.model is not None:
+        yield MODEL + kind, cell.model, counters
+    if cell.destination:
+        yield DESTINATION, cell.destination, (counters[0], *_ONLY_CALLS)
+    if kind == CANCELLED:
+        yield CANCELLED, str(slot), counters
+    elif cell.of_calls:
+        for dimension, name in (SLOT, str(slot)), (CALLER, cell.caller), (TEAM, cell.team), (TIER, cell.tier):
+            if name:
+                yield dimension + kind, name, counters
+        if kind == ALL:
+            yield WITH_PARTS, "", (counters[0], *_ONLY_CALLS)
+        if kind != CACHED:
+            yield CHATS, "", counters if kind == ALL else tuple(map(neg, counters))
 
 
-def _counted(records: Sequence[CallRecord]) -> Iterator[_Counted]:
-    """Plain calls that share their slot and names come as one, with their sum."""
+def counted(
+    records: Iterable[CallRecord], names_of: Callable[[CallRecord], Hashable] = _names_of
+) -> Iterator[tuple[CallRecord, Cell, Counters]]:
+    """The cells of each call. Plain calls that share their slot, route and names come as one."""
     alike: defaultdict[object, list[CallRecord]] = defaultdict(list)
     for record in records:
-        if not _is_plain(record):
-            yield _count_eventful_call(record)
-        elif record.group or record.counts:
-            yield _count_alike([record])
+        if _is_plain(record):
+            route = _route_of(record.attempts[0])
+            alike[record.started_at // SLOT_SECONDS, names_of(record), route, record.group].append(record)
         else:
-            alike[record.started_at // SLOT_SECONDS, _names_of(record)].append(record)
-    yield from map(_count_alike, alike.values())
+            yield from ((record, *each) for each in _eventful_cells(record))
+    for calls in alike.values():
+        first, attempt = calls[0], calls[0].attempts[0]
+        model, names = attempt.model_id, (first.tier, first.team, first.allowance)
+        cell = Cell(*names, (model,), ALL, True, model, _destination_of(attempt))
+        yield first, cell, _count_attempts([call.attempts[0] for call in calls])
 
 
 def _is_plain(record: CallRecord) -> bool:
-    """True if it was answered at the first try."""
-    return len(record.attempts) == 1 and not (record.error_kind or record.attempts[0].error_kind)
+    """True for a chat that its first candidate answered at the first try, and not from the cache."""
+    return len(record.attempts) == 1 and not (
+        record.error_kind
+        or record.fallback_cause
+        or record.attempts[0].error_kind
+        or record.operation == "embed"
+        or (record.counts and "cache_hits" in dict(record.counts))
+    )
 
 
-def _count_destinations(records: list[CallRecord]) -> dict[str, Counter[Any]]:
-    attempts = [attempt for record in records for attempt in record.attempts if attempt.local is not None]
-    routes = [*map(_route_of, attempts)]
-    examples, destinations = dict(zip(routes, attempts, strict=True)), Counter[str]()
-    for route, count in Counter(routes).items():
-        destinations[f"{examples[route].locality} {examples[route].server}"] += count
-    unaudited = [
-        _slot_of(record)
-        for record in records
-        for attempt in record.attempts
-        if attempt.local is False and not attempt.audited
-    ]
-    return {DESTINATION: destinations, UNAUDITED: Counter(unaudited)}
+def _only_counted(slot: int, calls: list[CallRecord]) -> dict[str, list[Any]]:
+    """For the dimensions that keep no tokens or cost, a name for each thing to count."""
+    answered = [call for call in calls if call.error_kind is None]
+    return {
+        CAUSE: [call.fallback_cause for call in calls if call.fallback_cause],
+        LATENCY: [_bin_of(call.latency_ms) for call in answered],
+        GROUP_LATENCY: [
+            " ".join((str(_bin_of(call.latency_ms)), call.tier or "", *call.group))
+            for call in answered
+            if call.group and "cache_hits" not in dict(call.counts)
+        ],
+        UNAUDITED: [slot for c in calls for a in c.attempts if a.local is False and not a.audited],
+    }
 
 
-def _slot_of(record: CallRecord) -> int:
-    return int(record.started_at) // SLOT_SECONDS * SLOT_SECONDS
+def _destination_of(attempt: Attempt) -> str | None:
+    return None if attempt.local is None else f"{attempt.locality} {attempt.server}"
 
 
 def _bin_of(latency_ms: float) -> int:
     return round(log(latency_ms if latency_ms > _SHORTEST_MS else _SHORTEST_MS) * _BINS_PER_LOG)
 
 
-def _count_attempts(attempts: Sequence[Attempt]) -> _Counters:
+def _count_attempts(attempts: Sequence[Attempt]) -> Counters:
     """A `Tally` as a plain tuple, which is several times faster to make and to store."""
     failures = sent = made = cached = written = nanos = unpriced = estimated = reported = 0
     for attempt in attempts:
@@ -204,39 +236,52 @@ def _count_attempts(attempts: Sequence[Attempt]) -> _Counters:
     return len(attempts), failures, 0, sent, made, cached, written, nanos, unpriced, estimated, reported
 
 
-def _count_alike(calls: list[CallRecord]) -> _Counted:
-    first, counted = calls[0], _count_attempts([call.attempts[0] for call in calls])
-    whole = Tally(*counted)._replace(fallbacks=len(calls)) if first.fallback_cause else counted
-    return first, whole, whole, [(first.attempts[0].model_id, counted)]
-
-
-def _count_eventful_call(record: CallRecord) -> _Counted:
-    attempts = record.attempts
+def _eventful_cells(record: CallRecord) -> Iterator[tuple[Cell, Counters]]:
+    attempts, counts = record.attempts, dict(record.counts)
     if not attempts and record.model_id:
         attempts = (Attempt(record.model_id, "", 0, usage=record.usage, cost_nanos=record.cost_nanos),)
-    counted = [_count_attempts([attempt]) for attempt in attempts]
-    *_, cost, unpriced, estimated, reported = whole = _add(counted)
-    useful = _add([each for each, a in zip(counted, attempts, strict=True) if a.error_kind is None])
+    names = record.tier, record.team, record.allowance, tuple(sorted({each.model_id for each in attempts}))
+    is_chat = record.error_kind is None and record.operation != "embed"
+    for attempt in attempts:
+        counters = _count_attempts([attempt])
+        yield Cell(*names, ALL, False, attempt.model_id, _destination_of(attempt)), counters
+        if not is_chat:
+            yield Cell(*names, NOT_CHAT, False, attempt.model_id), counters
+        elif attempt.error_kind and any(counters[_TOKENS]):
+            # A chat bears the cost of its failed attempts, but layer 2 would not have needed their tokens.
+            yield Cell(*names, NOT_CHAT, True, attempt.model_id), Tally(0, 0, 0, *counters[_TOKENS])
+    *_, cost, unpriced, estimated, reported = whole = _count_attempts(attempts)
     outcome = 1, int(record.error_kind not in _NOT_FAILED), int(bool(record.fallback_cause))
-    price = cost, min(unpriced, 1), min(estimated, 1), reported
-    models = [(attempt.model_id, each) for attempt, each in zip(attempts, counted, strict=True)]
-    return record, outcome + whole[_TOKENS] + price, outcome + useful[_TOKENS] + price, models
+    call = (*outcome, *whole[_TOKENS], cost, min(unpriced, 1), min(estimated, 1), reported)
+    yield Cell(*names, ALL, True), call
+    if not is_chat:
+        yield Cell(*names, NOT_CHAT, True), call
+    if record.error_kind == "cancelled":
+        yield Cell(*names, CANCELLED, True), Tally(1)
+    if hits := counts.get("cache_hits"):
+        model = record.model_id or (attempts[-1].model_id if attempts else None)
+        yield Cell(*names, CACHED, True, model), Tally(hits, cost_nanos=counts.get("cache_saved_nanos", 0))
 
 
-def _add(rows: list[_Counters]) -> _Counters:
+def _add(rows: list[Counters]) -> Counters:
     return rows[0] if len(rows) == 1 else Tally.total(rows)
 
 
 def gather(rows: Iterable[Sequence[Any]]) -> MonthTotals:
     """Merges rows of a dimension, a name and counters, from any periods."""
-    groups: dict[str, defaultdict[str, list[Any]]] = {name: defaultdict(list) for name in DIMENSIONS}
+    merged: dict[str, dict[str, Tally]] = {name: {} for name in DIMENSIONS}
     for row in rows:
-        groups[row[0]][row[1]].append(row[2:])
-    merged = {
-        dimension: {name: Tally.total(tallies) for name, tallies in named.items()}
-        for dimension, named in groups.items()
-    }
-    total = Tally.total(list(merged[SLOT].values()))
+        earlier = (named := merged[row[0]]).get(row[1])
+        named[row[1]] = Tally._make(map(add, earlier, row[2:]) if earlier else row[2:])
+    for kind in KINDS:
+        total = Tally.total(list(merged[SLOT + kind].values()))
+        for named in merged[CALLER + kind], merged[TEAM + kind], merged[TIER + kind]:
+            # Calls under no name are not stored, since the total tells of them.
+            rest = Tally(*map(sub, total, Tally.total(list(named.values()))))
+            if rest.calls > 0 or kind != ALL:
+                named[""] = rest
+    calls = sum(tally.calls for tally in merged[SLOT].values())
+    has_parts = merged[WITH_PARTS].get("", Tally()).calls >= calls
     group_latencies: defaultdict[Group, dict[float, int]] = defaultdict(dict)
     for name, tally in merged[GROUP_LATENCY].items():
         number, _, group = name.partition(" ")
@@ -245,9 +290,9 @@ def gather(rows: Iterable[Sequence[Any]]) -> MonthTotals:
         timeline={int(slot): tally for slot, tally in merged[SLOT].items()},
         by_model=merged[MODEL],
         by_user=merged[USER],
-        by_caller=_with_the_rest(merged[CALLER], total),
-        by_team=_with_the_rest(merged[TEAM], total),
-        by_tier=_with_the_rest(merged[TIER], total),
+        by_caller=merged[CALLER],
+        by_team=merged[TEAM],
+        by_tier=merged[TIER],
         by_group={_group(name): tally for name, tally in merged[GROUP].items()},
         group_latencies_ms=group_latencies,
         counts={name: tally.cost_nanos for name, tally in merged[COUNT].items()},
@@ -257,13 +302,8 @@ def gather(rows: Iterable[Sequence[Any]]) -> MonthTotals:
         cancelled={int(slot): tally.calls for slot, tally in merged[CANCELLED].items()},
         destinations={_destination(name): tally.calls for name, tally in merged[DESTINATION].items()},
         unaudited={int(slot): tally.calls for slot, tally in merged[UNAUDITED].items()},
+        parts={part: merged[part] for part in PARTS} if has_parts else {},
     )
-
-
-def _with_the_rest(named: dict[str, Tally], total: Tally) -> dict[str, Tally]:
-    """Calls under no name are not stored, since the total tells of them."""
-    rest = Tally(*map(sub, total, Tally.total(list(named.values()))))
-    return {**named, "": rest} if rest.calls > 0 else named
 
 
 def _destination(name: str) -> tuple[str, str]:

@@ -6,9 +6,11 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import date, datetime, tzinfo
-from itertools import accumulate, count, islice
+from functools import cache, partial
+from itertools import accumulate
 from math import ceil
-from operator import add, attrgetter, itemgetter
+from operator import sub
+from typing import Any
 
 from msgspec import structs
 
@@ -17,8 +19,22 @@ from registry.core.errors import InvalidRequestError, did_you_mean
 from registry.core.ledger import SLOT_SECONDS, CallRecord, MonthTotals, Tally, Usage
 from registry.core.money import day_of, month_of, to_usd
 from registry.stores.contract import Store
-from registry.stores.totals import add_up, gather, roll_up
+from registry.stores.totals import (
+    ALL,
+    CACHED,
+    COUNT,
+    KINDS,
+    PARTS,
+    SLOT,
+    USER,
+    WITH_PARTS,
+    Sums,
+    add_to,
+    by_dimension,
+    gather,
+)
 from registry.usage import budgets
+from registry.usage.days import DayRow, Days, Names
 from registry.usage.periods import month_days, span
 from registry.usage.report import (
     Breakdown,
@@ -39,9 +55,10 @@ MAX_HOURS = 366 * 24
 DIMENSIONS = ("day", "tier", "model", "team", "caller", "user")
 
 _LABEL = "label:"
-_FIELDS = {"tier": "tier", "team": "team", "caller": "allowance", "user": "user_id"}
-_CALLS_A_STEP = 2000
+_USERS = tuple(USER + kind for kind in KINDS)
+_NONE = Tally()
 _MAX_BUCKETS = 96
+_YEAR = MAX_HOURS * 3600
 _USERS_SHOWN = 10
 _PIECE_TOKENS = 20_000
 """Below the sizes from which providers charge more for a long prompt."""
@@ -77,20 +94,48 @@ class UsageLedger:
         terms = self._terms()
         start, end = span(*month_days(month := month_of(self._clock.now(), terms.zone)), terms.zone)
         self._flush()
-        totals, starts = self._store.month_totals(start, end, with_users=False), self._bucket_starts(24)
+        totals = self._store.month_totals(start, end, without=(USER, *PARTS, WITH_PARTS))
+        starts = self._bucket_starts(24)
         traffic = (
             _traffic(starts, totals.timeline, totals.cancelled) if starts[0] >= start else self.traffic()
         )
         return _report(month, totals, terms), traffic
 
-    def summarize(self, calls: Iterator[CallRecord]) -> UsageReport:
-        """A report of any calls. It names no month, and has no budgets."""
-        sums: dict[tuple[str, str], tuple[int, ...]] = {}
-        while step := list(islice(calls, _CALLS_A_STEP)):
-            for row in roll_up(step):
-                earlier = sums.get(key := (row[0], row[2]))
-                sums[key] = tuple(map(add, earlier, row[3:])) if earlier else row[3:]
-        return _report("", gather(key + counters for key, counters in sums.items()), self._terms())
+    def summarize(
+        self, first: date, last: date, only: Sequence[tuple[str, str]] = (), users: int | None = None
+    ) -> tuple[UsageReport, int]:
+        """The spend of those days' calls that have these names, and how many calls are no longer known.
+
+        It has rows for as many of the dearest users as `users` says, or else for all, and no budgets.
+        """
+        terms, without = self._terms(), _USERS if users == 0 else ()
+        if (first, last) == month_days(f"{first:%Y-%m}") and not only:
+            self._flush()
+            totals = self._store.month_totals(*span(first, last, terms.zone), without)
+            return _report("", totals, terms, users), 0
+        days = self._days(first, last, only)
+        cells: Sums = {}
+        sums: Sums = {}
+        for day, cell, names, counters in days.rows(with_users=not without):
+            add_to(cells, cell, counters)
+            if cell.of_calls and cell.kind in KINDS:
+                add_to(sums, (SLOT + cell.kind, day), counters)
+                if not without:
+                    add_to(sums, (USER + cell.kind, names[0]), counters)
+        for cell, counters in cells.items():
+            for dimension, name, share in by_dimension(0, cell, counters):
+                if not dimension.startswith(SLOT):
+                    add_to(sums, (dimension, name), share)
+            if cell.kind == CACHED:
+                add_to(sums, (COUNT, "cache_hits"), Tally(cost_nanos=counters[0]))
+                add_to(sums, (COUNT, "cache_saved_nanos"), counters)
+        return _report("", gather(key + each for key, each in sums.items()), terms, users), days.missing_calls
+
+    def latest(
+        self, first: date, last: date, only: Sequence[tuple[str, str]], limit: int
+    ) -> list[CallRecord]:
+        """The last of those days' calls that have these names, newest first."""
+        return self._days(first, last, only).latest_calls(limit)
 
     def user_budgets(self, users: Sequence[str], refused: int = 0) -> list[BudgetStatus]:
         """The `per-user` budgets of these users, and of up to `refused` others that were refused last."""
@@ -115,22 +160,26 @@ class UsageLedger:
         self, *by: str, first: date | str | None = None, last: date | str | None = None
     ) -> Breakdown:
         """Adds up those days' calls, or this month's, by one or two of `DIMENSIONS` and `label:NAME`."""
-        zone, by = self._terms().zone, tuple(map(dimension_named, by))
+        terms, by = self._terms(), tuple(map(dimension_named, by))
         if len(by) not in (1, 2) or len(set(by)) < len(by):
             raise InvalidRequestError("Calls are added up by one dimension, or by two different ones.")
         if first is None and last is None:
-            first, last = month_days(month_of(self._clock.now(), zone))
-        made, found = self.count(first, last), count()
-        calls = map(itemgetter(0), zip(self.calls(first, last), found, strict=False))
-        one, other, *_ = [_reader(each, zone) for each in (*by, "model")]
-        added = add_up(calls, lambda call: (one(call) or None, other(call) or None), "model" in by)
-        sums = {
-            tuple([model if each == "model" else name for each, name in zip(by, names, strict=False)]): tally
-            for (names, model), tally in added.items()
-        }
-        total = Tally.total(list(sums.values()))
-        rows = [(names, _row(names[-1], sums[names])) for names in _in_order(by, sums)]
-        return Breakdown(by, rows, _row(None, total), max(made - next(found), 0))
+            first, last = month_days(month_of(self._clock.now(), terms.zone))
+        details = ["user", *[each for each in by if each.startswith(_LABEL)]]
+        days, labels = self._days(first, last), [each.removeprefix(_LABEL) for each in details[1:]]
+        readers = [_reader(each, details, terms.zone) for each in by]
+        sums: dict[str, Sums] = {kind: {} for kind in KINDS}
+        for row in days.rows("user" in by, labels):
+            cell = row[1]
+            if cell.kind in KINDS and (cell.model is not None if "model" in by else cell.of_calls):
+                add_to(sums[cell.kind], tuple([read(row) or None for read in readers]), row[3])
+
+        rows = [
+            (names, _row(names[-1], [Tally(*each.get(names, ())) for each in sums.values()], terms))
+            for names in _in_order(by, sums[ALL])
+        ]
+        total = _row(None, [Tally.total(list(each.values())) for each in sums.values()], terms)
+        return Breakdown(by, rows, total, days.missing_calls)
 
     def budgets(self) -> list[BudgetStatus]:
         """The budgets that the configuration sets, as they stand now. Much quicker than a report."""
@@ -166,6 +215,13 @@ class UsageLedger:
         ends = starts.start, starts.stop
         return _traffic(starts, self._store.timeline(*ends), self._store.cancellations(*ends))
 
+    def _days(
+        self, first: date | str | None, last: date | str | None, only: Sequence[tuple[str, str]] = ()
+    ) -> Days:
+        start, end = span(first, last, zone := self._terms().zone)
+        self._flush()
+        return Days(self._store, zone, start, min(end, max(start, int(self._clock.now())) + _YEAR), only)
+
     def _bucket_starts(self, hours: float) -> range:
         width = ceil(hours * 3600 / _MAX_BUCKETS / SLOT_SECONDS) * SLOT_SECONDS
         end = (int(self._clock.now()) // width + 1) * width
@@ -184,20 +240,30 @@ def _traffic(
     return buckets
 
 
-def _report(month: str, totals: MonthTotals, terms: UsageTerms) -> UsageReport:
-    total = Tally.total(list(totals.timeline.values()))
+def _report(month: str, totals: MonthTotals, terms: UsageTerms, users: int | None = None) -> UsageReport:
+    def table(dimension: str, tallies: Mapping[Any, Tally], most: int | None = None) -> list[UsageRow]:
+        kinds = [tallies, *[totals.parts[dimension + kind] for kind in KINDS[1:] if totals.parts]]
+        if dimension == SLOT:
+            kinds = [_by_day(each, terms.zone) for each in kinds]
+            names = sorted(kinds[0])
+        else:
+            names = sorted(tallies, key=lambda name: (-tallies[name].cost_nanos, -tallies[name].calls, name))
+        return [_row(name or None, [each.get(name, _NONE) for each in kinds], terms) for name in names[:most]]
+
+    total, counts = Tally.total(list(totals.timeline.values())), Counter(totals.counts)
+    cached = Tally(counts["cache_hits"], cost_nanos=counts["cache_saved_nanos"])
     causes = sorted(totals.fallbacks_by_cause.items(), key=lambda item: (-item[1], item[0]))
     all_calls = max(total.calls, 1)
     return UsageReport(
         month=month,
         timezone=str(terms.zone),
-        total=_row(None, total),
-        by_model=_dearest_first(totals.by_model),
-        by_day=_by_day(totals.timeline, terms.zone),
-        by_user=_dearest_first(totals.by_user),
-        by_caller=_dearest_first(totals.by_caller),
-        by_tier=_dearest_first(totals.by_tier),
-        canaries=_canaries(totals),
+        total=_row(None, [total, cached, Tally(*map(sub, total, totals.answered_chats))], terms),
+        by_model=table("model", totals.by_model),
+        by_day=table(SLOT, totals.timeline),
+        by_user=table("user", totals.by_user, users),
+        by_caller=table("caller", totals.by_caller),
+        by_tier=table("tier", totals.by_tier),
+        canaries=_canaries(totals, terms),
         budgets=[],
         fallback_rate=total.fallbacks / all_calls,
         fallbacks=[FallbackRate(cause, calls, calls / all_calls) for cause, calls in causes],
@@ -205,7 +271,7 @@ def _report(month: str, totals: MonthTotals, terms: UsageTerms) -> UsageReport:
         saving=_saving(totals.answered_chats, terms.layer2_cost),
         cancelled=sum(totals.cancelled.values()),
         counts=dict(sorted(totals.counts.items())),
-        by_team=_dearest_first(totals.by_team),
+        by_team=table("team", totals.by_team),
         destinations=_destinations(totals.destinations),
     )
 
@@ -219,28 +285,27 @@ def dimension_named(text: str) -> str:
     raise InvalidRequestError(f"A dimension is {known} or label:NAME, not {text!r:.40}.{hint}")
 
 
-def _reader(dimension: str, zone: tzinfo) -> Callable[[CallRecord], str | None]:
+def _reader(dimension: str, details: list[str], zone: tzinfo) -> Callable[[DayRow], str | None]:
     if dimension == "day":
-        return lambda call: day_of(call.started_at, zone)
-    if dimension.startswith(_LABEL):
-        label = dimension.removeprefix(_LABEL)
-        return lambda call: call.labels.get(label) if call.labels else None
-    # A call has no one model, so `add_up` names each attempt's.
-    return (lambda _: None) if dimension == "model" else attrgetter(_FIELDS[dimension])
+        date_of = cache(partial(day_of, zone=zone))
+        return lambda row: date_of(row[0])
+    if dimension in details:
+        position = details.index(dimension)
+        return lambda row: row[2][position]
+    return lambda row: getattr(row[1], dimension)
 
 
-def _in_order(
-    by: tuple[str, ...], sums: Mapping[tuple[str | None, ...], Tally]
-) -> list[tuple[str | None, ...]]:
-    """Rows that share their first name stand together."""
-    cost: Counter[tuple[str | None, ...]] = Counter()
-    for names, tally in sums.items():
-        cost.update(dict.fromkeys((names[:1], names), tally.cost_nanos))
+def _in_order(by: tuple[str, ...], sums: Sums) -> list[Names]:
+    """Days in order and other names dearest first. Rows that share their first name stand together."""
+    firsts: Sums = {}
+    for names, counters in sums.items():
+        add_to(firsts, names[0], counters)
 
-    def rank(names: tuple[str | None, ...]) -> list[tuple[int, str]]:
-        return [(0 if each == "day" else -cost[names[: n + 1]], names[n] or "") for n, each in enumerate(by)]
+    def rank(dimension: str, name: str | None, tally: Tally) -> tuple[int, int, str]:
+        return (0, 0, name or "") if dimension == "day" else (-tally.cost_nanos, -tally.calls, name or "")
 
-    return sorted(sums, key=rank)
+    ranks = {name: rank(by[0], name, Tally(*counters)) for name, counters in firsts.items()}
+    return sorted(sums, key=lambda names: ranks[names[0]] + rank(by[-1], names[-1], Tally(*sums[names])))
 
 
 def _destinations(attempts: Mapping[tuple[str, str], int]) -> list[DestinationRow]:
@@ -251,7 +316,10 @@ def _destinations(attempts: Mapping[tuple[str, str], int]) -> list[DestinationRo
     return [DestinationRow(server, **servers[server]) for server in busiest]
 
 
-def _row(name: str | None, tally: Tally) -> UsageRow:
+def _row(name: str | None, kinds: Sequence[Tally], terms: UsageTerms) -> UsageRow:
+    """`kinds` has a tally for each of `KINDS`, or for the first alone where the others are unknown."""
+    tally, (cached, not_chat) = kinds[0], kinds[1:] or (None, None)
+    saving = not_chat and _saving(Tally(*map(sub, tally, not_chat)), terms.layer2_cost)
     return UsageRow(
         name=name,
         calls=tally.calls,
@@ -265,31 +333,29 @@ def _row(name: str | None, tally: Tally) -> UsageRow:
         estimated=tally.estimated,
         cache_write_tokens=tally.cache_write_tokens,
         reported_cost=to_usd(tally.reported_nanos),
+        cache_hits=cached.calls if cached else None,
+        cache_saved=to_usd(cached.cost_nanos) if cached else None,
+        saved=saving.saved if saving else None,
     )
 
 
-def _dearest_first(tallies: Mapping[str, Tally]) -> list[UsageRow]:
-    ranked = sorted(tallies.items(), key=lambda item: (-item[1].cost_nanos, -item[1].calls, item[0]))
-    return [_row(name or None, tally) for name, tally in ranked]
-
-
-def _canaries(totals: MonthTotals) -> list[CanaryRow]:
+def _canaries(totals: MonthTotals, terms: UsageTerms) -> list[CanaryRow]:
     groups = sorted(totals.by_group, key=lambda group: (group[0], group[1] == "canary", group[2]))
     return [
         CanaryRow(
             *group[:2],
-            _row(group[2], totals.by_group[group]),
+            _row(group[2], [totals.by_group[group]], terms),
             _percentiles(totals.group_latencies_ms.get(group, {})),
         )
         for group in groups
     ]
 
 
-def _by_day(timeline: Mapping[int, Tally], zone: tzinfo) -> list[UsageRow]:
+def _by_day(timeline: Mapping[Any, Tally], zone: tzinfo) -> dict[str, Tally]:
     days = defaultdict(list)
     for slot, tally in timeline.items():
-        days[datetime.fromtimestamp(slot, zone).date()].append(tally)
-    return [_row(day.isoformat(), Tally.total(days[day])) for day in sorted(days)]
+        days[datetime.fromtimestamp(int(slot), zone).date()].append(tally)
+    return {day.isoformat(): Tally.total(tallies) for day, tallies in days.items()}
 
 
 def _percentiles(histogram: Mapping[float, int]) -> Latency | None:

@@ -32,6 +32,12 @@ class UsageRow(Struct, frozen=True):
     cache_write_tokens: int = 0
     reported_cost: Decimal = Decimal(0)
     """The part of `cost` that providers reported. modelreg estimated the rest from prices."""
+    cache_hits: int | None = None
+    """This and the next two are `None` in the tables of a month with calls by modelreg 0.2 or older."""
+    cache_saved: Decimal | None = None
+    """What the cache hits would have cost."""
+    saved: Decimal | None = None
+    """Its share of the report's `saving`."""
 
 
 class Breakdown(Struct, frozen=True):

@@ -18,6 +18,7 @@ from registry.core.forking import reset_after_fork
 from registry.core.ledger import CallRecord
 from registry.core.limits import CALLER_PREFIXES, USER_PREFIX, split_day
 from registry.health.board import HealthBoard
+from registry.models.model_registry import DynamicModelRegistry
 from registry.stores.contract import BudgetNote, Reservation, Settlement, Store, waiting_at_most
 from registry.stores.ledger import CHUNK_SIZE
 from registry.usage.budgets import note_name, users_notes
@@ -43,10 +44,18 @@ class UsageWriter:
     lets its calls end before it dies leaves nothing in a journal that may be on a container's own disk.
     """
 
-    def __init__(self, store: Store, meter: Meter, health: HealthBoard, journal: Journal) -> None:
+    def __init__(
+        self,
+        store: Store,
+        meter: Meter,
+        health: HealthBoard,
+        registry: DynamicModelRegistry,
+        journal: Journal,
+    ) -> None:
         self._store = store
         self._meter = meter
         self._health = health
+        self._registry = registry
         self._journal = journal
         self._failing = False
         self.after_fork()
@@ -237,7 +246,7 @@ class UsageWriter:
         for month, spend in months.items():
             self._store.add_spend(month, spend, (f"{batch.writer}:{month}", batch.number))
         if records := [entry.record for entry in batch.entries if entry.record]:
-            self._store.append_calls(records, (batch.writer, batch.number))
+            self._store.append_calls(records, (batch.writer, batch.number), self._registry.zone)
 
     def _write_notes(self) -> None:
         months: defaultdict[str, dict[str, BudgetNote]] = defaultdict(dict)

@@ -35,7 +35,7 @@ def ledger_of(store, records, zone=UTC, budgets=None, price=layer2_price):
     waiting = list(records)
 
     def flush():
-        store.append_calls(waiting)
+        store.append_calls(waiting, None, zone)
         waiting.clear()
 
     terms = UsageTerms(zone, {(scope, "monthly"): cap for scope, cap in (budgets or {}).items()}, price)
@@ -52,11 +52,11 @@ def test_cost_goes_to_the_model_of_each_attempt(store):
     ]
     report = ledger_of(store, records).report()
     assert report.month == MONTH
-    assert report.total == UsageRow(None, 4, 1, 2, 400, 65, 0, Decimal(5), 1, 1)
+    assert report.total == UsageRow(None, 4, 1, 2, 400, 65, 0, Decimal(5), 1, 1, 0, 0, 0, 0)
     assert report.by_model == [
-        UsageRow("large", 1, 1, 0, 100, 5, 0, Decimal(3), 0, 1),
-        UsageRow("small", 2, 0, 0, 200, 40, 0, Decimal(2), 0, 0),
-        UsageRow("new", 1, 0, 0, 100, 20, 0, Decimal(0), 1, 0),
+        UsageRow("large", 1, 1, 0, 100, 5, 0, Decimal(3), 0, 1, 0, 0, 0, 0, Decimal(-3)),
+        UsageRow("small", 2, 0, 0, 200, 40, 0, Decimal(2), 0, 0, 0, 0, 0, 0, Decimal("-1.9996")),
+        UsageRow("new", 1, 0, 0, 100, 20, 0, Decimal(0), 1, 0, 0, 0, 0, 0),
     ]
     assert [(row.name, row.calls, row.cost) for row in report.by_user] == [
         ("ann", 2, 5),

@@ -33,7 +33,7 @@ def batches():
     def watch(container):
         sizes, store = [], container.store()
         append = store.append_calls
-        store.append_calls = lambda records, mark: (append(records, mark), sizes.append(len(records)))
+        store.append_calls = lambda records, *rest: (append(records, *rest), sizes.append(len(records)))
         return sizes
 
     return watch

@@ -34,12 +34,13 @@ from registry.stores.ledger import PRUNE_SIZE, ChunkedLedger, Pruning
 from registry.stores.redis.audit import RedisAudit
 from registry.stores.redis.cache import RedisCache
 from registry.stores.redis.scripts import RedisScripts
-from registry.stores.totals import TotalRow
+from registry.stores.totals import CELL_ID_LENGTH, DAY_USERS, TotalRow
 
 log = logging.getLogger("modelreg")
 
 # Redis runs one script at a time, so long reads go in pages.
 _CHUNKS_A_PAGE = 500
+_HASHES_A_PAGE = 500
 _TOTALS_A_PAGE = 2000
 _COST, _DOLLARS = Tally._fields.index("cost_nanos"), 10
 _RULES = {
@@ -200,20 +201,29 @@ class RedisStore(ChunkedLedger):
         flat = self._run("chunks_from", moment=repr(moment), skip=skip, page_bytes=ledger.PAGE_BYTES)
         return list(zip(map(float, flat[::2]), flat[1::2], strict=True))
 
-    def _read_totals(self, dimensions: Sequence[str], periods: Sequence[int]) -> Iterator[Sequence[Any]]:
+    def _read_totals(
+        self, dimensions: Sequence[str], periods: Sequence[int], **only: Any
+    ) -> Iterator[Sequence[Any]]:
         hashes = [(dimension, period) for dimension in dimensions for period in periods]
-        cursor = "0"
-        rows = {}  # A scan may give a row twice.
+        cursor, seen = "0", set()  # A scan may give a row twice.
         while hashes:
-            reply = self._run("read_totals", hashes=hashes, cursor=cursor, page_size=_TOTALS_A_PAGE)
-            finished, cursor, page = msgpack.decode(reply)
-            del hashes[:finished]
-            for dimension, period, name, counters in page:
-                dollars, reported, reported_dollars = (*counters[_DOLLARS:], 0, 0)[:3]
-                counters[_COST] += dollars * 10**9
-                counters[_DOLLARS:] = [reported + reported_dollars * 10**9]
-                rows[dimension, period, name] = (dimension, name, *counters)
-        return iter(rows.values())
+            asked = hashes[:_HASHES_A_PAGE]
+            reply = self._run("read_totals", hashes=asked, cursor=cursor, page_size=_TOTALS_A_PAGE, **only)
+            cursor, pages = reply[0].decode(), reply[1:]
+            for (dimension, period), page in zip(asked, pages, strict=False):
+                flat = msgpack.decode(page)
+                for name, counters in zip(flat[::2], flat[1::2], strict=True):
+                    if (key := (dimension, period, name)) not in seen:
+                        seen.add(key)
+                        dollars, reported, reported_dollars = (*counters[_DOLLARS:], 0, 0)[:3]
+                        counters[_COST] += dollars * 10**9
+                        yield dimension, name, *counters[:_DOLLARS], reported + reported_dollars * 10**9
+            del hashes[: len(pages) - (cursor != "0")]
+
+    def _read_day_users(self, day: int, cell_ids: list[str], user: str | None) -> Iterator[Sequence[Any]]:
+        if user is not None:
+            return self._read_totals([DAY_USERS], [day], names=[each + user for each in cell_ids])
+        return self._read_totals([DAY_USERS], [day], prefixes="".join(cell_ids), length=CELL_ID_LENGTH)
 
 
 def _nanos(amount: int) -> str:

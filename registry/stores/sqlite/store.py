@@ -27,7 +27,7 @@ from registry.stores.sqlite.audit import SqliteAudit
 from registry.stores.sqlite.cache import SqliteCache
 from registry.stores.sqlite.database import Database
 from registry.stores.sqlite.pages import read_page
-from registry.stores.totals import TotalRow
+from registry.stores.totals import DAY_CELLS, DAY_USERS, TotalRow
 
 MEMORY_CALLS = 10_000
 """How many call records the store in memory keeps."""
@@ -37,6 +37,10 @@ _ADD_TOTAL = f"""INSERT INTO totals VALUES (?, ?, ?{", ?" * len(Tally._fields)})
     DO UPDATE SET {", ".join(f"{column} = {column} + excluded.{column}" for column in Tally._fields)}"""
 _SUM_TOTALS = f"""SELECT dimension, name, {", ".join(f"sum({column})" for column in Tally._fields)}
     FROM totals WHERE dimension = ? AND period BETWEEN ? AND ? GROUP BY name"""
+_DAY_USERS = f"""SELECT dimension, name, {", ".join(Tally._fields)}
+    FROM totals WHERE dimension = '{DAY_USERS}' AND period = ? AND name BETWEEN ? AND ? || ?"""
+_PRUNE_USERS = f"""DELETE FROM totals WHERE dimension = '{DAY_USERS}' AND (period, name) IN
+    (SELECT period, name FROM totals WHERE dimension = '{DAY_USERS}' AND period < ? LIMIT ?)"""
 _NOTE_BUDGET = """INSERT INTO budgets VALUES (?, ?, ?, ?) ON CONFLICT (month, name) DO UPDATE SET
     cap = excluded.cap,
     refused_at = coalesce(excluded.refused_at, CASE WHEN cap = excluded.cap THEN refused_at END)"""
@@ -142,6 +146,10 @@ class SqliteStore(ChunkedLedger):
                 "DELETE FROM chunks WHERE id IN (SELECT id FROM chunks WHERE latest < ? LIMIT ?)",
                 (pruning.chunks_before, PRUNE_SIZE),
             )
+            db.execute(
+                "DELETE FROM totals WHERE dimension = ? AND period < ?", (DAY_CELLS, pruning.chunks_before)
+            )
+            db.execute(_PRUNE_USERS, (pruning.chunks_before, pruning.most_days))
             db.execute(_PRUNE_DAYS, (pruning.days_before, pruning.most_days))
             if self.path is None:
                 db.execute("DELETE FROM chunks WHERE id <= ?", (last - MEMORY_CALLS,))
@@ -186,6 +194,12 @@ class SqliteStore(ChunkedLedger):
         return self._read_report(
             lambda db: [row for dimension in dimensions for row in _rows(db, _SUM_TOTALS, dimension, *span)]
         )
+
+    def _read_day_users(self, day: int, cell_ids: list[str], user: str | None) -> Iterator[Sequence[Any]]:
+        beyond = b"\xff" if user is None else b""  # No UTF-8 text holds this byte, so it sorts last.
+        for cell_id in cell_ids:
+            name = cell_id + (user or "")
+            yield from self._read_report(_rows, _DAY_USERS, day, name, name, beyond)
 
 
 def _rows(db: Connection, query: str, *parameters: object) -> list[Any]:

@@ -75,6 +75,7 @@ local function add_totals(rows)
   for _, row in ipairs(rows) do
     local totals = key('totals:' .. row[1] .. ':' .. row[2])
     local stored = call('HGET', totals, row[3])
+    if not stored and row[1] == 'day' then call('ZADD', key('summed-days'), row[2], row[2]) end
     local counters = stored and unpack_from(stored) or {}
     for i = 1, DOLLARS - 1 do counters[i] = (counters[i] or 0) + row[i + 3] end
     carry(counters, NANOS, DOLLARS)
@@ -96,6 +97,10 @@ function operations.append(args)
   for _, member in ipairs(call('ZRANGEBYSCORE', key('chunks'), '-inf', before, 'LIMIT', 0, args.most_chunks)) do
     call('HDEL', key('calls'), string.sub(member, 1, ID_LENGTH))
     call('ZREM', key('chunks'), member)
+  end
+  for _, day in ipairs(call('ZRANGEBYSCORE', key('summed-days'), '-inf', before)) do
+    call('UNLINK', key('totals:day:' .. day), key('totals:day-user:' .. day))
+    call('ZREM', key('summed-days'), day)
   end
   for _, scope in ipairs(call('ZRANGEBYLEX', key('days'), '-', '(' .. args.days_before, 'LIMIT', 0, args.most_days)) do
     local book = key('spend:' .. string.match(scope, '%d+%-%d+'))
@@ -148,15 +153,26 @@ function operations.chunks_from(args)
   return page
 end
 
--- Reads on from a cursor in the first hash until about a page is full.
+-- Reads on from a cursor in the first hash until about a page is full: the fields with these names, or with
+-- these prefixes, or all. It gives the next cursor, and a MessagePack array of names and counters for each hash.
 function operations.read_totals(args)
-  local finished, cursor, rows = 0, args.cursor, {}
-  while finished < #args.hashes and #rows < args.page_size do
-    local dimension, period = unpack(args.hashes[finished + 1])
-    local page = call('HSCAN', key('totals:' .. dimension .. ':' .. period), cursor, 'COUNT', args.page_size)
-    cursor = page[1]
-    for i = 1, #page[2], 2 do table.insert(rows, {dimension, period, page[2][i], unpack_from(page[2][i + 1])}) end
-    if cursor == '0' then finished = finished + 1 end
+  local reply, read, prefixes = {args.cursor}, 0, {}
+  for i = 1, #(args.prefixes or ''), args.length or 1 do prefixes[string.sub(args.prefixes, i, i + args.length - 1)] = true end
+  for _, hash in ipairs(args.hashes) do
+    local totals, fields, rows = key('totals:' .. hash[1] .. ':' .. hash[2]), {}, {}
+    if args.names then
+      for i, name in ipairs(args.names) do fields[2 * i - 1], fields[2 * i] = name, call('HGET', totals, name) end
+    else
+      reply[1], fields = unpack(call('HSCAN', totals, reply[1], 'COUNT', args.page_size))
+    end
+    for i = 1, #fields, 2 do
+      if fields[i + 1] and (not args.prefixes or prefixes[string.sub(fields[i], 1, args.length)]) then
+        rows[#rows + 1] = pack(fields[i]) .. fields[i + 1]
+      end
+    end
+    table.insert(reply, struct.pack('>BI4', 0xdd, 2 * #rows) .. table.concat(rows))
+    read = read + #fields / 2
+    if reply[1] ~= '0' or read >= args.page_size then break end
   end
-  return pack({finished, cursor, rows})
+  return reply
 end
