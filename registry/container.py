@@ -185,7 +185,9 @@ class RegistryContainer(containers.DeclarativeContainer):
     store_thread = Singleton(StoreThread)
     health = Singleton(HealthBoard, clock, events)
     meter = Singleton(Meter, store, local_store.provider, clock, events)
-    usage_writer = Singleton(UsageWriter, store, meter, health, providers.Factory(_journal, registry, store))
+    usage_writer = Singleton(
+        UsageWriter, store, meter, health, registry, providers.Factory(_journal, registry, store)
+    )
     audit_writer = Singleton(AuditWriter, store, clock)
     flush = providers.Callable(_flush, __self__)
 

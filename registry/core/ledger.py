@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from datetime import UTC, tzinfo
 from typing import NamedTuple, Protocol
 
 from msgspec import Struct
@@ -184,12 +185,16 @@ class MonthTotals(Struct, frozen=True):
     """How many attempts there were, by their server and their locality."""
     unaudited: Mapping[int, int]
     """How many attempts left the premises while `audit` was off, by the timeline's slots."""
+    parts: Mapping[str, Mapping[str, Tally]]
+    """Each name's cache hits, and its share that is no answered chat. Empty if some calls predate these."""
 
 
 class Ledger(Protocol):
     """Keeps call records and their totals."""
 
-    def append_calls(self, records: Sequence[CallRecord], mark: Mark | None = None) -> None:
+    def append_calls(
+        self, records: Sequence[CallRecord], mark: Mark | None = None, zone: tzinfo = UTC
+    ) -> None:
         """Atomic for up to 1,000 records. More are written in steps of that size."""
 
     def find_calls(self, request_id: str, limit: int) -> list[CallRecord]:
@@ -198,8 +203,13 @@ class Ledger(Protocol):
     def recent_calls(self, limit: int, caller: str | None = None) -> list[CallRecord]:
         """The last `limit` written, or the last of one caller; latest start first."""
 
-    def calls_between(self, start: float, end: float) -> Iterator[CallRecord]:
-        """Those that began from `start` up to `end`, oldest batch first. It holds only a page of them."""
+    def calls_between(
+        self, start: float, end: float, wanted: Callable[[CallRecord], bool] = bool, text: str = ""
+    ) -> Iterator[CallRecord]:
+        """Those that began from `start` up to `end`, oldest batch first. It holds only a page of them.
+
+        `wanted` picks them by their plain fields. A batch that holds `text` nowhere is skipped unread.
+        """
 
     def timeline(self, start: int, end: int) -> Mapping[int, Tally]:
         """The slots that begin from `start` up to `end` and hold a call, by their beginning."""
@@ -210,5 +220,5 @@ class Ledger(Protocol):
     def unaudited(self, start: int, end: int) -> int:
         """How many attempts in those slots left the premises while `audit` was off."""
 
-    def month_totals(self, start: int, end: int, with_users: bool = True) -> MonthTotals:
+    def month_totals(self, start: int, end: int, without: Collection[str] = ()) -> MonthTotals:
         """`start` and `end` are where a calendar month begins and ends, in any time zone."""

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
+from datetime import tzinfo
 from functools import lru_cache
 from threading import RLock, Thread
 from typing import cast
@@ -116,6 +117,11 @@ class DynamicModelRegistry:
         if self._clock.monotonic() >= self._watcher.next_look:
             self._look_for_edit()
         return self._snapshot
+
+    @property
+    def zone(self) -> tzinfo:
+        """The time zone in force. It looks for no edit, so a background thread may ask."""
+        return self._snapshot.zone
 
     def latest(self) -> Snapshot | Future[Snapshot]:
         """The snapshot for a new call, or a future of it while an edit is being read."""

@@ -7,7 +7,7 @@ import argparse
 import random
 import tempfile
 import time
-from datetime import UTC
+from datetime import UTC, date
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -51,13 +51,20 @@ class Meter:
 def sample_call(rng, number, options):
     at = START + number * 30 * DAY / options.calls
     usage = Usage(rng.randrange(2000), rng.randrange(500))
-    answered = attempt(f"model-{rng.randrange(5)}", rng.randrange(10**6), usage, started_at=at)
+    answered = attempt(
+        f"model-{rng.randrange(5)}", rng.randrange(10**6), usage, started_at=at, server="gpu", local=True
+    )
+    user = rng.randrange(options.users)
     fell_back = rng.random() < 0.05
     return call(
         *([attempt("primary", 0, Usage(), error_kind="server"), answered] if fell_back else [answered]),
         at=at,
         request_id=f"{number:032x}",
-        user_id=f"user-{rng.randrange(options.users)}",
+        user_id=f"user-{user}",
+        allowance=f"key-{user % 30}",
+        team=f"team-{user % 10}",
+        tier=f"layer{number % 2 + 1}",
+        counts=(("cache_hits", 1),) if rng.random() < 0.05 else (),
         fallback_cause="server" if fell_back else None,
         latency_ms=rng.lognormvariate(6, 1),
     )
@@ -81,7 +88,11 @@ def measure(state, server, options):
     meter.show("find a request ID", 1e3, "ms")
     meter = Meter(server)
     assert meter.run(ledger.breakdown, "day", "tier").total.calls == options.calls
-    meter.show("cross two dimensions", 1, "s")
+    meter.show("cross two dimensions", 1e3, "ms")
+    for label, users in ("a week", 0), ("a week, with its dearest users", 20):
+        meter = Meter(server)
+        assert meter.run(ledger.summarize, date(2026, 6, 8), date(2026, 6, 14), (), users)[0].total.calls
+        meter.show(label, 1e3, "ms")
 
     for label, limits in ("a budget", ()), ("a budget and limits", (RateLimit("gpu", 10**6, 10**9, 64),)):
         meter, caps = Meter(server), {"total": 10**15}

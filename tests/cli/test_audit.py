@@ -120,7 +120,7 @@ def test_what_left_while_audit_was_off_or_is_no_longer_kept_is_owned_up_to(model
         client.chat("Hi", ExecutionContext(tier=2))
     assert "Not listed: 1 attempt that left while `audit` was off." in lines(modelreg("audit"))
     sql("DELETE FROM chunks WHERE id = (SELECT min(id) FROM chunks)")
-    for form in ["--calls"], ["--by", "team,model"]:
+    for form in ["--calls"], ["--by", "team,label:use"]:
         result = modelreg("usage", "--from", "2026-05-01", *form)
         assert result.exit_code == 1 and "ledger-retention-days" in result.stderr
 
