@@ -66,9 +66,8 @@ class CallViews:
 
 def _result(attempt: Attempt) -> str:
     kind = attempt.error_kind or "answered"
-    if attempt.ending == "cut":
-        return "cut in mid-answer" + ("" if kind == "connection" else f" ({in_words(kind)})")
-    return in_words(attempt.ending or kind)
+    why = f" ({in_words(kind)})" if attempt.ending == "cut" and kind != "connection" else ""
+    return in_words(attempt.ending or kind) + why
 
 
 def _why_chosen(record: CallRecord) -> str:

@@ -206,7 +206,9 @@ def _alerts(
 ) -> Iterator[Alert]:
     if not models:
         yield Alert("down", "configuration", "No model is configured")
-    yield from (Alert("down", "tier", f"{tier.title} is down") for tier in tiers if tier.health == "down")
+    for tier in (each for each in tiers if each.health == "down"):
+        is_over = {model.finding.cause for model in tier.models} == {"budget"}
+        yield Alert("down", "tier", f"{tier.title} is {'over budget' if is_over else 'down'}")
     troubled = sorted((each for each in budgets if each.problem), key=lambda each: each.health != "down")
     yield from (Alert(budget.health, "budget", headline(budget)) for budget in troubled)
     for model in models:

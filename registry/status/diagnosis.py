@@ -24,7 +24,7 @@ RECENT_SECONDS = 300
 _UNREACHED = ("connection", "timeout")
 _LASTING = ("authentication", "quota")
 """These don't pass by themselves, and a list of models seldom shows them."""
-_OUTAGES = (*_UNREACHED, *_LASTING, "server", "model_not_found")
+_OUTAGES = (*_UNREACHED, *_LASTING, "cut", "server", "model_not_found")
 _OF_THE_SERVER = (*_OUTAGES, "rate_limit")
 """Any other kind can be one caller's doing. It takes several to be told, and never makes a model down."""
 

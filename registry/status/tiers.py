@@ -45,4 +45,6 @@ def judge_tier(plan: Plan, models: Mapping[str, ModelStatus], calls: Sequence[Ca
 
 
 def _last_call(call: CallRecord) -> LastCall:
-    return LastCall(call.started_at, call.model_id, in_words(call.error_kind or call.fallback_cause or ""))
+    was_cut = call.error_kind and any(attempt.ending == "cut" for attempt in call.attempts)
+    cause = "cut" if was_cut else call.error_kind or call.fallback_cause or ""
+    return LastCall(call.started_at, call.model_id, in_words(cause))

@@ -11,6 +11,7 @@ CAUSES = {
     "content_filter": "filtered",
     "context_length": "prompt too long",
     "credentials": "no credentials",
+    "cut": "cut in mid-answer",
     "health_check": "passed over after a health check",
     "hedged": "slower than another attempt",
     "local_only": "not local",

@@ -22,8 +22,8 @@ WELL = ["No known fault"]
     ("status", "cause", "serves"),
     [
         (401, "key refused", "got no answer: key refused\n"),
-        (429, "rate limited", "answered by b, as a fallback: rate limited"),
-        (400, "request rejected", "answered by b, as a fallback: request rejected"),
+        (429, "rate limited", "answered by b, as a fallback (rate limited)"),
+        (400, "request rejected", "answered by b, as a fallback (request rejected)"),
     ],
 )
 def test_refused_calls_flag_the_model_and_the_card_says_who_serves(site, pair, status, cause, serves):
@@ -186,9 +186,9 @@ def test_an_old_call_has_its_date_and_a_cut_stream_its_model(site, pair, clock):
     page.chat(stream=True)
     then = time.localtime(clock.now())
     clock.advance(3 * 24 * 3600)
-    page.open()
+    assert "no connection" not in page.open()
     (row,) = page.browser.texts("#calls tbody tr")
-    assert "The answer of a was cut" in row and "a: cut in mid-answer" in row and "no connection" not in row
+    assert "The answer of a was cut" in row and "a: cut in mid-answer" in row
     assert row.startswith(f"{then.tm_mday} {time.strftime('%b', then)}") and str(then.tm_year) in row
 
 

@@ -80,6 +80,7 @@ def test_a_key_whose_budget_is_spent_is_served_by_no_paid_model(gateway, pair, c
     pages = [web.get("/status.json", headers=bearer(f"{name}-secret")).json() for name in ("ward", "ops")]
     last = [page["tiers"][0]["last_call"] for page in pages]
     assert [(each["model_id"], each["cause"]) for each in last] == [(answerer, "over budget"), ("a", "")]
+    assert ("Layer 1 is over budget" in alerts(web, "ward-secret")) == (not backups)
 
 
 def test_weights_show_as_shares(gateway, browser, pair, serve):

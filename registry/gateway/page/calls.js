@@ -1,8 +1,13 @@
 const tokens = (usage) => count(usage.input_tokens + usage.output_tokens);
 const cost = (nanos) => (nanos === null ? "unknown" : usd(nanos / 1e9));
-const caller = (call) => [call.team, call.allowance, call.user_id].filter(Boolean).join(" · ");
 const outcome = (call) => (call.error_kind ? el("span.down", call.why) : call.why);
 const linkTo = (id) => having({ href: linkWith({ request: id }) }, el("a.id", id));
+
+// A user's ID begins with its team or key, which are shown beside it.
+function caller({ team, allowance, user_id: user }) {
+  const owner = [`team:${team}`, `key:${allowance}`].find((each) => `${user}/`.startsWith(`${each}/`));
+  return [team, allowance, owner ? user.slice(owner.length + 1) : user].filter(Boolean).join(" · ");
+}
 
 function recent(records, now) {
   const row = (call) => {

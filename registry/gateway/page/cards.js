@@ -20,7 +20,7 @@ function tiles({ month, total, cancelled, main_cause, latency, saving, counts })
     tile("Fallbacks", percent(total.fallbacks, total.calls), main_cause ? `mostly: ${main_cause}` : "none"),
     tile("Unanswered", percent(unanswered, total.calls), [calls(unanswered), cancelled && `, ${count(cancelled)} given up`]),
     tile("Median time", latency ? duration(latency.p50_ms) : "–", latency && `95% within ${duration(latency.p95_ms)}`),
-    Object.entries(counts).map(([label, n]) => tile(label, percent(n, total.calls), count(n)))));
+    Object.entries(counts).map(([label, n]) => tile(label, percent(n, total.calls), calls(n)))));
 }
 
 function model({ id, runtime, local, finding, servers }, role) {
@@ -36,8 +36,8 @@ function model({ id, runtime, local, finding, servers }, role) {
 }
 
 function lastCall({ at, model_id, cause }, now) {
-  const ending = model_id ? [" was answered by ", el("span.name", model_id), cause && `, as a fallback: ${cause}`] : ` got no answer: ${cause}`;
-  return [`Last call (${moment(at, now)})`, ending];
+  const ending = model_id ? [" was answered by ", el("span.name", model_id), cause && `, as a fallback (${cause})`] : ` got no answer: ${cause}`;
+  return [`The last call, at ${moment(at, now)},`, ending];
 }
 
 function tier({ title, local_only, health, models, canary, canary_percent, shares, last_call, answered }, now) {
@@ -48,7 +48,7 @@ function tier({ title, local_only, health, models, canary, canary_percent, share
   const total = answered.reduce((sum, [, n]) => sum + n, 0);
   const latest = answered.map(([id, n]) => (id ? `${n} by ${id}` : `${n} unanswered`)).join(", ");
   const tone = !last_call?.cause ? "muted" : health === "down" ? "down" : "degraded";
-  return card("", title, [local_only && "local only ", health === "down" && pill(health)],
+  return card("", title, local_only && "local only",
     el("div.latest",
       el(`p.${tone}`, last_call ? lastCall(last_call, now) : "None of the latest calls was for this tier."),
       total > 1 && el("p.muted", `Last ${calls(total)}: ${latest}`)),
@@ -94,7 +94,7 @@ function traffic(buckets) {
   };
   const legend = [el("span.legend.first", "first choice"), el("span.legend.fallback", "fallback"), el("span.legend.failed", "unanswered")];
   const ticks = [0, 1, 2, 3].map((quarter) => clock(buckets[Math.floor((quarter * buckets.length) / 4)].start));
-  return card(".wide", "Traffic, last 24 hours", legend,
+  return card("", "Traffic, last 24 hours", legend,
     el("p.muted", peak ? `Peak: ${calls(peak)} in ${buckets[0].seconds / 60} minutes` : "No calls."),
     el("div.chart", buckets.map(column)),
     el("div.row.muted", [...ticks, "now"].map((tick) => el("span", tick))));
@@ -104,13 +104,13 @@ function budgets({ budgets: configured, more_budgets, user_budgets: users = [], 
   const all = [...users.filter((each) => each.refused_at), ...configured, ...users.filter((each) => !each.refused_at)];
   const marks = { healthy: "first", degraded: "fallback", down: "failed" };
   const budget = ({ scope, title, period, health, problem, refused_at, cap, spent }) => keyed(period + scope, el("li",
-    el("div.row", el("span", sentence(title), period === "daily" && el("span.muted", " today")),
+    el("div.row", el("span", sentence(title), el("span.muted", period === "daily" ? " today" : " this month")),
       cap !== null && el("span", usd(spent), el("span.muted", ` of ${usd(cap)}`))),
     cap !== null && el("div.meter", bar(marks[health], "width", cap > 0 ? spent / cap : 1)),
     note(health, problem && `it ${problem}`),
     refused_at && el("p.muted", `Last refused a call at ${moment(refused_at, at)}`)));
   const none = role === "caller" ? "You have none of your own." : "None is set, or none is used yet. Set one with monthly-usd.";
-  return card("", "Budgets", "this month", all.length ? el("ol", all.map(budget)) : el("p.muted", none),
+  return card(".budgets", "Budgets", "", all.length ? el("ol", all.map(budget)) : el("p.muted", none),
     more_budgets && el("p.muted", `And ${count(more_budgets)} more, further from their limits.`));
 }
 

@@ -90,7 +90,8 @@ function show(report) {
     report.month && tiles(report.month),
     report.queues?.length && queues(report.queues),
     chains(report),
-    (report.calls || report.month) && keyed("split", el("div.split", report.traffic && traffic(report.traffic), budgets(report))),
+    (report.calls || report.month) && budgets(report),
+    report.traffic && traffic(report.traffic),
     report.month && keyed("tables", el("div.tables",
       report.canaries?.map(comparison), teams(report.month.by_team), destinations(report.month.destinations, "attempts this month"))),
   ]);
