@@ -52,6 +52,8 @@ class OutcomeLog:
                 kind = attempt.error_kind
                 if kind == "escalated" or (kind == "cancelled" and attempt.ending == "cut"):
                     kind = None  # The model answered, and it was we or the caller who moved on.
+                elif kind == "connection":
+                    kind = attempt.ending or kind
                 place = self._places.get((attempt.runtime, attempt.server), attempt.server)
                 ended_at = attempt.started_at + attempt.latency_ms / 1000
                 self._unshared[attempt.model_id, place].append((ended_at, kind))
