@@ -125,7 +125,7 @@ def destinations(rows: Sequence[DestinationRow], caller: Caller, snapshot: Snaps
     for row in rows:
         name = owners.get(row.server)
         if "://" not in row.server:
-            name = "the cache or the application"
+            name = row.server
         elif caller.role == "admin":
             name = f"{name} ({row.server})" if name else row.server
         sums.setdefault(name or "other", Counter()).update(

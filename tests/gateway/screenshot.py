@@ -81,7 +81,7 @@ if __name__ == "__main__":
         Browser(profile) as browser,
     ):
         host.app = app
-        browser.open(f"{host.url}/status", height=1500, scale=1.25)
+        browser.open(f"{host.url}/status", height=1400, scale=1.25)
         browser.wait_for("Gateway key")
         browser.submit("ops-secret")
         browser.wait_for("Recent calls")
