@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -25,6 +26,7 @@ from tests.temporal_server import temporal_server  # noqa: F401
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+TUTORIAL, HOSPITAL = ROOT / "docs/tutorial.md", ROOT / "docs/hospital.md"
 PUBLIC_MODULES = ("registry", "registry.pipeline", "registry.testing", "registry.gateway")
 FENCE = re.compile(r"(?ms)^```(\w*)\n(.*?)^```$")
 
@@ -81,6 +83,13 @@ def write(name, text):
     Path(name).write_text(text, encoding="utf-8")
 
 
+def write_files_of(page):
+    """Saves each block that opens with its file's name."""
+    for block in blocks("python", "yaml", pages=[page]):
+        if name := re.match(r"# (\S+)\n", block.text):
+            write(name[1], block.text)
+
+
 @pytest.fixture
 def ollama(serve, monkeypatch):
     """The server and the configuration that the pages take for granted."""
@@ -118,7 +127,7 @@ for source in sources:
 
 
 @pytest.mark.parametrize(
-    "page", sorted({block.page for block in blocks("python")} - {ROOT / "docs/tutorial.md"}), ids=page_name
+    "page", sorted({block.page for block in blocks("python")} - {TUTORIAL, HOSPITAL}), ids=page_name
 )
 def test_a_page_s_python_runs(page, ollama, request):
     sources = ["\n" * (block.line - 1) + block.text for block in blocks("python", pages=[page])]
@@ -130,8 +139,7 @@ def test_a_page_s_python_runs(page, ollama, request):
 
 
 def test_the_tutorial_s_files_pass_its_own_test(ollama):
-    for block in blocks("python", "yaml", pages=[ROOT / "docs/tutorial.md"]):
-        write(block.text.partition("\n")[0].removeprefix("# "), block.text)
+    write_files_of(TUTORIAL)
     ran = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-p", "no:asyncio"], capture_output=True, text=True
     )
@@ -207,8 +215,8 @@ def run_command(line):
     if "<" in arguments:
         *arguments, _, file = arguments
         stdin = read(Path(file))
-    if ">" in arguments:
-        arguments = arguments[: arguments.index(">")]
+    if arguments[-2:-1] in ([">"], [">>"]):
+        arguments = arguments[:-2]
     if arguments[0] == "tune":
         rows = (json.dumps(row | {"weak_answer": "Yes"}) for row in outcomes(200))
         write("outcomes.jsonl", "\n".join(rows))
@@ -221,7 +229,7 @@ def run_command(line):
     return CliRunner().invoke(main, arguments, input=stdin, env=environment, catch_exceptions=False)
 
 
-@pytest.mark.parametrize("line", COMMAND_LINES, ids=str)
+@pytest.mark.parametrize("line", [line for line in COMMAND_LINES if line.page != HOSPITAL], ids=str)
 def test_a_command_line_runs(line, workplace):
     result = run_command(line.text)
     assert result.exit_code == 0, result.output
@@ -230,6 +238,31 @@ def test_a_command_line_runs(line, workplace):
 def test_the_readme_leads_to_the_backup_s_answer(workplace):
     *_, last = [run_command(line.text) for line in COMMAND_LINES if line.page.name == "README.md"]
     assert '"modelSelectionSource": "tier:1:backup"' in last.stdout
+
+
+def test_the_hospital_s_page_leads_to_a_masked_call_with_its_record(serve, monkeypatch, capsys):
+    local, cloud = serve("Septic.", models=["smollm2:135m"]), serve("Dear [TERM_1]", models=["gpt-5.4-mini"])
+    monkeypatch.setenv("OLLAMA_HOST", local.url)
+    monkeypatch.setattr(logging.getLogger("modelreg"), "handlers", [])
+    write_files_of(HOSPITAL)
+    write(".env", f"{blocks('text', pages=[HOSPITAL])[0].text}OPENAI_BASE_URL={cloud.url}/v1\n")
+
+    runpy.run_path("ward.py")
+    assert capsys.readouterr().out == "smollm2:135m Septic.\ngpt-5.4-mini Dear Jane Roe\n"
+    (sent,) = [request.body["messages"] for request in cloud.requests if request.body]
+    assert [message["content"] in code_spans(HOSPITAL) for message in sent] == [True]
+
+    printed = ""
+    for line in (line.text for line in COMMAND_LINES if line.page == HOSPITAL):
+        result = run_command(line)
+        assert result.exit_code == 0, result.output
+        printed += result.stdout
+        if ">>" in line:
+            write(line.split()[-1], result.stdout)
+    shown = [line for block in blocks("console", pages=[HOSPITAL]) for line in block.text.splitlines()]
+    assert [line for line in shown if not line.startswith(("$", "...")) and line not in printed] == []
+    assert "dr-lee" in printed
+    assert "It agrees with 1 saved head." in printed
 
 
 def test_the_importer_writes_what_its_page_shows(workplace):
