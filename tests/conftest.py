@@ -13,13 +13,18 @@ from registry import create_container
 from registry.testing import FaultServer, ManualClock
 from tests.faces import AsyncFace, SyncFace
 
-pytest_plugins = ["tests.ollama_server", "tests.redis_server"]
+pytest_plugins = ["tests.hangs", "tests.ollama_server", "tests.redis_server"]
 
 NEEDS_SERVER = "needs a real server:"
 _OUTSIDE = re.compile(
     r"(MODELREG(?!_TEST)|SPRING|OLLAMA|OPENAI|AZURE|ANTHROPIC|GEMINI|GOOGLE|AWS|OTEL)_.*|.*_(API_KEY|PROXY)",
     re.I,
 )
+
+
+def pytest_configure():
+    # Many container images set this, and each process that a test starts would then compile the package anew.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 @pytest.hookimpl(tryfirst=True)
