@@ -1,4 +1,4 @@
-"""Markdown tables, and their places in the performance page."""
+"""Markdown tables, and their places in the pages that hold figures."""
 
 import os
 import platform
@@ -10,7 +10,7 @@ import psutil
 
 from tests.benchmarks.processes import ROOT
 
-PAGE = ROOT / "docs" / "performance.md"
+PERFORMANCE, OTHERS = ROOT / "docs" / "performance.md", ROOT / "tests" / "benchmarks" / "README.md"
 
 
 def table(heads, lines):
@@ -33,15 +33,15 @@ def machine():
     )
 
 
-def section_writer(name):
+def section_writer(page, name):
     """Checks for the markers now, so that a long run is not lost for want of them."""
     opening, closing = f"<!-- {name} -->", f"<!-- /{name} -->"
     section = re.compile(f"{opening}.*?{closing}", re.DOTALL)
-    if not (PAGE.exists() and section.search(PAGE.read_text("utf-8"))):
-        raise SystemExit(f"{PAGE} needs the lines {opening} and {closing}.")
+    if not (page.exists() and section.search(page.read_text("utf-8"))):
+        raise SystemExit(f"{page} needs the lines {opening} and {closing}.")
 
     def write(text):
-        filled = section.sub(lambda _: f"{opening}\n{text}\n{closing}", PAGE.read_text("utf-8"))
-        PAGE.write_text(filled, "utf-8")
+        filled = section.sub(lambda _: f"{opening}\n{text}\n{closing}", page.read_text("utf-8"))
+        page.write_text(filled, "utf-8")
 
     return write

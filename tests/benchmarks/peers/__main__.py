@@ -67,7 +67,7 @@ def profile(bench, name):
 
 def main():
     arguments = read_arguments()
-    write = arguments.write and pages.section_writer("peers")
+    write = arguments.write and pages.section_writer(pages.PERFORMANCE, "peers")
     seconds = ROUND_SECONDS / (2 if arguments.quick else 1)
     with closing(Bench()) as bench:
         for name in arguments.only:
@@ -85,7 +85,7 @@ def main():
         sys.exit("modelreg failed a row.")
     if write:
         write(text)
-        image = pages.PAGE.parent / "images" / "performance.svg"
+        image = pages.PERFORMANCE.parent / "images" / "performance.svg"
         image.parent.mkdir(exist_ok=True)
         image.write_text(chart.draw(ROWS), "utf-8")
 

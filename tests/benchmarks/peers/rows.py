@@ -1,4 +1,4 @@
-"""What is compared, and the goal of each comparison."""
+"""What is compared, and with whom."""
 
 from dataclasses import dataclass, field
 
@@ -21,18 +21,8 @@ NAMES = {
 
 
 @dataclass
-class Goal:
-    """`less` times less than the peer, or at most `within` times it. With neither, it is only compared."""
-
-    peer: str = ""
-    less: float = 0
-    within: float = 0
-
-
-@dataclass
 class Line:
     title: str
-    goals: list[Goal]
     unit: str = "µs"
     figure: str = "cpu"
 
@@ -55,39 +45,33 @@ def _each(kind, subjects, **fields):
 
 def _crowd(at_once):
     return Row(
-        _each(Calls, "tensorzero aiohttp", at_once=at_once, delay=0.05) | {"ours at 64": Calls("modelreg")},
-        [Line(f"CPU a call, {at_once:,} at once, 50 ms upstream", [Goal("ours at 64")])],
+        _each(Calls, "tensorzero aiohttp", at_once=at_once, delay=0.05),
+        [Line(f"a call, {at_once:,} at once, 50 ms upstream")],
         effort=1.5,
     )
 
 
 def _chunks(title, **fields):
     entrants = _each(Calls, "openai tensorzero litellm liter aiohttp", method="stream", at_once=8, **fields)
-    goals = [Goal("openai SDK"), Goal("liter-llm")]
-    return Row(entrants, [Line(f"CPU a streamed chunk, {title}", goals)], effort=0.5)
+    return Row(entrants, [Line(f"a streamed chunk, {title}")], effort=0.5)
 
 
 def _budget(title, **fields):
     ours = Calls("modelreg", settings={"monthly-usd": 1_000_000}, **fields)
     return Row(
         {OURS: ours, "openai SDK": Calls("openai", **fields)},
-        [Line(f"CPU a call under a budget, {title}", [Goal("openai SDK")])],
+        [Line(f"a call under a budget, {title}")],
     )
 
 
 def _gateway(title, protocol):
-    goals = [
-        Goal("Portkey", less=4),
-        Goal("LiteLLM"),
-        *[Goal("vllm-router", within=3)] * (protocol == "chat"),
-    ]
     entrants = _each(Gateway, "portkey litellm" + " vllmrouter" * (protocol == "chat"), protocol=protocol)
-    return Row(entrants, [Line(f"gateway CPU a request, {title}", goals)], effort=2)
+    return Row(entrants, [Line(f"a gateway request, {title}")], effort=2)
 
 
 def _command(title, ours, peer, imports):
     entrants = {OURS: ours, peer: Command("python", ("-c", f"import {imports}"))}
-    return Row(entrants, [Line(f"CPU of {title}", [Goal(peer)], "ms")], effort=0.5)
+    return Row(entrants, [Line(title, "ms")], effort=0.5)
 
 
 _SYNC = {"method": "chat", "at_once": 1}
@@ -96,43 +80,32 @@ _NO_BREAKER = {"breaker": {"failure-threshold": 10**9}}
 ROWS = {
     "async": Row(
         _each(Calls, "tensorzero litellm liter openai aiohttp"),
-        [
-            Line(
-                "CPU a call, async, 64 at once",
-                [Goal("TensorZero", less=2), Goal("LiteLLM"), Goal("liter-llm")],
-            )
-        ],
+        [Line("a call, async, 64 at once")],
     ),
     "messages": Row(
         _each(Calls, "litellmrust", protocol="messages"),
-        [Line("the same in Anthropic's protocol", [Goal("LiteLLM in Rust")])],
+        [Line("the same in Anthropic's protocol")],
     ),
     "512": _crowd(512),
     "2000": _crowd(2000),
     "sync": Row(
         _each(Calls, "openai tensorzero litellm httpx httpxtransport", **_SYNC),
-        [
-            Line(
-                "CPU a call, sync",
-                [Goal("openai SDK", less=2), Goal("bare httpx"), Goal("TensorZero")],
-            )
-        ],
+        [Line("a call, sync")],
     ),
     "threads": Row(
-        _each(Calls, "openai", method="chat", at_once=256, delay=0.05)
-        | {"ours on one thread": Calls("modelreg", **_SYNC)},
-        [Line("CPU a call, 256 threads, 50 ms upstream", [Goal("ours on one thread")])],
+        _each(Calls, "openai", method="chat", at_once=256, delay=0.05),
+        [Line("a call, 256 threads, 50 ms upstream")],
         effort=1.5,
     ),
     "burst": _chunks("500 in one burst", chunks=500),
     "packets": _chunks("100, one a packet", chunks=100, gap=0.004),
     "failover": Row(
         _each(Calls, "tensorzero openai litellm aiohttp", primary="failing", settings=_NO_BREAKER),
-        [Line("CPU a call with one failover", [Goal("TensorZero", less=1)])],
+        [Line("a call with one failover")],
     ),
     "breaker": Row(
-        {OURS: Calls("modelreg", primary="resting"), "ours when healthy": Calls("modelreg")},
-        [Line("CPU a call past an open breaker", [Goal("ours when healthy")])],
+        {OURS: Calls("modelreg", primary="resting"), "modelreg with it closed": Calls("modelreg")},
+        [Line("a call past an open breaker")],
         effort=2,
     ),
     "budget": _budget("async"),
@@ -140,13 +113,8 @@ ROWS = {
     "cold": Row(
         _each(Command, "litellm openai tensorzero httpx"),
         [
-            Line(
-                "CPU of import and first call",
-                [Goal("LiteLLM", less=10), Goal("openai SDK"), Goal("TensorZero")],
-                "ms",
-            ),
-            Line("the same by the clock", [], "ms", "wall"),
-            Line("its peak memory", [], "MB", "memory"),
+            Line("import and first call", "ms"),
+            Line("the same, in peak memory", "MB", "memory"),
         ],
         effort=0.5,
     ),

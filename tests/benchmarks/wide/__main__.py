@@ -95,9 +95,9 @@ def main():
     parser = argparse.ArgumentParser("python -m tests.benchmarks.wide", description=__doc__)
     choice = parser.add_mutually_exclusive_group()
     choice.add_argument("--only", nargs="+", choices=names, default=names, help="the rows to run")
-    choice.add_argument("--write", action="store_true", help="update docs/performance.md")
+    choice.add_argument("--write", action="store_true", help="update tests/benchmarks/README.md")
     arguments = parser.parse_args()
-    write = arguments.write and pages.section_writer("wide")
+    write = arguments.write and pages.section_writer(pages.OTHERS, "wide")
     parts = []
     # First, or the garbage collector would charge the codecs for what the other rows leave behind.
     codecs = list(codec_lines()) if "codecs" in arguments.only else []
