@@ -51,16 +51,14 @@ class Spend:
             self._names.append(("user", caller.user or ""))
 
     def view(self) -> dict[str, Any]:
-        days, later = (self._first, self._last, self._names), False
-        if "details" not in self._asked:
-            report, missing = self._ledger.summarize(*days, users=0)
-            later = report.total.calls > MAX_CALLS_AT_ONCE
-        is_monitor, calls = self._caller.role == "monitor", None
-        if not later:
-            report, missing = self._ledger.summarize(*days, users=0 if is_monitor else MAX_ROWS + 1)
-            if self._only and not is_monitor:
-                latest = self._ledger.latest(*days, MAX_CALLS)
-                calls = [self._views.of(call) for call in latest if self._views.may_see(call)]
+        days, calls = (self._first, self._last), None
+        is_monitor = self._caller.role == "monitor"
+        later = not (is_monitor or "details" in self._asked) and self._ledger.count(*days) > MAX_CALLS_AT_ONCE
+        users = 0 if later or is_monitor else MAX_ROWS + 1
+        report, missing = self._ledger.summarize(*days, self._names, users)
+        if self._only and users:
+            latest = self._ledger.latest(*days, self._names, MAX_CALLS)
+            calls = [self._views.of(call) for call in latest if self._views.may_see(call)]
         tables = {each: getattr(report, f"by_{each}") for each in self._tables if each != "day"}
         return {
             "from": self._first,
@@ -68,7 +66,7 @@ class Spend:
             "timezone": report.timezone,
             "only": self._only,
             "incomplete": missing > 0,
-            "details_later": later and not is_monitor,
+            "details_later": later,
             **figures(report),
             "by_day": report.by_day,
             "tables": {

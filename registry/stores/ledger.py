@@ -10,7 +10,7 @@ from itertools import islice
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from msgspec import json
+from msgspec import json, msgpack
 
 from registry.core.errors import StoreError
 from registry.core.ledger import CallRecord, Mark, MonthTotals, Tally
@@ -68,7 +68,7 @@ class ChunkedLedger(ABC):
         self, start: float, end: float, wanted: Callable[[CallRecord], bool] = bool, text: str = ""
     ) -> Iterator[CallRecord]:
         # A chunk may hold calls that began long before its latest, so none after `end` can be skipped.
-        moment, skip, needle = start, 0, chunks.storable(text).encode()
+        moment, skip, needle = start, 0, msgpack.encode(chunks.storable(text)) if text else b""
         while page := self._chunks_from(moment, skip):
             for latest, calls in page:
                 moment, skip = latest, skip + 1 if latest == moment else 1

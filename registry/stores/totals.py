@@ -269,10 +269,13 @@ def _add(rows: list[Counters]) -> Counters:
 
 def gather(rows: Iterable[Sequence[Any]]) -> MonthTotals:
     """Merges rows of a dimension, a name and counters, from any periods."""
-    merged: dict[str, dict[str, Tally]] = {name: {} for name in DIMENSIONS}
+    groups: dict[str, defaultdict[str, list[Any]]] = {name: defaultdict(list) for name in DIMENSIONS}
     for row in rows:
-        earlier = (named := merged[row[0]]).get(row[1])
-        named[row[1]] = Tally._make(map(add, earlier, row[2:]) if earlier else row[2:])
+        groups[row[0]][row[1]].append(row[2:])
+    merged = {
+        dimension: {name: Tally._make(_add(tallies)) for name, tallies in named.items()}
+        for dimension, named in groups.items()
+    }
     for kind in KINDS:
         total = Tally.total(list(merged[SLOT + kind].values()))
         for named in merged[CALLER + kind], merged[TEAM + kind], merged[TIER + kind]:

@@ -56,7 +56,7 @@ DIMENSIONS = ("day", "tier", "model", "team", "caller", "user")
 
 _LABEL = "label:"
 _USERS = tuple(USER + kind for kind in KINDS)
-_NONE = Tally()
+_NONE, _COST = Tally(), Tally._fields.index("cost_nanos")
 _MAX_BUCKETS = 96
 _YEAR = MAX_HOURS * 3600
 _USERS_SHOWN = 10
@@ -116,12 +116,10 @@ class UsageLedger:
         days = self._days(first, last, only)
         cells: Sums = {}
         sums: Sums = {}
-        for day, cell, names, counters in days.rows(with_users=not without):
+        for day, cell, _, counters in days.rows():
             add_to(cells, cell, counters)
             if cell.of_calls and cell.kind in KINDS:
                 add_to(sums, (SLOT + cell.kind, day), counters)
-                if not without:
-                    add_to(sums, (USER + cell.kind, names[0]), counters)
         for cell, counters in cells.items():
             for dimension, name, share in by_dimension(0, cell, counters):
                 if not dimension.startswith(SLOT):
@@ -129,7 +127,16 @@ class UsageLedger:
             if cell.kind == CACHED:
                 add_to(sums, (COUNT, "cache_hits"), Tally(cost_nanos=counters[0]))
                 add_to(sums, (COUNT, "cache_saved_nanos"), counters)
-        return _report("", gather(key + each for key, each in sums.items()), terms, users), days.missing_calls
+        by_user: dict[str, Sums] = {kind: {} for kind in KINDS}
+        for _, cell, names, counters in () if without else days.rows(with_users=True):
+            if cell.of_calls and cell.kind in KINDS:
+                add_to(by_user[cell.kind], names[0], counters)
+        dearest = _dearest_first(by_user[ALL])[:users]
+        rows = [key + counters for key, counters in sums.items()]
+        rows += [
+            (USER + kind, name, *of[name]) for kind, of in by_user.items() for name in dearest if name in of
+        ]
+        return _report("", gather(rows), terms), days.missing_calls
 
     def latest(
         self, first: date, last: date, only: Sequence[tuple[str, str]], limit: int
@@ -245,9 +252,7 @@ def _report(month: str, totals: MonthTotals, terms: UsageTerms, users: int | Non
         kinds = [tallies, *[totals.parts[dimension + kind] for kind in KINDS[1:] if totals.parts]]
         if dimension == SLOT:
             kinds = [_by_day(each, terms.zone) for each in kinds]
-            names = sorted(kinds[0])
-        else:
-            names = sorted(tallies, key=lambda name: (-tallies[name].cost_nanos, -tallies[name].calls, name))
+        names = sorted(kinds[0]) if dimension == SLOT else _dearest_first(tallies)
         return [_row(name or None, [each.get(name, _NONE) for each in kinds], terms) for name in names[:most]]
 
     total, counts = Tally.total(list(totals.timeline.values())), Counter(totals.counts)
@@ -295,17 +300,25 @@ def _reader(dimension: str, details: list[str], zone: tzinfo) -> Callable[[DayRo
     return lambda row: getattr(row[1], dimension)
 
 
+def _dearest_first(sums: Mapping[str, Sequence[int]]) -> list[str]:
+    return sorted(sums, key=lambda name: _rank(name, sums[name]))
+
+
+def _rank(name: str | None, counters: Sequence[int]) -> tuple[int, int, str]:
+    return -counters[_COST], -counters[0], name or ""
+
+
 def _in_order(by: tuple[str, ...], sums: Sums) -> list[Names]:
     """Days in order and other names dearest first. Rows that share their first name stand together."""
     firsts: Sums = {}
     for names, counters in sums.items():
         add_to(firsts, names[0], counters)
 
-    def rank(dimension: str, name: str | None, tally: Tally) -> tuple[int, int, str]:
-        return (0, 0, name or "") if dimension == "day" else (-tally.cost_nanos, -tally.calls, name or "")
+    def rank(names: Names) -> list[tuple[int, int, str]]:
+        each = zip(by, names, (firsts[names[0]], sums[names]), strict=False)
+        return [_rank(name, _NONE if dimension == "day" else counters) for dimension, name, counters in each]
 
-    ranks = {name: rank(by[0], name, Tally(*counters)) for name, counters in firsts.items()}
-    return sorted(sums, key=lambda names: ranks[names[0]] + rank(by[-1], names[-1], Tally(*sums[names])))
+    return sorted(sums, key=rank)
 
 
 def _destinations(attempts: Mapping[tuple[str, str], int]) -> list[DestinationRow]:
@@ -374,7 +387,7 @@ def _saving(chats: Tally, layer2_cost: Callable[[Usage], int | None]) -> Saving 
     kinds = max(chats.input_tokens - cached - written, 0), chats.output_tokens, cached, written
     pieces = sum(kinds) // _PIECE_TOKENS + 1
     piece_cost = layer2_cost(_usage(*(tokens // pieces for tokens in kinds)))
-    rest_cost = layer2_cost(_usage(*(tokens % pieces for tokens in kinds)))
+    rest_cost = layer2_cost(_usage(*(tokens % pieces for tokens in kinds))) if pieces > 1 else 0
     if piece_cost is None or rest_cost is None:
         return None
     baseline = pieces * piece_cost + rest_cost

@@ -70,7 +70,7 @@ function spendView(spend) {
       saving && tile(saving.saved < 0 ? "Cost more by" : "Saved", usd(Math.abs(saving.saved)), "against all on layer\u00a02"))),
     details && Object.keys(spend.only).length ? later("Its calls", details, itsCalls) : itsCalls(spend),
     costByDay(spend),
-    keyed("tables", el("div.tables", Object.keys(TABLES).map(tableOf),
-      destinations(spend.destinations, "in attempts"))),
+    ...Object.keys(TABLES).map(tableOf),
+    destinations(spend.destinations, "in attempts"),
   ];
 }

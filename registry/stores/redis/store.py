@@ -205,25 +205,33 @@ class RedisStore(ChunkedLedger):
         self, dimensions: Sequence[str], periods: Sequence[int], **only: Any
     ) -> Iterator[Sequence[Any]]:
         hashes = [(dimension, period) for dimension in dimensions for period in periods]
-        cursor, seen = "0", set()  # A scan may give a row twice.
+        cursor = "0"
+        rows: dict[str, tuple[int, ...]] = {}  # A scan may give a row twice.
         while hashes:
             asked = hashes[:_HASHES_A_PAGE]
             reply = self._run("read_totals", hashes=asked, cursor=cursor, page_size=_TOTALS_A_PAGE, **only)
             cursor, pages = reply[0].decode(), reply[1:]
-            for (dimension, period), page in zip(asked, pages, strict=False):
-                flat = msgpack.decode(page)
-                for name, counters in zip(flat[::2], flat[1::2], strict=True):
-                    if (key := (dimension, period, name)) not in seen:
-                        seen.add(key)
-                        dollars, reported, reported_dollars = (*counters[_DOLLARS:], 0, 0)[:3]
-                        counters[_COST] += dollars * 10**9
-                        yield dimension, name, *counters[:_DOLLARS], reported + reported_dollars * 10**9
-            del hashes[: len(pages) - (cursor != "0")]
+            finished = len(pages) - (cursor != "0")
+            for number, flat in enumerate(map(msgpack.decode, pages)):
+                rows.update(zip(flat[::2], map(_counters, flat[1::2]), strict=True))
+                if number < finished:
+                    yield from ((hashes[number][0], name, *counters) for name, counters in rows.items())
+                    rows = {}
+            del hashes[:finished]
 
     def _read_day_users(self, day: int, cell_ids: list[str], user: str | None) -> Iterator[Sequence[Any]]:
         if user is not None:
             return self._read_totals([DAY_USERS], [day], names=[each + user for each in cell_ids])
         return self._read_totals([DAY_USERS], [day], prefixes="".join(cell_ids), length=CELL_ID_LENGTH)
+
+
+def _counters(stored: list[int]) -> tuple[int, ...]:
+    """Puts back the whole dollars that Redis keeps apart. Without any, a row reads as a `Tally` already."""
+    if stored[_DOLLARS] or len(stored) > _DOLLARS + 1:
+        dollars, reported, reported_dollars = (*stored[_DOLLARS:], 0, 0)[:3]
+        stored[_COST] += dollars * 10**9
+        stored[_DOLLARS:] = [reported + reported_dollars * 10**9]
+    return tuple(stored)
 
 
 def _nanos(amount: int) -> str:

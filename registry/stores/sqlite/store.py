@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from sqlite3 import Connection
 from typing import Any, TypeVar
@@ -195,11 +195,14 @@ class SqliteStore(ChunkedLedger):
             lambda db: [row for dimension in dimensions for row in _rows(db, _SUM_TOTALS, dimension, *span)]
         )
 
-    def _read_day_users(self, day: int, cell_ids: list[str], user: str | None) -> Iterator[Sequence[Any]]:
-        beyond = b"\xff" if user is None else b""  # No UTF-8 text holds this byte, so it sorts last.
-        for cell_id in cell_ids:
-            name = cell_id + (user or "")
-            yield from self._read_report(_rows, _DAY_USERS, day, name, name, beyond)
+    def _read_day_users(self, day: int, cell_ids: list[str], user: str | None) -> Iterable[Sequence[Any]]:
+        def read(db: Connection, names: list[str], end: bytes) -> list[Any]:
+            return [row for name in names for row in _rows(db, _DAY_USERS, day, name, name, end)]
+
+        if user is not None:
+            return self._read_report(read, [each + user for each in cell_ids], b"")
+        # A cell at a time, so that other reports get their turns. The byte FF sorts after any UTF-8 text.
+        return (row for each in cell_ids for row in self._read_report(read, [each], b"\xff"))
 
 
 def _rows(db: Connection, query: str, *parameters: object) -> list[Any]:
