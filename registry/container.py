@@ -6,14 +6,14 @@ import asyncio
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from dependency_injector import containers, providers
 
 from registry.advisors.cache import cache_advisor
 from registry.advisors.chain import AdvisorChain, checked_advisor
 from registry.advisors.safe_mode import in_safe_mode, safe_mode_advisor
-from registry.audit import AuditLog
 from registry.budget.guard import BudgetGuard
 from registry.budget.meter import Meter
 from registry.budget.prices import Prices
@@ -36,9 +36,7 @@ from registry.models.runtime_catalog import BeanCatalog, LlmRuntimeCatalog
 from registry.models.snapshot import Snapshot
 from registry.privacy.audit import AuditWriter
 from registry.privacy.detectors import Detector, checked_detector
-from registry.privacy.identifiers.name_models import require_name_model
 from registry.providers import presets
-from registry.selection.explain import Explainer
 from registry.selection.guards import Guards
 from registry.selection.planner import AutomaticRouter, Planner
 from registry.selection.strategy import (
@@ -49,7 +47,6 @@ from registry.selection.strategy import (
     Selector,
 )
 from registry.settings.source import ConfigSource
-from registry.status.board import StatusBoard
 from registry.stores.contract import Store
 from registry.stores.factory import journal_path, open_store
 from registry.transports import factory as transports
@@ -59,10 +56,15 @@ from registry.upstream.monitor import HealthMonitor
 from registry.upstream.probe import ServerProbe
 from registry.upstream.routes import Routes
 from registry.usage.journal import Journal
-from registry.usage.ledger import UsageLedger
 from registry.usage.terms import current_terms
 from registry.usage.tracing import trace_call
 from registry.usage.writer import UsageWriter
+
+if TYPE_CHECKING:
+    from registry.audit import AuditLog
+    from registry.selection.explain import Explainer
+    from registry.status.board import StatusBoard
+    from registry.usage.ledger import UsageLedger
 
 T = TypeVar("T")
 
@@ -71,6 +73,11 @@ class Singleton(providers.ThreadSafeSingleton[T]):
     """Builds its part once, also when threads race for it, under the lock that a fork waits for."""
 
     storage_lock = building
+
+
+def _on_first_use(name: str) -> Callable[..., Any]:
+    """A class that no call needs, which is imported only when its part is built."""
+    return lambda *parts: resolve_name(name)(*parts)
 
 
 def _store(registry: DynamicModelRegistry) -> Store:
@@ -116,7 +123,10 @@ def _complete(container: RegistryContainer) -> Complete:
 
 def _validate(prices: Prices, snapshot: Snapshot) -> None:
     prices.require_under_budgets(snapshot)
-    require_name_model(snapshot)
+    if snapshot.settings.identifier_rules:
+        from registry.privacy.identifiers.name_models import require_name_model
+
+        require_name_model(snapshot)
 
 
 def _is_outside_a_loop() -> bool:
@@ -245,8 +255,8 @@ class RegistryContainer(containers.DeclarativeContainer):
     # What an application uses.
     client = Singleton(Client, services, directory, release.provider)
     async_client = Singleton(AsyncClient, async_services, directory, release.provider)
-    explainer = Singleton(
-        Explainer,
+    explainer: Singleton[Explainer] = Singleton(
+        _on_first_use("registry.selection.explain:Explainer"),
         registry,
         planner,
         selector,
@@ -257,15 +267,26 @@ class RegistryContainer(containers.DeclarativeContainer):
         providers.Object(in_safe_mode),
     )
     lifecycle = providers.Resource(_lifecycle, __self__)
-    usage = Singleton(
-        UsageLedger,
+    usage: Singleton[UsageLedger] = Singleton(
+        _on_first_use("registry.usage.ledger:UsageLedger"),
         store,
         clock,
         flush.provider,
         providers.Callable(current_terms, registry, prices).provider,
     )
-    audit = Singleton(AuditLog, store, registry, clock, flush.provider)
-    status_board = Singleton(StatusBoard, registry, routes, health, monitor, store, usage, clock)
+    audit: Singleton[AuditLog] = Singleton(
+        _on_first_use("registry.audit:AuditLog"), store, registry, clock, flush.provider
+    )
+    status_board: Singleton[StatusBoard] = Singleton(
+        _on_first_use("registry.status.board:StatusBoard"),
+        registry,
+        routes,
+        health,
+        monitor,
+        store,
+        usage,
+        clock,
+    )
 
 
 def create_container(

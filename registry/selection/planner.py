@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import lru_cache
 from hashlib import sha256
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec import UNSET, structs
 
@@ -32,10 +32,12 @@ from registry.privacy.inheritance import (
     inheriting,
 )
 from registry.privacy.rule import Protection, of_every_tier
-from registry.routing.intent import IntentClassifier, RuleBasedClassifier
 from registry.selection.metadata import requested_model
 from registry.selection.permissions import allowed_tiers, can_embed
 from registry.selection.plan import Plan, SelectionRequest, make_plan, tier_request
+
+if TYPE_CHECKING:
+    from registry.routing.intent import IntentClassifier
 
 log = logging.getLogger("modelreg")
 
@@ -218,6 +220,8 @@ def _routed(snapshot: Snapshot, selection: SelectionRequest, route: AutomaticRou
 
 
 def _intent_rules(snapshot: Snapshot) -> IntentClassifier:
+    from registry.routing.intent import RuleBasedClassifier
+
     return RuleBasedClassifier(snapshot.settings.intent_routing.intents)
 
 
