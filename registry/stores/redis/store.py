@@ -34,12 +34,13 @@ from registry.stores.ledger import PRUNE_SIZE, ChunkedLedger, Pruning
 from registry.stores.redis.audit import RedisAudit
 from registry.stores.redis.cache import RedisCache
 from registry.stores.redis.scripts import RedisScripts
-from registry.stores.totals import CELL_ID_LENGTH, DAY_USERS, TotalRow
+from registry.stores.totals import CELL_ID_LENGTH, DAY_USERS, GROUP_LATENCY, LATENCY, TotalRow
 
 log = logging.getLogger("modelreg")
 
 # Redis runs one script at a time, so long reads go in pages.
 _CHUNKS_A_PAGE = 500
+_HISTOGRAMS, _HISTOGRAMS_A_PAGE = frozenset((LATENCY, GROUP_LATENCY)), 16
 _HASHES_A_PAGE = 500
 _TOTALS_A_PAGE = 2000
 _COST, _DOLLARS = Tally._fields.index("cost_nanos"), 10
@@ -204,7 +205,13 @@ class RedisStore(ChunkedLedger):
     def _read_totals(
         self, dimensions: Sequence[str], periods: Sequence[int], **only: Any
     ) -> Iterator[Sequence[Any]]:
-        hashes = [(dimension, period) for dimension in dimensions for period in periods]
+        # A month's periods repeat the same bins a hundred times, so Redis adds those up itself.
+        for dimension in _HISTOGRAMS.intersection(dimensions):
+            for start in range(0, len(periods), _HISTOGRAMS_A_PAGE):
+                some = periods[start : start + _HISTOGRAMS_A_PAGE]
+                sums = dict(msgpack.decode(self._run("sum_calls", dimension=dimension, periods=some)))
+                yield from ((dimension, name, *Tally(calls)) for name, calls in sums.items())
+        hashes = [(each, period) for each in dimensions if each not in _HISTOGRAMS for period in periods]
         cursor = "0"
         rows: dict[str, tuple[int, ...]] = {}  # A scan may give a row twice.
         while hashes:

@@ -176,3 +176,17 @@ function operations.read_totals(args)
   end
   return reply
 end
+
+-- The calls under each name, over some periods of a histogram.
+function operations.sum_calls(args)
+  local calls = {}
+  for _, period in ipairs(args.periods) do
+    local fields = call('HGETALL', key('totals:' .. args.dimension .. ':' .. period))
+    for i = 1, #fields, 2 do
+      -- The first counter follows the array's one-byte header.
+      local _, number = cmsgpack.unpack_one(fields[i + 1], 1)
+      calls[fields[i]] = (calls[fields[i]] or 0) + number
+    end
+  end
+  return pack(calls)
+end
