@@ -50,7 +50,7 @@ def _refusal(problem: str, way: str) -> ConfigError:
 
 
 def _way_to_end(path: KeyPath) -> str | None:
-    """`None` for a setting that is no guard."""
+    """How a live edit can end this guard, in words. `None` for a setting that is no guard."""
     if path == ("audit",):
         return "set it to off"
     if path[:2] == ("identifier_rules", "patterns"):
@@ -62,7 +62,7 @@ def _way_to_end(path: KeyPath) -> str | None:
 
 
 def _is_left_out(path: KeyPath, old: Snapshot, new: Snapshot) -> bool:
-    """Gone, or replaced only by a looser value that a weaker source or a default had all along."""
+    """True if the guard is gone, or has given way to a looser value of a weaker source or a default."""
     was, now = _value(old, path), _value(new, path)
     # `local: false` is the guard, and for `local-only` it is `true`.
     loosest = path[-1] == "local"

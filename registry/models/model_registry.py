@@ -30,7 +30,6 @@ from registry.settings.source import ConfigSource, FileStamp
 POLL_SECONDS = 0.5
 SETTLE_SECONDS = 0.5
 
-
 log = logging.getLogger("modelreg")
 
 _CACHED_LIVE_MODELS = 4096
@@ -47,7 +46,7 @@ class Watcher:
         self._loaded = self._seen = self._stamp()
 
     def mark_loaded(self) -> None:
-        """Call before reading, so that a write during the read counts as a new edit."""
+        """Notes the files' state. Call it before reading, so that a write meanwhile is a new edit."""
         self._loaded = self._stamp()
 
     def forget_loaded(self) -> None:
@@ -61,7 +60,7 @@ class Watcher:
         return self._stamp() != self._loaded
 
     def has_settled_edit(self) -> bool:
-        """Half of a file can be valid YAML that lacks a guard, so a file still being written waits."""
+        """True for an edit that is no longer being written. Half a file can be valid and lack a guard."""
         self.next_look = self._clock.monotonic() + POLL_SECONDS
         before, self._seen = self._seen, self._stamp()
         if self._seen == self._loaded:
@@ -71,7 +70,7 @@ class Watcher:
         return quiet or self._seen == before
 
     def _stamp(self) -> dict[int, FileStamp]:
-        """Of the files that exist. A load adds places to watch, which is no edit while they are empty."""
+        """The state of each file that exists, so that a newly watched, empty place is no edit."""
         return {place: stamp for place, stamp in enumerate(self._source.stamp()) if stamp}
 
 
@@ -154,7 +153,7 @@ class DynamicModelRegistry:
         ]
 
     def resolve_canonical_model_id(self, model_id: str) -> str:
-        """A name that is not registered stands for itself."""
+        """The ID behind a name or alias. A name that is not registered stands for itself."""
         return self.snapshot().resolve(model_id).id
 
     def register_model(self, descriptor: ModelDescriptor) -> None:

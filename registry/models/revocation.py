@@ -58,7 +58,7 @@ def _left_in(new: GatewaySettings, old: GatewaySettings) -> _Kept:
 
 
 def _still_written(good: Configuration, texts: Mapping[Path, str]) -> _Kept:
-    """Goes by the words that a file has lost: a key's name, its secret, or the name of what holds that."""
+    """What stays of an unreadable edit. A key goes if a file lost its name, secret or secret's holder."""
     lost: set[str] = set()
     for path, before in good.texts.items():
         if (now := texts.get(path, "")) != before and now.strip():

@@ -39,7 +39,8 @@ class Runtimes:
         if provider is None:
             return None
         if provider.name not in self._by_name:
-            builder = RuntimeBuilder(self._configuration, provider.name, RuntimeSettings(), provider)
+            defaults = RuntimeSettings.model_construct()  # Validating would build its schema again.
+            builder = RuntimeBuilder(self._configuration, provider.name, defaults, provider)
             self._by_name[provider.name] = builder.build()
         return self._by_name[provider.name]
 

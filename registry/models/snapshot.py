@@ -196,7 +196,7 @@ class Snapshot:
         return entry
 
     def _registered_twin(self, entry: ModelEntry) -> ModelEntry:
-        """`openai/gpt-4o` is the registered `gpt-4o`, with its budget, limits and status."""
+        """The registered entry of the same model, so that `openai/gpt-4o` has the budget of `gpt-4o`."""
         twin = self._ids_by_place.get((entry.runtime.id, entry.name.casefold())) if entry.runtime else None
         return self.entries[twin] if twin else entry
 

@@ -62,7 +62,7 @@ class Tiers(dict[TierId, Tier]):
         return self._ids.get(name.strip().casefold())
 
     def resolve(self, tier: TierId) -> TierId | None:
-        """A number above 1 means layer 2."""
+        """The ID of a tier's name or number. A number above 1 means layer 2."""
         return self.id_of(tier) if isinstance(tier, str) else min(tier, 2)
 
     def led_by(self, model_id: str) -> Tier | None:
@@ -74,7 +74,7 @@ class Tiers(dict[TierId, Tier]):
         return f"There is no tier {str(name)[:80]!r}.{hint}"
 
     def require(self, tier: TierId, path: KeyPath) -> None:
-        """For a setting that names a tier."""
+        """Raises if the setting at `path` names no tier."""
         if self.resolve(tier) is None:
             raise self._configuration.error(path, self.unknown(tier))
 

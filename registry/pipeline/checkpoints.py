@@ -43,7 +43,7 @@ class RunSummary(Struct, frozen=True):
 
 
 class _DamagedError(StoreError):
-    """Such a run cannot be resumed, but its data can still be deleted."""
+    """A checkpoint can't be decoded. Its run can still be deleted."""
 
 
 class _Versioned(Struct, frozen=True):
@@ -140,7 +140,7 @@ class Checkpoints:
             self.close()
 
     def _take(self, head: _Head, revision: int) -> bool:
-        """False if the head has changed since it was read."""
+        """Becomes the run's holder. False if the head has changed since it was read."""
         now, holder = self._clock.now(), head.holder
         if holder and holder.token != self._token and _is_live(holder, now):
             error = RunHeldError(

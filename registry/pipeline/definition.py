@@ -93,7 +93,7 @@ class Definition:
         return declare
 
     def fingerprint(self) -> str:
-        """Also checks the graph, which is whole only once every step has been declared."""
+        """A hash of the version and the graph. It checks the graph, which is whole only by now."""
         graph = {step: sorted(targets) for step, targets in self.transitions.items()}
         return digest("definition", [self.version, self._first_step(), graph])
 

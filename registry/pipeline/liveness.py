@@ -35,7 +35,7 @@ class RunLiveness:
         self._idle = Event()
 
     def enter(self, token: str, renew_if_due: Callable[[], None]) -> None:
-        """One thread and one file serve any number of runs, and both go with the last."""
+        """Marks a run as held. One thread and one file serve all runs, and both go with the last."""
         with self._lock:
             if not self._renewals:
                 self._lock_file()
@@ -50,7 +50,7 @@ class RunLiveness:
                 self._unlock_file()
 
     def knows_gone(self, process: str, token: str) -> bool:
-        """False where this machine cannot tell."""
+        """True if that holder has ended. False where this machine cannot tell."""
         if process == self.id:
             return token not in self._renewals
         path = _path(process)
@@ -62,7 +62,7 @@ class RunLiveness:
             return False
 
     def _lock_file(self) -> None:
-        """Without the lock, leases still expire."""
+        """Takes this process's file lock, if it can. Without it, leases still expire."""
         try:
             self._file = _file_lock(_path(self.id))
             self._file.acquire()

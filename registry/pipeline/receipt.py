@@ -37,7 +37,7 @@ class ReceiptMismatchError(ReceiptError):
 
 
 class _Record(Struct, frozen=True, forbid_unknown_fields=True):
-    """No field has a default and none may be added, so what is checked is all that a file says."""
+    """A part of a receipt. No field has a default or may be added, so all that a file says is checked."""
 
 
 class Step(_Record, frozen=True):
@@ -156,7 +156,7 @@ def signature(purpose: str, value: object, key: str) -> str:
 
 
 def configured_key(environ: Mapping[str, str] | None = None) -> str | None:
-    """An empty one is an error: a secret that failed to arrive must not turn the checks off."""
+    """The signing key, if it is set. An empty one is an error, so a lost secret turns off no check."""
     if environ is None:
         environ = visible_variables()
     return _checked_key(environ[KEY_VARIABLE], KEY_VARIABLE) if KEY_VARIABLE in environ else None
@@ -199,7 +199,7 @@ def _checked_key(key: str, name: str) -> str:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Readers disagree on which of two values counts, so one could be shown and the other checked."""
+    """Refuses a repeated key, of which one value could be shown and the other checked."""
     fields: dict[str, Any] = {}
     for name, value in pairs:
         if name in fields:

@@ -50,7 +50,7 @@ class Stepper:
         return str(error) if isinstance(error, RegistryError) else f"{type(error).__name__}: {error}"
 
     async def move(self, max_bytes: int = MAX_VALUE_BYTES) -> Move:
-        """A failure is not raised: the move has its `stop`, and `error` has the exception."""
+        """Runs the step. A failure is not raised: the move has its `stop`, and `error` the exception."""
         identity, clock, calls = self._position.identity, self._host.clock(), self._sticky_fallback
         started_at, place = clock.now(), (self._position.finished, self._step)
         ending, result, stop = None, NO_RESULT, None

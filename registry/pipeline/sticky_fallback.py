@@ -15,7 +15,7 @@ _OF_ONE_REQUEST = (
     *("bad_request", "capability", "content_filter"),
     *("context_length", "invalid_output", "local_only", "escalated"),
 )
-"""These say nothing against the model, so the next call tries it again."""
+"""Causes that say nothing against the model, so the next call tries it again."""
 
 Losses = dict[str, str]
 """The cause by which each model lost a call, in order."""
@@ -37,7 +37,7 @@ class StickyFallback:
         self.switches: dict[tuple[str, str], str] = {}
 
     def models(self, step_finished: bool) -> dict[str, str]:
-        """A step that has handled the failure of a tier's new model sends the next back to the first."""
+        """Each tier's model for the next step. One that failed in a step that still finished is dropped."""
         dropped = self._failed_again if step_finished else ()
         return {tier: model for tier, model in self._models.items() if tier not in dropped}
 
@@ -95,7 +95,7 @@ class StickyFallback:
 
 
 def _tier(plan: Plan) -> str:
-    """A call that names its model is steered apart from those that only name a tier."""
+    """The key under which a call's fallback is kept: the model that it names, or else its tier."""
     selection = plan.selection
     if selection.model or selection.embedding:
         return f"model:{selection.model or ''}"

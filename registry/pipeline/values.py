@@ -17,7 +17,7 @@ def canonical(value: object) -> bytes:
 
 
 def digest(purpose: str, value: object) -> str:
-    """The purpose keeps one kind of hash from passing for another."""
+    """A JSON value's SHA-256. The purpose keeps one kind of hash from passing for another."""
     return sha256(tagged(purpose, value)).hexdigest()
 
 
@@ -26,7 +26,7 @@ def tagged(purpose: str, value: object) -> bytes:
 
 
 def freeze(value: object, limit: int) -> Raw:
-    """Raises `ValueError` with words that follow the value's name and never quote the value."""
+    """The value as JSON. Raises `ValueError` with words that follow its name and never quote it."""
     _require_json(value, MAX_NESTING)
     try:
         data = _dump(value, sort_keys=False)

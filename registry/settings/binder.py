@@ -169,7 +169,7 @@ class Binder:
             self.problems.about(node.origin, path, f"takes keys such as '{example}: ...', not {found}. {fix}")
 
     def _note_name(self, path: KeyPath, name: str, node: Node) -> None:
-        """A line that is indented too far or too little can become a tier, a header or a pattern."""
+        """Notes a protection that wrong indentation has made into the name of a tier, header or pattern."""
         if is_protection(name):
             self.ignored.append((path, name, node))
         elif (path[-1], name) == ("patterns", "terms"):
@@ -193,7 +193,7 @@ class Binder:
         return node.style != "tagged"
 
     def _lacks_space(self, key: str, node: Node, path: KeyPath) -> bool:
-        """`{Authorization:secret}` is one key with no value. So is `qwen2.5:7b:`, but rightly."""
+        """Reports a key such as `{Authorization:secret}`, but not a model such as `qwen2.5:7b:`."""
         if node.value is not None or node.style == "code" or ":" not in key:
             return False
         head = key.partition(":")[0]

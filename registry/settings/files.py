@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from registry.core.errors import ConfigError
+from registry.core.forking import building
 from registry.settings.nodes import MAX_KEY_LENGTH, Node, Pairs
 from registry.settings.yaml_nodes import parse_yaml
 
@@ -37,7 +38,7 @@ def read_text(path: Path) -> str:
 
 
 def read_documents(path: Path, name: str) -> list[Node]:
-    """`name` stands for the file in messages."""
+    """Parses a YAML or properties file. `name` stands for it in messages."""
     if path.suffix.lower() == ".properties":
         # Java's tools save Latin-1, which does no harm in a comment or in another program's value.
         return _parse_properties(_read_bytes(path).decode("utf-8-sig", "surrogateescape"), name)
@@ -46,7 +47,8 @@ def read_documents(path: Path, name: str) -> list[Node]:
 
 def _parse_properties(text: str, name: str) -> list[Node]:
     """As Spring reads them: a repeated key's last value holds, and `#---` begins another document."""
-    import javaproperties
+    with building:
+        import javaproperties
 
     documents: list[dict[str, Node]] = [{}]
     line = 1

@@ -16,7 +16,6 @@ from registry.settings.configuration import KeyPath, nearest_origin
 from registry.settings.nodes import Node
 from registry.settings.problems import UnusableValueError
 from registry.settings.schema import Settings, loading_from
-from registry.settings.spring_models import SpringModels
 from registry.settings.values import UNSET, ValueReader
 
 _LAYERS: tuple[KeyPath, ...] = (("layer1",), ("layer2",))
@@ -35,7 +34,7 @@ _REWORDED = {
 
 
 class _Unprinted(dict[str, Any]):
-    """pydantic-settings can log what a source returns, and `extra-body` may hold a secret."""
+    """A dict that prints no values: pydantic-settings can log it, and `extra-body` may hold a secret."""
 
     def __repr__(self) -> str:
         return f"<settings for {', '.join(self)}>"
@@ -48,7 +47,6 @@ class LayeredSource(PydanticBaseSettingsSource):
         super().__init__(Settings)
         self.origins: dict[KeyPath, str] = {}
         self.files: dict[KeyPath, str] = {}
-        self.notes: list[str] = []
         self.mentions: dict[KeyPath, int] = {}
         self._binder = binder
         self._problems = binder.problems
@@ -84,10 +82,7 @@ class LayeredSource(PydanticBaseSettingsSource):
         return self().get(field_name), field_name, False
 
     def __call__(self) -> dict[str, Any]:
-        assignments = {path: list(rivals) for path, rivals in self._binder.assignments.items()}
-        spring = SpringModels(assignments, self._values.read, self._problems)
-        spring.translate()
-        self.notes = spring.notes
+        assignments = self._binder.assignments
         winners = {path: won for path, rivals in assignments.items() if (won := self._winner(rivals, path))}
         for tier in dict.fromkeys([*_LAYERS, *(path[:2] for path in winners if path[0] == "tiers")]):
             self._settle_backups(winners, tier)
@@ -102,7 +97,7 @@ class LayeredSource(PydanticBaseSettingsSource):
         return values
 
     def _winner(self, assignments: list[Assignment], path: KeyPath) -> tuple[Assignment, Any] | None:
-        """An empty value sets nothing, so what a lower source says still holds."""
+        """The strongest assignment that is not empty, with its value."""
         for assignment in sorted(assignments, key=lambda assignment: assignment.rank, reverse=True):
             filled = self._values.placeholders.filled
             try:

@@ -44,14 +44,15 @@ def split_names(text: str, origin: str) -> list[str]:
 
 
 class Profiles:
-    """`chosen` is what the caller or our variable asked for; where empty, Spring's keys in `main` decide."""
+    """The active profiles, and the test of whether a document applies under them."""
 
     def __init__(self, chosen: Sequence[str], main: Sequence[Node], environ: Mapping[str, str]) -> None:
+        """`chosen` is what the caller or our variable asked for. If empty, Spring's keys in `main` decide."""
         self._environ = environ
         self._always = [document for document in main if is_unconditional(document)]
         self._placeholders = Placeholders(environ, self._always)
         self._keys: dict[str, list[Node]] = {}
-        for key, nodes in (pair for document in self._always for pair in _spring_keys(document).items()):
+        for key, nodes in (pair for document in self._always for pair in spring_keys(document).items()):
             # Each source adds to the included profiles. Any other key is replaced.
             self._keys[key] = [*self._keys.get(key, ()), *nodes] if key == _INCLUDE else nodes
         self._mentioned: set[str] = set()
@@ -75,7 +76,7 @@ class Profiles:
     def require_no_more(self, documents: Iterable[Node]) -> None:
         """Raises, as Spring does, if a profile's own document chooses profiles. That comes too late."""
         for document in (each for each in documents if not any(each is main for main in self._always)):
-            for key, nodes in _spring_keys(document).items():
+            for key, nodes in spring_keys(document).items():
                 if key in (_ACTIVE, _INCLUDE):
                     names = {name for node in nodes for name in split_names(self._text(node), node.origin)}
                     if not names.issubset(self.effective):
@@ -167,7 +168,8 @@ def _group_key(name: str) -> str:
     return _GROUP + relaxed(name)
 
 
-def _spring_keys(document: Node) -> dict[str, list[Node]]:
+def spring_keys(document: Node) -> dict[str, list[Node]]:
+    """The values under `spring`, by flat and relaxed key. A list's items share one key."""
     keys: dict[str, list[Node]] = {}
     for key, node in properties(document, "spring"):
         keys.setdefault(key.partition("[")[0].rstrip("."), []).append(node)
@@ -176,7 +178,7 @@ def _spring_keys(document: Node) -> dict[str, list[Node]]:
 
 def _conditions(document: Node) -> dict[str, list[Node]]:
     conditions = {}
-    for key, nodes in _spring_keys(document).items():
+    for key, nodes in spring_keys(document).items():
         if key == "spring.profiles" and nodes[0].value is None:
             continue
         if key in (*_CONDITIONS, _PLATFORM):
@@ -187,7 +189,7 @@ def _conditions(document: Node) -> dict[str, list[Node]]:
 
 
 def _misspelt(key: str) -> str | None:
-    """A slip here would apply a profile's document always, or never."""
+    """The profile key that `key` misspells. Such a slip would apply a document always, or never."""
     section, _, last = key.rpartition(".")
     if key.startswith("spring.config.activ") or last == "onprofile":
         return "spring.config.activate.on-profile"

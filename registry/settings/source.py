@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from registry.core.errors import ConfigError
+from registry.core.forking import building
 from registry.settings.binder import Binder
 from registry.settings.configuration import Configuration
 from registry.settings.files import read_text
@@ -19,11 +20,10 @@ from registry.settings.merging import LayeredSource
 from registry.settings.nodes import Node, from_python, leaves
 from registry.settings.placeholders import Placeholders
 from registry.settings.problems import Problems, UnusableValueError
-from registry.settings.profiles import DEFAULT, Profiles, is_unconditional, split_names
+from registry.settings.profiles import DEFAULT, Profiles, split_names
 from registry.settings.protections import misplaced, require_known_names
 from registry.settings.shapes import relaxed
-from registry.settings.spring import is_spring, root_shape
-from registry.settings.spring_models import unread_keys
+from registry.settings.spring import ROOTS, is_spring, own_shape, root_shape
 from registry.settings.values import ValueReader
 from registry.settings.variable_binder import VariableBinder
 from registry.settings.variables import Variables, latest, spring_json, spring_sources
@@ -47,7 +47,7 @@ class FileStamp(NamedTuple):
 
 
 class ConfigSource:
-    """Later wins: the files, their profiles, `.env`, the environment, `overrides`."""
+    """Loads a configuration. Later wins: the files, their profiles, `.env`, the environment, `overrides`."""
 
     def __init__(
         self,
@@ -122,11 +122,12 @@ class ConfigSource:
         inline = spring_json(variables)
         documents, active, profiles = self._read(locations, variables, inline, environ)
 
-        binder = Binder(Problems())
+        binder, code = Binder(Problems()), from_python(self._overrides, "code")
         project = _project_of(file) if file else self._directory
         placeholders = Placeholders(environ, [*active, inline], partial(self._secret, project))
-        source = LayeredSource(binder, ValueReader(placeholders, binder.problems, self._directory, project))
-        root = root_shape(shared=is_spring(documents))
+        values = ValueReader(placeholders, binder.problems, self._directory, project)
+        source = LayeredSource(binder, values)
+        root = root_shape(shared=True) if is_spring(documents) else own_shape()
         for document in active:
             binder.next_source()
             binder.bind(root, document)
@@ -139,13 +140,20 @@ class ConfigSource:
         VariableBinder(binder, lambda name: name in in_files(r"MODELREG_\w+"), source.names_under).bind(
             variables, has_file=file is not None, openai_address=bool(environ.get("OPENAI_BASE_URL"))
         )
+        if inline.value:
+            binder.next_source()
+            binder.bind(root_shape(shared=True), inline)
         binder.next_source()
-        binder.bind(root_shape(shared=True), inline)
-        binder.next_source()
-        binder.bind(root_shape(shared=False), from_python(self._overrides, "code"))
+        binder.bind(root_shape(shared=False) if is_spring([code]) else own_shape(), code)
         referred_to = {*map(relaxed, in_files(r"\$\{([^:}]+)"))} if binder.ignored else set()
         notes = [*dict.fromkeys(locations.notes), *misplaced(binder.ignored, referred_to, binder.problems)]
 
+        spring = None
+        if is_spring([*active, inline]) or any(path[0] in ROOTS for path in binder.assignments):
+            with building:
+                from registry.settings.spring_models import SpringModels
+            spring = SpringModels(binder.assignments, values.read, binder.problems)
+            spring.translate()
         settings = source.settings()
         server = latest(variables, "MODELREG_BASE_URL") or latest(variables, "MODELREG_PROVIDER")
         if server and not (file or settings.default_model or settings.all_tiers or settings.models):
@@ -154,7 +162,8 @@ class ConfigSource:
             )
         policies = (settings.routing, *(tier.escalate for tier in settings.all_tiers.values()))
         self._watch(Path(each.policy) for each in policies if each and each.policy)
-        notes += (*source.notes, *unread_keys([*active, inline], settings))
+        if spring:
+            notes += (*spring.notes, *spring.unread_keys([*active, inline], settings))
         configuration = Configuration(
             settings, file, profiles, source.origins, source.files, environ, tuple(notes), source.mentions
         )
@@ -162,7 +171,7 @@ class ConfigSource:
         return configuration
 
     def _secret(self, project: Path, name: str) -> str:
-        """Without the space around it, as pydantic-settings reads a secret. A rotated one is reloaded."""
+        """A secret file's text, without the space around it. The file is watched, so it can be rotated."""
         path = project / name
         self._watch([path])
         try:
@@ -208,15 +217,10 @@ class ConfigSource:
     ) -> tuple[list[Node], list[Node], tuple[str, ...]]:
         """All documents of files, those that apply, and the active profiles."""
         outside = [spring_sources(variables), inline]
-        documents = [*locations.main(), *outside]
-        placeholders = Placeholders(environ, documents)
-        documents = locations.with_imports(documents, is_unconditional, placeholders)
-        documents = [each for each in documents if not any(each is other for other in outside)]
+        documents = locations.read(outside, environ)
         chosen, origin = self._chosen_profiles(variables)
         profiles = Profiles(chosen, [*documents, *outside], environ)
-        documents += locations.read_profiles(profiles.effective)
-        documents = locations.with_imports(documents, profiles.applies, Placeholders(environ, documents))
-        documents += locations.read_profiles(profiles.effective)  # Those of the files just imported.
+        documents = locations.read_profiles(profiles, environ)
         active = [*filter(profiles.applies, documents)]
         profiles.require_no_more(active)
         for name in profiles.active:

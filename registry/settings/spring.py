@@ -110,6 +110,7 @@ def model_paths() -> tuple[KeyPath, ...]:
     )
 
 
+ROOTS = ("spring", "contexa")
 _BOOT_ROOTS = ("server", "logging", "management")
 _PROFILE_KEYS = ("spring.profiles", "spring.config.activate")
 _GUARDED = ("security", "layer1", "layer2", "model", "base_url", "timeout_ms")
@@ -136,13 +137,17 @@ def properties(document: Node, *roots: str) -> Iterator[tuple[str, Node]]:
 
 
 def is_spring(documents: Iterable[Node]) -> bool:
-    """Spring's profile keys alone don't count, since every file selects profiles with them."""
-    keys = [
-        key for document in documents for key, _ in properties(document, "spring", "contexa", *_BOOT_ROOTS)
-    ]
-    return any(key.startswith(("spring", "contexa")) for key in keys) and not all(
+    """True for a Spring application's files. Profile keys alone don't count, since ours use them too."""
+    keys = [key for document in documents for key, _ in properties(document, *ROOTS, *_BOOT_ROOTS)]
+    return any(key.startswith(ROOTS) for key in keys) and not all(
         key.startswith(_PROFILE_KEYS) for key in keys
     )
+
+
+def own_shape() -> Shape:
+    """Our keys, beside which Spring's are passed over: for documents that have only its profile keys."""
+    own = settings_shape()
+    return replace(own, fields={**own.fields, **{name: _route(name) for name in ROOTS}})
 
 
 @cache

@@ -24,6 +24,7 @@ from registry.settings.spring import (
     OLLAMA_FIELDS,
     OPTIONS,
     PROVIDERS,
+    ROOTS,
     SpringProvider,
     model_paths,
     option_paths,
@@ -70,9 +71,7 @@ class SpringModels:
         problems: Problems,
     ) -> None:
         self._ours = assignments
-        self._theirs = {
-            path: assignments.pop(path) for path in list(assignments) if path[0] in ("spring", "contexa")
-        }
+        self._theirs = {path: assignments.pop(path) for path in list(assignments) if path[0] in ROOTS}
         self._value_of = value_of
         self._problems = problems
         self._has_tiers = any(
@@ -83,8 +82,6 @@ class SpringModels:
         self.notes: list[str] = []
 
     def translate(self) -> None:
-        if not self._theirs:
-            return
         for provider in PROVIDERS:
             self._connect(provider, "chat", self._runtime_of(provider))
             self._add_options(provider)
@@ -92,6 +89,25 @@ class SpringModels:
             self._set(("runtimes", "ollama", "base_url"), address, address.value or [], priority=-1)
         self._add_models("chat")
         self._add_models("embedding")
+
+    @staticmethod
+    def unread_keys(documents: Sequence[Node], settings: Settings) -> Iterator[str]:
+        """A note for each key about a model, its address or its options that modelreg cannot follow."""
+        found = [pair for document in documents for pair in properties(document, *ROOTS)]
+        known = {relaxed(".".join(path)) for path in model_paths()}
+        for key, node in found:
+            if _DECIDES.fullmatch(key) and key.partition("[")[0] not in known and node.value:
+                yield f"{node.origin}: {key} is not read. Use modelreg's `runtimes` and `models` for it."
+        has_a_chat_model = (
+            settings.all_tiers
+            or settings.default_model
+            or any(each.type == "chat" for each in settings.models.values())
+        )
+        if not has_a_chat_model and any(key.startswith("spring.ai.") for key, _ in found):
+            yield (
+                "No chat model is named, and Spring AI's default is not assumed. "
+                "Set spring.ai.NAME.chat.model."
+            )
 
     @lazy_property
     def _chosen_provider(self) -> SpringProvider | None:
@@ -107,7 +123,7 @@ class SpringModels:
         return next((each for name in names for each in present if each.is_named(name)), None)
 
     def _add_options(self, provider: SpringProvider) -> None:
-        """In Spring they hold for each model of the provider, so they go on its runtime."""
+        """Puts a provider's chat options on its runtime, since in Spring they hold for all its models."""
         runtime = ("runtimes", self._runtime_of(provider))
         for theirs, ours in OPTIONS.items():
             found = self._first(*option_paths(provider, theirs))
@@ -226,7 +242,7 @@ class SpringModels:
                 self._set(("runtimes", runtime, name), found, found.value)
 
     def _api_root(self, url: str, root: KeyPath, kind: str) -> str:
-        """Spring AI 1 adds /v1 to an address, or a path of your own. Version 2 takes the address as it is."""
+        """The address with the path that Spring AI 1 adds: /v1, or the file's own. Version 2 adds none."""
         url, (key, ending) = url.rstrip("/"), _ENDINGS[kind]
         if (path := self._first((*root, kind, key))) and path.value:
             whole = f"{url}/{path.value.strip('/')}"
@@ -300,21 +316,3 @@ def _shape_at(path: KeyPath) -> Shape:
     for key in path:
         shape = shape.fields[relaxed(key)] if shape.kind == "section" else shape.item
     return shape
-
-
-def unread_keys(documents: Sequence[Node], settings: Settings) -> Iterator[str]:
-    """A note for each key that says which model is asked, where or how, and that modelreg cannot follow."""
-    found = [pair for document in documents for pair in properties(document, "spring", "contexa")]
-    if not found:
-        return
-    known = {relaxed(".".join(path)) for path in model_paths()}
-    for key, node in found:
-        if _DECIDES.fullmatch(key) and key.partition("[")[0] not in known and node.value:
-            yield f"{node.origin}: {key} is not read. Use modelreg's `runtimes` and `models` for it."
-    has_a_chat_model = (
-        settings.all_tiers
-        or settings.default_model
-        or any(each.type == "chat" for each in settings.models.values())
-    )
-    if not has_a_chat_model and any(key.startswith("spring.ai.") for key, _ in found):
-        yield "No chat model is named, and Spring AI's default is not assumed. Set spring.ai.NAME.chat.model."

@@ -113,7 +113,7 @@ class ValueReader:
 
 
 def _typed(shape: Shape, text: str) -> Any:
-    """Numbers and booleans stay text for pydantic to parse."""
+    """The text as its shape's kind of value. Numbers and booleans stay text for pydantic to parse."""
     match shape.kind:
         case "text":
             return text

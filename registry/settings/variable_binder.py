@@ -31,7 +31,7 @@ _MAX_WORDS = 32
 
 
 class VariableBinder:
-    """`is_placeholder` tells a variable that a file refers to; `known_names` lists a map's entries so far."""
+    """Binds modelreg's and Spring's variables as settings."""
 
     def __init__(
         self,
@@ -39,6 +39,7 @@ class VariableBinder:
         is_placeholder: Callable[[str], bool],
         known_names: Callable[[KeyPath], Iterable[str]],
     ) -> None:
+        """`is_placeholder` tells a variable that a file refers to. `known_names` lists a map's entries."""
         self._binder = binder
         self._is_placeholder = is_placeholder
         self._known_names = known_names
@@ -126,7 +127,7 @@ class VariableBinder:
         return node.under(*keys)
 
     def _existing_name(self, segment: str, path: KeyPath, node: Node) -> str:
-        """A variable's name can't spell `qwen2.5:7b`, so case and punctuation don't count."""
+        """The entry that a variable means. It can't spell `qwen2.5:7b`, so punctuation doesn't count."""
         wanted = bare(segment)
         matches = sorted({name for name in self._known_names(path) if bare(name) == wanted})
         if len(matches) > 1:
@@ -174,7 +175,7 @@ def _levels(shape: Shape, words: list[str]) -> list[str] | None:
 
 
 def _spring_keys(name: str) -> list[str]:
-    """In Spring's variables one underscore separates both levels and words, so the schema decides."""
+    """Splits a Spring variable into keys by the schema, since `_` separates both levels and words."""
     shape, words, keys = root_shape(shared=True), name.lower().split("_"), []
     while words:
         if shape.kind == "list":

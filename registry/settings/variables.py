@@ -37,7 +37,7 @@ class Variables:
 
     @classmethod
     def read(cls, path: Path) -> Variables:
-        """A folder of that name is somebody's virtual environment."""
+        """Reads a `.env` file. Skips a directory of that name, which is a virtual environment."""
         if not os.path.isfile(path):  # noqa: PTH113 - unlike Path.is_file, it is quiet in a closed folder
             return cls({})
         values, origins = {}, {}
@@ -57,7 +57,7 @@ class Variables:
 
 
 def _usual_spelling(name: str) -> str:
-    """Docker and Kubernetes allow a name such as `spring.profiles.active`."""
+    """The name in capitals, with underscores for the dots that Docker and Kubernetes allow."""
     return (name if re.match(r"[^_.-]+_", name) else re.sub(r"[.-]", "_", name)).upper()
 
 

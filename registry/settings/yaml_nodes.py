@@ -31,7 +31,7 @@ def parse_yaml(data: bytes, name: str) -> list[Node]:
 
 
 def _explain(error: yaml.YAMLError, data: bytes, name: str) -> str:
-    """PyYAML's own message quotes the line, which may hold a secret."""
+    """Words a syntax error. PyYAML's own message quotes the line, which may hold a secret."""
     if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
         line = data.count(b"\n", 0, getattr(error, "position", 0)) + 1
         return f"{name}:{line}: not UTF-8 text, or holds a control character. Save the file as UTF-8."
@@ -162,7 +162,7 @@ class _Composer:
 
 
 def _key_text(key: Node) -> str:
-    """Spring's `[a.b]` is a list of one to YAML when it is not quoted."""
+    """A key as text. Spring's `[a.b]` is a list of one to YAML when it is not quoted."""
     if isinstance(key.value, tuple) and len(key.value) == 1 and isinstance(key.value[0].value, str):
         return f"[{key.value[0].value}]"
     return key.value if isinstance(key.value, str) else "?"

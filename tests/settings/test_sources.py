@@ -1,4 +1,5 @@
 import os
+from itertools import combinations
 
 import pytest
 from pydantic import SecretStr
@@ -265,3 +266,37 @@ def test_a_files_relative_state_is_the_same_from_any_working_directory(write, tm
     assert ConfigSource(name, environ={}).load().settings.state == SecretStr(str(tmp_path / "app/calls.db"))
     from_variable = ConfigSource(name, environ={"MODELREG_STATE": "calls.db"}).load()
     assert from_variable.settings.state == SecretStr(str(tmp_path / "calls.db"))
+
+
+@pytest.mark.parametrize(
+    ("order", "imports", "environ"),
+    [
+        # The two profiles of a group of locations alternate.
+        ("application config/application application-a config/application-a application-b", {}, {}),
+        # What the environment adds wins over the application's own profiles.
+        (
+            "application application-b ops/application ops/application-a site site-a",
+            {},
+            {"SPRING_CONFIG_IMPORT": "file:site.yml", "SPRING_CONFIG_ADDITIONAL_LOCATION": "ops/"},
+        ),
+        # Spring Boot's manual has these two, on location groups.
+        ("x/application-b y/application-a y/application-b", {}, {"SPRING_CONFIG_IMPORT": "x/,y/"}),
+        ("y/application-a x/application-b y/application-b", {}, {"SPRING_CONFIG_IMPORT": "x/;y/"}),
+        ("application x y application-a application-b x-a x-b y-a", {"application": "x.yml, y.yml"}, {}),
+        ("application-a x x-b y application-b", {"application-a": "x.yml", "x-b": "y.yml"}, {}),
+        ("application x y both", {"application": "x.yml, y.yml", "x": "both.yml", "y": "both.yml"}, {}),
+    ],
+)
+def test_files_merge_in_spring_boot_s_order(load, write, order, imports, environ):
+    """Each two files share a key, which the later one must win."""
+    names = order.split()
+    pairs = list(combinations(range(len(names)), 2))
+    for place, name in enumerate(names):
+        lines = [
+            f"task-types.t{first}x{second}: {place + 1}"
+            for first, second in pairs
+            if place in (first, second)
+        ]
+        write(f"{name}.yml", "\n".join([*lines, f"spring.config.import: {imports.get(name, '')}"]))
+    expected = {f"t{first}x{second}": second + 1 for first, second in pairs}
+    assert load(SPRING_PROFILES_ACTIVE="a,b", **environ).task_types == expected

@@ -86,6 +86,8 @@ class IdentifierRuleSettings(Section):
 class Settings(BaseSettings, CallSettings):
     """The whole configuration."""
 
+    # An absent section is constructed and not validated, which would build its schema a second time.
+
     model_config = SettingsConfigDict(
         frozen=True, extra="forbid", defer_build=True, hide_input_in_errors=True
     )
@@ -104,9 +106,9 @@ class Settings(BaseSettings, CallSettings):
     """What can't be inferred about models, by ID."""
     task_types: dict[str, Tier] = Field(default_factory=dict)
     """Your own task types, each with its tier."""
-    intent_routing: IntentRoutingSettings = Field(default_factory=IntentRoutingSettings)
+    intent_routing: IntentRoutingSettings = Field(default_factory=IntentRoutingSettings.model_construct)
     """Routing by the words of a prompt."""
-    breaker: BreakerSettings = Field(default_factory=BreakerSettings)
+    breaker: BreakerSettings = Field(default_factory=BreakerSettings.model_construct)
     """When a failing server is rested."""
     health_interval_ms: NonNegativeInt = 300_000
     """Time between background health checks; 0 turns them off."""
@@ -132,7 +134,7 @@ class Settings(BaseSettings, CallSettings):
     """Days for which records of single calls are kept."""
     audit: Literal["off", "digests", "payloads"] = "off"
     """Record each prompt before it leaves the premises: its digest, or also its text."""
-    gateway: GatewaySettings = Field(default_factory=GatewaySettings)
+    gateway: GatewaySettings = Field(default_factory=GatewaySettings.model_construct)
     """Settings of `modelreg serve`."""
 
     @property
