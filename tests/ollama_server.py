@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import time
+from contextlib import contextmanager
 
 import httpx
 import pytest
@@ -46,12 +47,19 @@ class OllamaServer:
 
 @pytest.fixture
 def ollama_pair():
-    models = os.environ.get("MODELREG_TEST_OLLAMA_MODELS")
-    if not (models and shutil.which("ollama") and hasattr(os, "killpg")):
+    with running_ollamas(2) as servers:
+        yield servers
+
+
+@contextmanager
+def running_ollamas(count, models=None):
+    """Without a folder of `models`, they have the tests' own."""
+    usual = os.environ.get("MODELREG_TEST_OLLAMA_MODELS")
+    if not (usual and shutil.which("ollama") and hasattr(os, "killpg")):
         pytest.skip(
             "needs a real server: put ollama on PATH, and its models' folder in MODELREG_TEST_OLLAMA_MODELS"
         )
-    servers = [OllamaServer(models), OllamaServer(models)]
+    servers = [OllamaServer(models or usual) for _ in range(count)]
     try:
         for server in servers:
             server.wait_until_ready()

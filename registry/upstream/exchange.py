@@ -32,13 +32,11 @@ from registry.providers.codec import MAX_BODY_BYTES, ReplyReader, WireRequest, t
 from registry.providers.common.schemas import is_slow_to_encode
 from registry.upstream.blame import reconsidered
 from registry.upstream.hidden_ollama import send_uncut
+from registry.upstream.locality import LocalityCheck
 from registry.upstream.requests import http_request, read_body, rejection, sign
 from registry.upstream.routes import Route, RuntimeLink
 
 _DRAIN_SECONDS = 0.05
-_STAYS_LOCAL_SECONDS = 10.0
-_BUSY_OR_DOWN = (429, 500, 502, 503, 504)
-"""The list may well be there a moment later, so the attempt fails and no prompt is sent unchecked."""
 
 
 class Exchange(Protocol):
@@ -154,39 +152,41 @@ class _HttpExchange(Struct, Generic[RequestT], eq=False):
         async def send(link: RuntimeLink) -> HttpResponse:
             if link is not configured:
                 self._link, self.adjustments = link, (*earlier, "used Ollama's own API, which cuts no prompt")
+            if self._outbound.confirm_local and link.runtime.provider.name == "ollama":
+                return await self._send_if_local(encode())
             return await self._send(encode())
 
-        if self._outbound.confirm_local:
-            await self._confirm_local()
         if knows_protocol:
             return await send(configured)
         return await send_uncut(self._driver, configured, self._server, self._timer, send)
 
-    async def _confirm_local(self) -> None:
-        """Raises if the server's list shows the model as one that it forwards to a cloud."""
-        route, codec, now = self._route, self._link.codec, self._timer.clock.monotonic()
-        if now < route.local_until.get(self._server, now):
-            return
-        request = codec.list_request()
+    async def _send_if_local(self, wire: WireRequest) -> HttpResponse:
+        """Sends a prompt to Ollama, unless that would forward the model to a cloud."""
+        checks, server = self._route.locality_checks, self._server
+        check = checks.get(server) or checks.setdefault(server, LocalityCheck(self._route.target.name))
+        if not await check.confirm(self._link.codec, self._fetch, self._timer.clock.monotonic()):
+            return await self._send(wire)
         try:
-            listed = codec.decode_list(request, await read_body(await self._send(request))).models
+            return await self._send(check.with_suffix(wire))
         except ProviderError as error:
-            if error.error_kind in ("connection", "timeout") or error.status in _BUSY_OR_DOWN:
-                raise
-            return  # Such as a proxy that passes only chats. It says nothing of the model.
+            if error.status in (400, 404):  # The model or the server may have been replaced.
+                checks.pop(server, None)
+            if error.status == 404:
+                raise error.with_message(f"{error} (or it is a cloud model, which got no prompt)") from None
+            raise
+
+    async def _fetch(self, wire: WireRequest) -> bytes:
+        """The body of the reply to a request that holds no prompt, and so is not billed."""
+        try:
+            return await read_body(await self._send(wire, has_prompt=False))
         finally:
             self.close()
             self._billable, self._sending = False, None
-        if codec.is_listed(route.entry.name, frozenset(model.name for model in listed if model.remote)):
-            raise BadRequestError("its server forwards this model to a cloud, so the prompt was not sent")
-        if codec.is_listed(route.entry.name, frozenset(model.name for model in listed)):
-            route.local_until[self._server] = now + _STAYS_LOCAL_SECONDS
 
-    async def _send(self, wire: WireRequest) -> HttpResponse:
+    async def _send(self, wire: WireRequest, has_prompt: bool = True) -> HttpResponse:
         link, timer = self._link, self._timer
         request = http_request(link, self._server, wire)
-        # A request for the server's list of models has no body, and so no prompt.
-        if audit := self._outbound.audit if wire.body else None:
+        if audit := self._outbound.audit if has_prompt else None:
             await audit.record(request.url, request.body, timer)
         if link.signer:
             await sign(self._driver, link.signer, request, timer)

@@ -19,6 +19,7 @@ from registry.health.board import HealthBoard
 from registry.health.pool import Pool
 from registry.models.entry import ModelEntry
 from registry.providers.codec import Codec
+from registry.upstream.locality import LocalityCheck
 
 _CACHED_ROUTES = 4096
 _CACHED_RUNTIMES = 256
@@ -58,8 +59,8 @@ class Route:
     """The lowest limit of our own that the server has refused as too large."""
     stated_limits: tuple[float, int | None, int | None] = (0, None, None)
     """Until when to believe them, and the longest answer and the window that a refusal has stated."""
-    local_until: dict[int, float] = field(default_factory=dict)
-    """When each server's locality check expires, by its position."""
+    locality_checks: dict[int, LocalityCheck] = field(default_factory=dict)
+    """By the server's position."""
     next_check: float = -inf
     """No health check of its servers is due before this."""
 
