@@ -76,7 +76,7 @@ def candidate_protection(
     of_place = _strictest_of(snapshot, tiers) if tiers else of_every_tier(snapshot, "the model is in no tier")
     found = call | Protection(_fallback_rule(snapshot, place, tier)) | of_place
     # `ollama cp` can give a cloud model any name, so the name alone does not show it.
-    may_be_forwarded = entry.free and entry.runtime is not None and entry.runtime.provider.name == "ollama"
+    may_be_forwarded = entry.free and entry.runtime is not None
     is_counted_on = (
         found != UNPROTECTED
         or place.named not in (None, entry)

@@ -150,4 +150,5 @@ def test_no_prompt_goes_to_an_ollama_that_is_too_busy_to_list_its_models(
     first = serve()
     client = connect(chain(first, serve(), runtimes={"on-a": {"provider": "ollama", "base-url": first.url}}))
     reply = client.chat("hi", ExecutionContext(local_only=True))
-    assert (reply.model_id, len(first.requests)) == (("a", 1) if is_sent else ("b", 0))
+    prompts = [request for request in first.requests if "messages" in request.body]
+    assert (reply.model_id, len(prompts)) == (("a", 1) if is_sent else ("b", 0))
