@@ -10,7 +10,7 @@ from pydantic import BaseModel, field_validator
 
 from registry import ExecutionContext, InvalidRequestError, use_context
 from registry.integrations.openai import async_sdk_client, sdk_client
-from registry.testing import ScriptedModel, faults
+from registry.testing import ManualClock, ScriptedModel, faults
 from tests.fleet import chain
 
 HI = {"model": "auto", "messages": [{"role": "user", "content": "hi"}]}
@@ -40,7 +40,7 @@ def test_chat_responses_and_embeddings_say_who_answered(build, serve):
     assert (embedded.data[0].embedding, embedded.model) == ([3, 1, 1], "c")
 
 
-OF_ONE_CALL = ("id", "item_id", "call_id", "created", "created_at")
+OF_ONE_CALL = ("id", "item_id", "call_id", "created", "created_at", "completed_at")
 
 
 def described(value):
@@ -82,8 +82,9 @@ def test_a_plain_call_gives_what_the_sdk_itself_reads_from_the_raw_response(buil
     server = serve().always(faults.answer('{"stage": "T1"}', tool_calls=calls))
     settings = chain(server, serve())
     settings["layer1"]["backups"], settings["models"]["b"]["type"] = [], "embedding"
-    client = sdk_client(build(settings))
+    client = sdk_client(build(settings, clock=(clock := ManualClock())))
     plain = attrgetter(path)(client)(**given)
+    clock.advance(1)
     raw = attrgetter(path)(client.with_raw_response)(**given)
     assert described(plain) == described(raw.parse()) and raw.headers["x-modelreg-model"] in "ab"
 
