@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from hashlib import sha256
 from typing import Any
@@ -13,7 +13,7 @@ from msgspec import UNSET, UnsetType, structs
 
 from registry.core.context import ExecutionContext
 from registry.core.messages import Message
-from registry.core.protection import CarriedProtection, CarriedRule, read_protection
+from registry.core.protection import CarriedProtection, read_protection
 from registry.core.reply import Reply
 from registry.privacy.inheritance import TOOLS_CALLER, inheriting, tools_caller
 
@@ -29,21 +29,15 @@ def written_mark(mark: CarriedProtection | UnsetType) -> dict[str, Any]:
     return {} if mark is UNSET else {PROTECTION: [msgspec.json.decode(msgspec.json.encode(mark))]}
 
 
-def mark_of(context: ExecutionContext) -> CarriedProtection | UnsetType:
-    """The mark for a call that has given no reply, and so none of its own."""
-    rules = [rule for _, rule in context.inherited]
-    if context.local_only or context.identifiers:
-        rules.append(CarriedRule(bool(context.local_only), "mask" if context.identifiers else "off"))
-    return CarriedProtection(1, tuple(rules), tuple(context.identifiers)) if rules else UNSET
-
-
 def marked(message: Message, details: Mapping[str, Any] | None) -> Message:
     """The message, with the protection that its framework has kept in `details`."""
-    if not (marks := _marks(details)):
-        return message
+    return structs.replace(message, protection=joined(marks)) if (marks := _marks(details)) else message
+
+
+def joined(marks: Collection[CarriedProtection]) -> CarriedProtection:
     rules = dict.fromkeys(rule for mark in marks for rule in mark.rules)
     identifiers = dict.fromkeys(text for mark in marks for text in mark.identifiers)
-    return structs.replace(message, protection=CarriedProtection(1, tuple(rules), tuple(identifiers)))
+    return CarriedProtection(1, tuple(rules), tuple(identifiers))
 
 
 def remember_tool_calls(reply: Reply[Any], context: ExecutionContext) -> None:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from msgspec import UNSET, UnsetType
 
 from registry.core.context import ExecutionContext
+from registry.core.errors import RegistryError
+from registry.core.lost_blocks import LostBlock
 from registry.core.messages import marks_of
 from registry.core.protection import CarriedProtection, CarriedRule
 from registry.core.reply import Reply
@@ -38,8 +41,32 @@ def inherited_protection(inherited: Iterable[tuple[str, CarriedRule]]) -> Protec
     )
 
 
-def after_lost_block(context: ExecutionContext) -> ExecutionContext:
-    return _with_rules(context, _LOST_BLOCK, [CarriedRule(local_only=True)])
+def after_lost_blocks(
+    snapshot: Snapshot,
+    context: ExecutionContext,
+    blocks: Iterable[LostBlock],
+    of_tier: Callable[[ExecutionContext], Protection],
+) -> ExecutionContext:
+    """The context, bound by the rules that it would have in these blocks.
+
+    It gets no block's identifiers, which may be another caller's. It stays local instead.
+    """
+    top, rules = snapshot.settings, []
+    for block, has_ended in blocks:
+        found = inherited_protection(block.inherited)
+        # A call that names its own tier or model would leave the block's.
+        for outer in replace(context, outer=()).within(block).outer:
+            with suppress(RegistryError):  # The block names no tier that this container has.
+                found |= of_tier(outer)
+        is_local = block.local_only or block.identifiers or (found.local_only and not top.local_only)
+        identifiers = found.identifiers if is_stricter(found.identifiers, top.identifiers or "off") else "off"
+        if (rule := CarriedRule(bool(is_local) and not has_ended, identifiers)) != CarriedRule():
+            rules.append(rule)
+    return _with_rules(context, _LOST_BLOCK, rules) if rules else context
+
+
+def is_local_by_lost_block(context: ExecutionContext) -> bool:
+    return any(source == _LOST_BLOCK and rule.local_only for source, rule in context.inherited)
 
 
 def inheriting(
@@ -58,14 +85,16 @@ def tools_caller(context: ExecutionContext, reply: Reply[Any]) -> ExecutionConte
     return inheriting(context, marks_of(reply.messages[-1:]), TOOLS_CALLER)
 
 
+def context_mark(context: ExecutionContext) -> CarriedProtection | UnsetType:
+    """The mark for a call that has given no reply, and so has met no tier's rules."""
+    return _mark(context, _rules_of(context, is_masked=bool(context.identifiers)))
+
+
 def to_carry(
     snapshot: Snapshot, context: ExecutionContext, met: Protection, named: str
 ) -> CarriedProtection | UnsetType:
     """The mark for a call's messages. It leaves out the top level's rules, which bind each call anyway."""
-    rules = dict.fromkeys(rule for _, rule in context.inherited)
-    is_masked = context.identifiers and met.identifiers != "off"
-    if context.local_only or is_masked:
-        rules[CarriedRule(bool(context.local_only), "mask" if is_masked else "off")] = None
+    rules = _rules_of(context, is_masked=bool(context.identifiers) and met.identifiers != "off")
     top = snapshot.settings
     known = inherited_protection(("", rule) for rule in rules) | Protection("", top.identifiers or "off")
     of_tier = CarriedRule(
@@ -74,12 +103,21 @@ def to_carry(
         named,
     )
     if of_tier.local_only or of_tier.identifiers != "off":
-        rules[of_tier] = None
-    return (
-        CarriedProtection(1, tuple(rules), tuple(context.identifiers))
-        if rules or context.identifiers
-        else UNSET
-    )
+        rules.append(of_tier)
+    return _mark(context, rules)
+
+
+def _rules_of(context: ExecutionContext, is_masked: bool) -> list[CarriedRule]:
+    rules = [rule for _, rule in context.inherited]
+    if context.local_only or is_masked:
+        rules.append(CarriedRule(bool(context.local_only), "mask" if is_masked else "off"))
+    return rules
+
+
+def _mark(context: ExecutionContext, rules: list[CarriedRule]) -> CarriedProtection | UnsetType:
+    if not (rules or context.identifiers):
+        return UNSET
+    return CarriedProtection(1, tuple(dict.fromkeys(rules)), tuple(context.identifiers))
 
 
 def _with_rules(context: ExecutionContext, source: str, rules: Iterable[CarriedRule]) -> ExecutionContext:

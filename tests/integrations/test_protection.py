@@ -3,6 +3,7 @@
 import asyncio
 import json
 from contextlib import suppress
+from functools import partial
 from typing import Annotated
 
 import pytest
@@ -29,6 +30,8 @@ import registry
 from registry import ExecutionContext, use_context
 from registry.integrations import protection
 from registry.integrations.langchain import RegistryChatModel, RegistryEmbeddings
+from registry.integrations.openai import sdk_client
+from registry.integrations.openai.history import memory_of
 from registry.integrations.pydantic_ai import RegistryModel
 from registry.testing import faults
 from tests.fleet import runtime
@@ -164,6 +167,56 @@ def test_langchains_cache_gives_no_unmarked_answer_to_a_protected_call(container
     for rule in None, MASKED:
         message = RegistryChatModel(container=container, context=rule, cache=cache).invoke(SECRET)
     assert protection.PROTECTION in message.response_metadata
+
+
+TOOL = {"name": "search", "parameters": {"type": "object"}}
+
+
+def sdk_turn(client, api, messages, way="whole"):
+    """The answer, as a program would add it to its history."""
+    if api == "responses":
+        if way == "whole":
+            return client.responses.create(model="auto", input=messages).to_dict()["output"]
+        tools = [{"type": "function", **TOOL}] if way == "call" else []
+        with client.responses.stream(model="auto", input=messages, tools=tools) as stream:
+            response = stream.get_final_response()
+        if way == "call":
+            call = response.output[0].to_dict()
+            return [call, {"type": "function_call_output", "call_id": call["call_id"], "output": SECRET}]
+        return [{"role": "assistant", "content": response.output_text}]
+    create = partial(client.chat.completions.create, model="auto", messages=messages)
+    if way == "call":
+        [call] = create(tools=[{"type": "function", "function": TOOL}]).choices[0].message.tool_calls
+        result = {"role": "tool", "tool_call_id": call.id, "content": SECRET}
+        return [{"role": "assistant", "tool_calls": [call.to_dict()]}, result]
+    if way == "whole":
+        return [create().choices[0].message.to_dict()]
+    text = "".join([chunk.choices[0].delta.content or "" for chunk in create(stream=True)])
+    return [{"role": "assistant", "content": text}]
+
+
+@each_rule
+@pytest.mark.parametrize("way", ["whole", "text", "call"])
+@pytest.mark.parametrize("api", ["chat", "responses"])
+def test_the_openai_sdks_history_keeps_it(container, cloud, local, rule, api, way):
+    messages = [{"role": "user", "content": f"About {SECRET}"}]
+    messages += sdk_turn(sdk_client(container, rule), api, messages, way)
+    for _ in range(2):
+        if way == "whole":  # As in another process, and trimmed.
+            memory_of(container).clear()
+            messages = messages[-1:]
+        messages.append({"role": "user", "content": f"And {SECRET}?"})
+        messages += sdk_turn(sdk_client(container), api, messages, "whole" if way == "whole" else "text")
+    assert SECRET not in got(cloud) and "protection" not in got(cloud) + got(local)
+    assert SECRET in json.dumps(messages[-1]["content"])
+
+
+def test_the_sdks_other_conversations_are_free_and_never_see_anothers_identifiers(container, cloud):
+    hello, public = {"role": "user", "content": "Hello"}, sdk_client(container)
+    [said] = sdk_turn(sdk_client(container, MASKED), "chat", [hello], "text")
+    [unrelated] = sdk_turn(public, "chat", [{"role": "user", "content": "Hi"}, said, hello])
+    [alike] = sdk_turn(public, "chat", [hello, said, {"role": "user", "content": "Thanks"}])
+    assert "protection" not in unrelated and SECRET not in json.dumps(alike) and len(cloud.requests) == 3
 
 
 def searcher(container, is_async=False):

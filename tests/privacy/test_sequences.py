@@ -241,7 +241,7 @@ async def _always(*_):
 
 WITHOUT = {
     "marks on messages": ("selection.planner.inheriting", lambda context, *_: context),
-    "the rule for lost blocks": ("selection.planner.after_lost_block", lambda context: context),
+    "the rule for lost blocks": ("selection.planner.after_lost_blocks", lambda _, context, *__: context),
     "tools inheriting": ("tools.loop.inside", lambda *_: ExecutionContext(local_only=False)),
     "a checkpoint's context": ("pipeline.checkpoints.to_save", lambda *_: None),
     "every tier's rule when routed": ("selection.planner.of_every_tier", lambda *_: UNPROTECTED),

@@ -14,7 +14,6 @@ from registry.container import RegistryContainer
 from registry.core.blocks import keeps_context
 from registry.core.context import ExecutionContext
 from registry.core.forking import lazy_property
-from registry.gateway.api import Api
 from registry.integrations.openai.transport import ORIGIN, InProcessTransport
 
 _SDK_SETTINGS: dict[str, Any] = {
@@ -29,13 +28,13 @@ _SDK_SETTINGS: dict[str, Any] = {
 
 def sdk_client(container: RegistryContainer, context: ExecutionContext | None = None) -> OpenAI:
     """Its calls run under `context`, or else under `use_context`'s. `model="auto"` lets that choose."""
-    transport = InProcessTransport(Api(container, blocking=True), context)
+    transport = InProcessTransport(container, context, blocking=True)
     return OpenAI(http_client=httpx2.Client(transport=transport), **_SDK_SETTINGS)
 
 
 def async_sdk_client(container: RegistryContainer, context: ExecutionContext | None = None) -> AsyncOpenAI:
     """As `sdk_client`, for asyncio."""
-    transport = InProcessTransport(Api(container), context)
+    transport = InProcessTransport(container, context)
     return _AsyncClient(http_client=httpx2.AsyncClient(transport=transport), **_SDK_SETTINGS)
 
 

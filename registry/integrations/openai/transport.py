@@ -8,6 +8,7 @@ from typing import TypeGuard
 import httpx2
 import openai
 
+from registry.container import RegistryContainer
 from registry.core.blocking import run_blocking
 from registry.core.blocks import read_context
 from registry.core.context import ExecutionContext, within_seconds
@@ -15,6 +16,7 @@ from registry.gateway.api import Api
 from registry.gateway.errors import ApiError
 from registry.gateway.exchange import Request, Response
 from registry.gateway.protocols.openai_values import error_body
+from registry.integrations.openai.history import MarkedHistory, memory_of
 
 ORIGIN = "http://modelreg.invalid"
 """A reserved name, so a library that builds its own client from this address reaches nobody."""
@@ -31,9 +33,12 @@ _STATUS_ERRORS: dict[int, type[openai.APIStatusError]] = {
 class InProcessTransport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
     """Answers the SDK's requests under `context`."""
 
-    def __init__(self, api: Api, context: ExecutionContext | None) -> None:
+    def __init__(
+        self, container: RegistryContainer, context: ExecutionContext | None, blocking: bool = False
+    ) -> None:
         read_context(context)  # A wrong one is named now, and not as a failed request.
-        self._api = api
+        self._api = Api(container, blocking)
+        self._memory = memory_of(container)
         self._context = context
 
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
@@ -49,12 +54,14 @@ class InProcessTransport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
             context = within_seconds(read_context(context), timeout)
         headers = {name.lower(): value for name, value in sent.headers.raw}
         request = Request(sent.method, sent.url.path, headers, body, context)
+        request.history = history = MarkedHistory(self._memory)
         response = await self._api.respond(request)
         if response.rest:
             events = _Events(sent, request, response)
             return httpx2.Response(response.status, headers=response.headers, stream=events, request=sent)
+        kept = [each for each in response.headers if each[0] != b"content-length"]
         whole = httpx2.Response(
-            response.status, headers=response.headers, content=response.body, request=sent
+            response.status, headers=kept, content=history.with_mark(response.body), request=sent
         )
         if request.error:
             raise _sdk_error(request.error, whole)

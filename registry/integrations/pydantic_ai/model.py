@@ -22,11 +22,12 @@ from registry.core.messages import Message
 from registry.core.reply import ReasoningDelta, Reply, StreamEvent, TextDelta, ToolCallDelta
 from registry.integrations.answers import StreamRelay, details
 from registry.integrations.errors import also_raising
-from registry.integrations.protection import mark_of, remember_tool_calls, written_mark
+from registry.integrations.protection import remember_tool_calls, written_mark
 from registry.integrations.pydantic_ai.errors import pydantic_ai_errors
 from registry.integrations.pydantic_ai.protection import MarkedPrompts, mark_unanswered_prompts
 from registry.integrations.pydantic_ai.requests import read_history, read_options
 from registry.output.structured import bare_text
+from registry.privacy.inheritance import context_mark
 
 if TYPE_CHECKING:
     from registry.container import RegistryContainer
@@ -78,7 +79,7 @@ class RegistryModel(Model):
     ) -> ai.ModelResponse:
         prompt, options, _ = self._read(messages, model_settings, model_request_parameters)
         context = read_context(self._context)
-        prompts = MarkedPrompts(messages[-1], written_mark(mark_of(context)))
+        prompts = MarkedPrompts(messages[-1], written_mark(context_mark(context)))
         with also_raising(pydantic_ai_errors):
             reply = await self._container.async_client().chat(prompt, context, **options)
         prompts.unmark()
