@@ -22,10 +22,10 @@ from registry.concurrency.drivers import AsyncioDriver, BlockingDriver
 from registry.concurrency.store_thread import StoreThread
 from registry.core.bindings import LlmRuntimeBinding
 from registry.core.blocking import run_blocking
-from registry.core.blocks import ProtectingBlocks
 from registry.core.clock import Clock
 from registry.core.errors import InvalidRequestError, require_type
 from registry.core.forking import building
+from registry.core.lost_blocks import LostBlocks
 from registry.core.observers import Observer, Observers, checked_observer
 from registry.core.ports import ChatModel, EmbeddingModel
 from registry.execution.services import Services
@@ -184,7 +184,7 @@ class RegistryContainer(containers.DeclarativeContainer):
     )
     catalog: providers.Provider[LlmRuntimeCatalog] = providers.Callable(getattr, registry, "catalog")
     planner = Singleton(
-        Planner, providers.Factory(AutomaticRouter, intent_classifier), detectors, ProtectingBlocks()
+        Planner, providers.Factory(AutomaticRouter, intent_classifier), detectors, LostBlocks()
     )
 
     # State that outlives a reload.

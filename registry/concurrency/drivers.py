@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextvars
 import inspect
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
@@ -21,6 +20,7 @@ from registry.core.clock import Clock
 from registry.core.errors import RequestTimeoutError
 from registry.core.forking import lazy_property
 from registry.core.http import Transport
+from registry.core.lost_blocks import context_for_a_thread
 from registry.core.ports import Items, Pending, Work, Workers
 
 T = TypeVar("T")
@@ -173,7 +173,7 @@ def _start_thread(function: Callable[[], T]) -> Future[T]:
     """A daemon thread, because code that outlives its limit can only be left behind."""
     outcome: Future[T] = Future()
     outcome.set_running_or_notify_cancel()
-    Thread(target=contextvars.copy_context().run, args=(_run_into, outcome, function), daemon=True).start()
+    Thread(target=context_for_a_thread().run, args=(_run_into, outcome, function), daemon=True).start()
     return outcome
 
 
@@ -198,7 +198,7 @@ class ThreadWorkers:
         self._running += 1
         if self._running > len(self._threads):
             self._threads.append(_start_thread(self._work))
-        self._jobs.put(partial(contextvars.copy_context().run, lambda: run_blocking(function(*args))))
+        self._jobs.put(partial(context_for_a_thread().run, lambda: run_blocking(function(*args))))
 
     async def next_result(self) -> Any:
         outcome = self._ended.get()

@@ -5,15 +5,16 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial, update_wrapper
 from types import MethodType
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from registry.core.context import ExecutionContext, check_context
 from registry.core.errors import require_type
+from registry.core.lost_blocks import LostBlocks
 
 T = TypeVar("T")
 AsyncMethod = TypeVar("AsyncMethod", bound=Callable[..., Awaitable[Any]])
@@ -37,36 +38,6 @@ class _OpenBlock:
         return replace(self.context, local_only=False) if is_unsaid else self.context
 
 
-class ProtectingBlocks:
-    """Tells a container whether a block that protects its calls has been open during the container's life.
-
-    A block belongs to no container, so the class keeps them for the whole process.
-    """
-
-    _open: ClassVar[set[object]] = set()
-    _last_closed: ClassVar[object] = None
-
-    def __init__(self) -> None:
-        self._closed_before = self._last_closed
-
-    def any_seen(self) -> bool:
-        return bool(self._open) or self._last_closed is not self._closed_before
-
-    def __deepcopy__(self, memo: object) -> ProtectingBlocks:
-        """A container is made as a deep copy of its class's providers, so its life begins here."""
-        return ProtectingBlocks()
-
-    @classmethod
-    @contextmanager
-    def counted(cls) -> Iterator[None]:
-        cls._open.add(block := object())
-        try:
-            yield
-        finally:
-            cls._last_closed = block
-            cls._open.remove(block)
-
-
 @contextmanager
 def use_context(context: ExecutionContext) -> Iterator[ExecutionContext]:
     """The context of each call inside that passes none. One that passes its own can't loosen this one."""
@@ -82,7 +53,7 @@ def use_context(context: ExecutionContext) -> Iterator[ExecutionContext]:
         block = _OpenBlock(context.in_block(outer.context))
     else:
         block = _OpenBlock(context.in_block(current_context()))
-    with ProtectingBlocks.counted() if protects else nullcontext(), applied(block):
+    with LostBlocks.protecting() if protects else LostBlocks.watching(block.context), applied(block):
         yield block.context
 
 
@@ -101,6 +72,10 @@ def applied(block: Callable[[], ExecutionContext]) -> Iterator[None]:
 def kept(context: ExecutionContext) -> AbstractContextManager[None]:
     """Brings back the block that some work began in. The one that it now runs in binds it too."""
     return applied(partial(context.in_block, current_context()))
+
+
+in_a_block = _block.get
+"""Gives something true inside any block."""
 
 
 def current_context() -> ExecutionContext | None:

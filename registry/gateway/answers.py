@@ -46,6 +46,8 @@ def first_names(names: Iterable[str]) -> list[str]:
 
 
 def answer_of(reply: Reply[Any], request: Request, question: Question) -> Answer:
+    if request.history:
+        request.history.remember(reply)
     secret, used = request.secret, question.call_ids
     request.answer = Answer(
         model=reply.model_id,

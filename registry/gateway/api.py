@@ -198,6 +198,8 @@ def _question(read: Reader, request: Request) -> Question:
     if "tools" in question.options:
         question.call_ids = {call.id for each in question.messages for call in each.tool_calls}
     question.messages = sealing.with_thoughts(question.messages, request.secret, question.ignored)
+    if request.history:
+        question.messages = request.history.marked(question.messages, question.body)
     if question.ignored:
         question.ignored = answers.first_names(question.ignored)
     return question

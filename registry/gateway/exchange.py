@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from math import inf
 from string import punctuation
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 from urllib.parse import quote
 
 from msgspec import Struct, json
@@ -16,8 +16,8 @@ from msgspec import Struct, json
 from registry.core.context import Allowance, ExecutionContext, Priority, TierId
 from registry.core.ids import new_id
 from registry.core.ledger import Usage
-from registry.core.messages import ToolCall
-from registry.core.reply import TokenLogprob
+from registry.core.messages import Message, ToolCall
+from registry.core.reply import Reply, TokenLogprob
 from registry.gateway.errors import ApiError, Headers
 from registry.models.entry import ModelEntry
 from registry.models.snapshot import Snapshot
@@ -93,11 +93,21 @@ class Answer(Struct):
         return written
 
 
+class History(Protocol):
+    """Takes protection from turn to turn, for a client in the application's own process."""
+
+    def marked(self, messages: Sequence[Message], body: Json) -> Sequence[Message]: ...
+
+    def remember(self, reply: Reply[Any]) -> None: ...
+
+
 class Request:
     """One HTTP request. Its headers' names are in lower case."""
 
     caller: Caller | None = None
     """Set by a gateway that has admitted it. Without one, the request is the application's own."""
+
+    history: History | None = None
 
     claims: tuple[object, object] = None, None
     """The model and the user that its body names, before any check."""

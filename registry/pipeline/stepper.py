@@ -10,6 +10,7 @@ from msgspec import Raw
 
 from registry.core.blocks import applied, current_context
 from registry.core.errors import RegistryError
+from registry.core.lost_blocks import LostBlocks
 from registry.core.observers import StepFinished
 from registry.core.ports import Driver
 from registry.pipeline.definition import Branch, Definition, Run
@@ -56,8 +57,9 @@ class Stepper:
         ending, result, stop = None, NO_RESULT, None
         saved = self._position.context
         block = applied(partial(saved.around, current_context())) if saved else nullcontext()
+        threads = LostBlocks.watching(saved.restored(), is_own=True) if saved else nullcontext()
         try:
-            with step_span(identity.pipeline, self._step, identity.run_id), block:
+            with step_span(identity.pipeline, self._step, identity.run_id), block, threads:
                 next_step, value = self._follow(await self._call())
                 result = _frozen_result(value, max_bytes)
         except Exception as error:

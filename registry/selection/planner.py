@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec import UNSET, structs
 
-from registry.core.blocks import ProtectingBlocks
+from registry.core.blocks import in_a_block
 from registry.core.context import AnalysisLevel, ExecutionContext, TierId
 from registry.core.errors import InvalidRequestError, did_you_mean
 from registry.core.ids import random_share
+from registry.core.lost_blocks import LostBlocks
 from registry.core.messages import marks_of, with_protection
 from registry.core.request import ChatRequest, EmbeddingRequest
 from registry.health.affinity import Conversation
@@ -27,9 +28,10 @@ from registry.privacy.egress import RequestT
 from registry.privacy.inheritance import (
     LOST_BLOCK_FIXES,
     MESSAGES,
-    after_lost_block,
+    after_lost_blocks,
     inherited_protection,
     inheriting,
+    is_local_by_lost_block,
 )
 from registry.privacy.rule import Protection, of_every_tier
 from registry.selection.metadata import requested_model
@@ -89,9 +91,7 @@ class Planner:
 
     _has_warned = False
 
-    def __init__(
-        self, router: AutomaticRouter, detectors: Sequence[Detector], blocks: ProtectingBlocks
-    ) -> None:
+    def __init__(self, router: AutomaticRouter, detectors: Sequence[Detector], blocks: LostBlocks) -> None:
         self._router = router
         self._has_detectors = bool(detectors)
         self._blocks = blocks
@@ -100,9 +100,11 @@ class Planner:
         self, snapshot: Snapshot, context: ExecutionContext, request: RequestT
     ) -> tuple[ExecutionContext, RequestT]:
         """Binds the context by a block that it may have lost, and by the marks, which leave the request."""
-        if context.local_only is None and self._blocks.any_seen():
-            context = after_lost_block(context)
-            if not self._has_warned:
+        if context.local_only is None and (lost := self._blocks.of_this_call(in_a_block() is not None)):
+            context = after_lost_blocks(
+                snapshot, context, lost, lambda each: self.plan(snapshot, each, canary=False).protection
+            )
+            if not self._has_warned and is_local_by_lost_block(context):
                 self._has_warned = True
                 log.warning("A call outside every `use_context` block is local-only. %s.", LOST_BLOCK_FIXES)
         if isinstance(request, ChatRequest) and (marks := marks_of(request.messages)):

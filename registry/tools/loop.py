@@ -25,6 +25,7 @@ from registry.core.errors import (
     ToolLoopError,
 )
 from registry.core.ledger import NO_USAGE
+from registry.core.lost_blocks import LostBlocks
 from registry.core.messages import Document, Image, Message, ToolCall, with_protection
 from registry.core.ports import Driver
 from registry.core.reply import Reply, ToolResult
@@ -110,7 +111,7 @@ class ToolLoop:
         mark = reply.messages[-1].protection
         caller = tools_caller(self._context, reply)
         try:
-            with kept(inside(caller, self._around)):
+            with kept(block := inside(caller, self._around)), LostBlocks.watching(block, is_own=True):
                 await round_.run(together=self.request.options.parallel_tool_calls is not False)
         except RequestTimeoutError as error:
             if error.request_id or self._deadline.at == inf:  # The tool's own, as from a call that it made.

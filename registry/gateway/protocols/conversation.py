@@ -38,7 +38,7 @@ MAX_ARGUMENT_MARKS = 1_000_000
 _MESSAGE_FIELDS = frozenset(
     (
         *("role", "content", "name", "tool_calls", "tool_call_id", "cache_control"),
-        *("type", "id", "status", "phase", "clear_at", "output_config"),
+        *("type", "id", "status", "phase", "clear_at", "output_config", "protection"),
     )
 )
 _PART_FIELDS = frozenset(
