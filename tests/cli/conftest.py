@@ -4,7 +4,8 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 
 import pytest
@@ -18,15 +19,15 @@ def modelreg(monkeypatch):
     """Runs the command in this process."""
     monkeypatch.setattr(logging.getLogger("modelreg"), "handlers", [])
 
-    def run(*args, stdin=None):
-        return CliRunner().invoke(main, list(map(str, args)), input=stdin, catch_exceptions=False)
+    def run(*args, stdin=None, encoding="utf-8"):
+        return CliRunner(encoding).invoke(main, list(map(str, args)), input=stdin, catch_exceptions=False)
 
     return run
 
 
 @pytest.fixture
 def spawn(root):
-    """Starts the command as a process, for what signals, pipes and terminals do to it."""
+    """Starts the command as a process, for what signals and pipes do to it."""
     started = []
     # A shell's background job ignores SIGINT, and so would its children.
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -47,21 +48,32 @@ def spawn(root):
 
 
 @pytest.fixture
-def on_terminal(spawn):
+def on_terminal(modelreg, monkeypatch):
     """All that the command writes to an 80-column terminal."""
     pty = pytest.importorskip("pty")
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setenv("TERM", "xterm")
 
-    def run(*args, **env):
-        ours, theirs = pty.openpty()
-        env = {"COLUMNS": "80", "TERM": "xterm", **env}
-        process = spawn(*args, env=env, stdin=theirs, stdout=theirs, stderr=theirs)
-        os.close(theirs)
+    def read(descriptor):
         shown = b""
-        with os.fdopen(ours, "rb", buffering=0) as screen, suppress(OSError):
+        with os.fdopen(descriptor, "rb", buffering=0) as screen, suppress(OSError):
             while piece := screen.read(4096):
                 shown += piece
-        assert process.wait() == 0, shown
         return shown
+
+    def run(*args, encoding):
+        ours, theirs = pty.openpty()
+        with ThreadPoolExecutor(1) as reader:
+            shown = reader.submit(read, ours)
+            with (
+                os.fdopen(theirs, "w", encoding=encoding) as terminal,
+                redirect_stdout(terminal),
+                redirect_stderr(terminal),
+                pytest.raises(SystemExit) as ended,
+            ):
+                main(args)
+        assert ended.value.code == 0, shown.result()
+        return shown.result()
 
     return run
 

@@ -114,16 +114,16 @@ def test_an_interrupted_stream_exits_1(modelreg, site):
     assert "The answer is incomplete" in result.stderr
 
 
-def test_a_pipe_gets_the_answer_exactly_whatever_its_encoding(spawn, site):
+def test_a_pipe_gets_the_answer_exactly_whatever_its_encoding(modelreg, site):
     site.small.text = UNRULY
-    assert spawn("chat", "Hi", env={"PYTHONIOENCODING": "ascii"}).communicate()[0] == UNRULY.encode()
+    assert modelreg("chat", "Hi", encoding="ascii").stdout_bytes == UNRULY.encode()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "ascii"])
 @pytest.mark.parametrize("args", [[], ["--json"]])
 def test_a_terminal_gets_no_escape_sequence_or_markup_from_a_model(on_terminal, site, args, encoding):
     site.small.text = UNRULY
-    shown = on_terminal("chat", *args, "Hi", PYTHONIOENCODING=encoding).decode(encoding)
+    shown = on_terminal("chat", *args, "Hi", encoding=encoding).decode(encoding)
     assert "[bold]x[/bold]" in shown
     assert not any(sequence in shown for sequence in ("\x1b]", "\x07", "\x9b"))
 
@@ -141,15 +141,15 @@ def test_with_nothing_at_all_the_error_says_what_to_do(modelreg):
     assert "modelreg init" in result.stderr
 
 
-def test_a_real_backup_answers_for_a_dead_primary(spawn, real_ollama):
+def test_a_real_backup_answers_for_a_dead_primary(modelreg, real_ollama):
     Path("application.yml").write_text(f"""
 layer1: {{model: dead/qwen2.5:7b, backup: live/smollm2:135m, options: {{temperature: 0, max-tokens: 16}}}}
 runtimes:
   dead: {{provider: ollama, base-url: "{os.environ["OLLAMA_HOST"]}"}}
   live: {{provider: ollama, base-url: "{real_ollama}"}}
 """)
-    process = spawn("chat", "--tier", "1", "--json", "What is the capital of France?")
-    reply = json.loads(process.communicate()[0])
-    assert process.returncode == 0
+    result = modelreg("chat", "--tier", "1", "--json", "What is the capital of France?")
+    reply = json.loads(result.stdout)
+    assert result.exit_code == 0
     assert "Paris" in reply["text"]
     assert reply["metadata"]["modelSelectionSource"] == "tier:1:backup"

@@ -141,7 +141,7 @@ def test_usage_says_when_it_has_not_found_the_application(modelreg, used):
 
 
 def test_usage_fits_an_ascii_terminal(on_terminal, used):
-    assert b"#" * 10 in on_terminal("usage", PYTHONIOENCODING="ascii")
+    assert b"#" * 10 in on_terminal("usage", encoding="ascii")
 
 
 def test_usage_as_csv_holds_no_formula(modelreg, used):
