@@ -13,11 +13,12 @@ from typing import Any, NamedTuple, TextIO
 
 import msgspec
 
-from registry.core.errors import InvalidRequestError
+from registry.core.errors import InvalidRequestError, did_you_mean
 
 MAX_ROW_CHARACTERS = 16_000_000
 _MAX_LINES_ABOVE_HEADER = 100
 TABLE_SUFFIXES = (".csv", ".tsv")
+_WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 
 _TOO_LONG = f"The row is longer than {MAX_ROW_CHARACTERS:,} characters."
 _NOT_UTF8 = "The row is not UTF-8 text. Save the file as UTF-8."
@@ -86,7 +87,9 @@ def naming_the_file(path: Path) -> Iterator[None]:
 
 
 def read_records(path: Path, prompt_columns: Sequence[str], remedy: str = "") -> Iterator[Record]:
-    """A table's header names one of `prompt_columns`. `remedy` is what else to do where none does."""
+    """Reads a file's rows. A table's header must name one of `prompt_columns`, or `remedy` is suggested."""
+    if path.suffix.lower() in _WORKBOOK_SUFFIXES:
+        raise InvalidRequestError("it is a workbook. Save its sheet as CSV UTF-8, and give that file.")
     with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
         lines = _lines(file)
         if path.suffix.lower() not in TABLE_SUFFIXES:
@@ -196,7 +199,8 @@ def _header(top: Sequence[str], names: Sequence[str], remedy: str) -> tuple[int,
                     return index, delimiter
     if not filled:
         return None
+    nearest = did_you_mean(names[0], re.findall(r'[^,;\t\n"]+', "".join(line[:2000] for line in top)))
     raise InvalidRequestError(
-        f"line {filled[0] + 1}: the header has no column `{names[0]}`. "
+        f"line {filled[0] + 1}: the header has no column `{names[0]}`.{nearest} "
         f"A line at the top must name the columns.{remedy}"
     )

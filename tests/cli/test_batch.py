@@ -132,6 +132,7 @@ def test_a_broken_csv_row_is_never_sent_in_part(modelreg):
         (b'prompt\nfine\n"open\nlost\n', "line 3: a quote"),
         ("prompt\nWhy?".encode("utf-16"), "UTF-8"),
         (b"prompt\n", "no rows"),
+        (b"Report\nid;Promt\n1;Why?\n", "Did you mean 'Promt'?"),
     ],
 )
 def test_a_csv_that_cannot_be_split_is_refused_before_any_call(modelreg, site, content, named):
@@ -139,6 +140,12 @@ def test_a_csv_that_cannot_be_split_is_refused_before_any_call(modelreg, site, c
     result = modelreg("batch", "in.csv", "-o", OUT)
     assert (result.exit_code, site.small.requests, OUT.exists()) == (2, [], False)
     assert named in result.stderr
+
+
+def test_a_workbook_is_refused_with_the_way_to_save_it(modelreg):
+    Path("in.XLSX").write_bytes(b"PK\x03\x04\xff\n")
+    result = modelreg("batch", "in.XLSX", "-o", OUT)
+    assert (result.exit_code, "CSV UTF-8" in result.stderr, OUT.exists()) == (2, True, False)
 
 
 def test_any_text_survives_both_formats():
@@ -165,6 +172,8 @@ def test_a_row_can_tighten_local_only_but_not_loosen_it(modelreg, site):
 @pytest.mark.parametrize(("name", "status"), [("SIGINT", 130), ("SIGKILL", -9)])
 def test_a_stopped_run_resumes_with_no_row_lost_or_repeated(modelreg, spawn, site, name, status):
     prompts = write_numbers(60)
+    # On a local server, a batch would wait for the hung call before it sent a second.
+    site.configure("runtimes.gpu1.local: false")
     site.small.script(faults.hang(), *[echo] * 20, *[faults.hang()] * 7)
     process = spawn(*RUN)
     assert site.small.wait_for_requests(28, 60)
@@ -267,6 +276,6 @@ def test_rows_that_a_model_rejects_do_not_stop_the_job(modelreg, site):
 
 def test_a_terminal_shows_progress(on_terminal):
     write_numbers(3)
-    shown = on_terminal(*RUN, PYTHONIOENCODING="ascii")
+    shown = on_terminal(*RUN, encoding="ascii")
     assert b"0:00:00 left" in shown
     assert b"-" * 60 in shown
