@@ -256,6 +256,24 @@ def test_an_expected_number_may_be_as_a_spreadsheet_saves_it(expected, right, wr
     assert (matcher.text(right, expected), matcher.text(wrong, expected)) == (True, False)
 
 
+@pytest.mark.parametrize(
+    "expected", ["2024-03-15", "15/03/2024", "3/15/2024", "15.03.2024", "2024/3/15", "15-Mar-2024"]
+)
+def test_an_expected_date_may_be_as_a_spreadsheet_saves_it(expected):
+    matcher = Matcher([expected], exact=False)
+    for answer in ("On 2024-03-15.", "It was March 15th, 2024", "The 15th of March 2024", f"On {expected}"):
+        assert matcher.text(answer, expected) is True
+    for answer in ("On 2024-03-16.", "It was not 15 March 2024", "On 31/31/2024", "In March"):
+        assert matcher.text(answer, expected) is False
+    assert matcher.typed({"day": "2024-03-15"}, expected)
+
+
+@pytest.mark.parametrize("expected", ["03/04/2024", "4/3/24", "04-Mar-24"])
+def test_a_date_that_reads_two_ways_gives_an_unsure_grade(expected):
+    answers = (f"On {expected}", "On 2024-03-04", "On 2024-03-05")
+    assert [Matcher([expected], exact=False).text(each, expected) for each in answers] == [True, None, False]
+
+
 def test_a_number_that_reads_two_ways_is_refused_beside_a_decimal_comma(compare, site):
     write({"prompt": "a", "expected": "0,5"}, {"prompt": "b", "expected": "12.000"})
     result = compare()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from registry.cli.compare import dates
 from registry.cli.compare.numbers import european_number, normalised, number_of
 from registry.cli.compare.stating import states_number, states_text
 from registry.cli.records import decoded_cell
@@ -43,6 +44,10 @@ class Matcher:
         if (number := number_of(expected)) is not None:
             return states_number(answer, number)
         wanted = plain_text(expected)
+        if dates.readings(wanted):
+            answer = dates.with_iso_dates(answer)
+            grade = states_text(answer, wanted, self._labels)
+            return None if grade is False and dates.may_respell(answer, wanted) else grade
         answer = (answer.replace("\n", " ") if " " in wanted else answer).lstrip(_DECORATION)
         return bool(wanted) and states_text(answer, wanted, self._labels)
 
@@ -57,7 +62,7 @@ class Matcher:
 
 
 def same_value(one: Any, other: Any) -> bool:
-    """Equal but for letter case, spacing, punctuation around a text, and the spelling of a number."""
+    """Equal but for letter case, spacing, punctuation around a text, and how a number or date is spelt."""
     if isinstance(one, dict) and isinstance(other, dict):
         return one.keys() == other.keys() and all(same_value(one[name], other[name]) for name in one)
     if isinstance(one, list) and isinstance(other, list):
@@ -70,6 +75,7 @@ def same_value(one: Any, other: Any) -> bool:
 
 
 def plain_text(value: Any) -> str:
-    """In lower case, with single spaces and no punctuation around it."""
+    """In lower case, with single spaces and no punctuation around it. A date becomes YYYY-MM-DD."""
     text = " ".join(normalised(str(value)).lower().split())
-    return text.strip(_DECORATION) or text
+    text = text.strip(_DECORATION) or text
+    return dates.with_iso_dates(text) if dates.readings(text) else text
