@@ -138,10 +138,8 @@ def test_no_policy_is_clearly_over_the_bound_on_a_rare_label(tune, has_a_sign):
     assert "clearly over the bound for: risk: sepsis" in tune().stdout
 
 
-def test_an_unsure_grade_counts_as_harm(tune):
-    write(
-        {"prompt": f"note {n}", "weak_ok": False, "strong_ok": False, "strong_unsure": True}
-        for n in range(300)
-    )
+@pytest.mark.parametrize("doubt", [{"strong_unsure": True}, {"strong_whole": False}])
+def test_an_unsure_grade_or_a_cut_off_strong_answer_counts_as_harm(tune, doubt):
+    write(({"prompt": f"note {n}", "weak_ok": False, "strong_ok": False} for n in range(300)), **doubt)
     found = json.loads(tune("--json").stdout)
     assert (found["unsure"], found["kept"] < 0.05) == (300, True)

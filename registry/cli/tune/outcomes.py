@@ -23,7 +23,10 @@ from registry.routing.policy import Kind
 from registry.routing.tuning import Outcome
 
 _MAX_NAMED_ROWS = 20
-_FURTHER = ("model_labelled", "expected", "label", "strong_answer", "weak_unsure", "strong_unsure")
+_FURTHER = (
+    *("model_labelled", "expected", "label"),
+    *("strong_answer", "strong_whole", "weak_unsure", "strong_unsure"),
+)
 _NAMES = {field_name(name): name for name in (*Outcome.__struct_fields__, *_FURTHER)}
 
 
@@ -46,7 +49,7 @@ def read_outcomes(path: Path, kind: Kind) -> Outcomes:
                 fields = _fields(record)
                 rows[record.line] = _outcome(fields)
                 labelled += switch_field(fields, "model_labelled")
-                unsure += switch_field(fields, "weak_unsure") or switch_field(fields, "strong_unsure")
+                unsure += switch_field(fields, "weak_unsure") or _strong_is_unsure(fields)
             except InvalidRequestError as error:
                 bad.append(f"line {record.line}: {error}")
         if bad:
@@ -80,7 +83,7 @@ def _outcome(fields: Mapping[str, Any]) -> Outcome:
     return Outcome(
         prompt=text_field(fields, "prompt") or "",
         weak_ok=switch_field(fields, "weak_ok"),
-        strong_ok=switch_field(fields, "strong_ok") or switch_field(fields, "strong_unsure"),
+        strong_ok=switch_field(fields, "strong_ok") or _strong_is_unsure(fields),
         weak_answer=text_field(fields, "weak_answer"),
         weak_confidence=_number(fields, "weak_confidence", 1),
         weak_model=text_field(fields, "weak_model"),
@@ -89,6 +92,12 @@ def _outcome(fields: Mapping[str, Any]) -> Outcome:
         strong_cost=_number(fields, "strong_cost"),
         labels=_labels(fields),
     )
+
+
+def _strong_is_unsure(fields: Mapping[str, Any]) -> bool:
+    """True also for a cut-off answer: with more room it might have been right, and the row harmed."""
+    is_cut = "strong_whole" in fields and not switch_field(fields, "strong_whole")
+    return is_cut or switch_field(fields, "strong_unsure")
 
 
 def _labels(fields: Mapping[str, Any]) -> tuple[str, ...]:

@@ -146,7 +146,10 @@ def _remarks(found: Figures) -> Iterator[str]:
     if found.model_labelled:
         yield f"{counted(found.model_labelled, 'row')} had model-labelled grades, and the bound trusts them."
     if found.unsure:
-        yield f"{counted(found.unsure, 'row')} had an unsure grade, and the bound takes the worse case."
+        yield (
+            f"{counted(found.unsure, 'row')} had an unsure grade, or no whole answer from layer 2, "
+            "and the bound takes the worse case."
+        )
     if over := [each.label[:40] for each in found.labels[:_MOST_LABELS] if each.lowered_threshold]:
         yield f"Fewer prompts stay, since the harm would be clearly over the bound for: {', '.join(over)}."
     if found.repeated:
