@@ -100,5 +100,5 @@ def _print_json(
 
 
 def _unmarked(value: object) -> object:
-    """Selection writes some values as a subclass of `str`, which msgspec refuses."""
+    """Turns a subclass of `str`, which selection writes and msgspec refuses, into a plain one."""
     return str(value) if isinstance(value, str) else value

@@ -8,7 +8,7 @@ import click
 from msgspec import Struct
 
 from registry.cli import terminal
-from registry.cli.exits import exits_section
+from registry.cli.explain import exits_section
 from registry.cli.figures import counted
 from registry.cli.invocation import Invocation
 from registry.cli.options import json_option
@@ -98,7 +98,7 @@ def _store_problem(container: RegistryContainer) -> str | None:
 
 
 def _met_by_calls(status: StatusReport, reported: set[str]) -> Iterator[_Trouble]:
-    """What the status page would flag, and no list of models shows."""
+    """Yields the troubles that only real calls show: failing models and spent budgets."""
     for model in status.models:
         found = model.finding
         if found.is_own_fault and model.id not in reported:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -11,14 +11,13 @@ from pydantic import BaseModel, SecretStr
 from rich.console import RenderableType
 
 from registry.cli import terminal
-from registry.cli.exits import exits_section
 from registry.cli.figures import digits
 from registry.cli.invocation import Invocation
 from registry.cli.options import json_option, selection_options
 from registry.cli.prompt import read_prompt
 from registry.core.context import ExecutionContext
 from registry.models.tiers import model_key
-from registry.selection.explain import ExplainedCandidate, Explanation
+from registry.selection.explain import Exit, ExplainedCandidate, Explanation
 from registry.selection.plan import CallPolicy
 from registry.settings.configuration import Configuration, KeyPath
 from registry.settings.shapes import kebab
@@ -76,6 +75,13 @@ def command(invocation: Invocation, words: tuple[str, ...], context: ExecutionCo
         *exits_section(explanation.exits, "Ways for this prompt to leave the premises"),
         *terminal.section("Settings", *_origins(configuration, settings)),
     )
+
+
+def exits_section(exits: Sequence[Exit], title: str) -> list[RenderableType]:
+    if not exits:
+        return terminal.section(title, terminal.styled(("None: only local models can be used.", "green")))
+    rows = ((each.request, (each.model_id or "any", "yellow"), each.destination) for each in exits)
+    return terminal.section(title, terminal.table(("From", "Model", "To"), rows))
 
 
 def _routing(explanation: Explanation) -> list[RenderableType]:

@@ -58,10 +58,10 @@ def command(invocation: Invocation) -> None:
         )
     settings = Variables(environ).ours
     with sandbox("{}", {name: environ[name] for name in environ if name.upper() not in settings}) as (app, _):
-        findings = look_around(app, environ)
+        findings = _look_around(app, environ)
     file.parent.mkdir(parents=True, exist_ok=True)
     with file.open("x", encoding="utf-8") as stream:
-        stream.write(starter_file(findings, Path.cwd()))
+        stream.writelines(f"{line}\n" for line in _starter_lines(findings))
     modelreg = f"modelreg --config {shlex.quote(str(file))}" if invocation.config_file else "modelreg"
     _report(findings, file, modelreg)
 
@@ -109,7 +109,7 @@ class Findings:
         return self.cloud or (_FIRST_PULL, _FIRST_PULL)
 
 
-def look_around(container: RegistryContainer, environ: Mapping[str, str]) -> Findings:
+def _look_around(container: RegistryContainer, environ: Mapping[str, str]) -> Findings:
     snapshot = container.registry().snapshot()
     ollama = snapshot.runtimes.named("ollama")
     assert ollama is not None
@@ -131,13 +131,9 @@ def look_around(container: RegistryContainer, environ: Mapping[str, str]) -> Fin
     return Findings(ollama, reached, [_on_ollama(snapshot, name) for name in sorted(names, key=_size)], keys)
 
 
-def starter_file(findings: Findings, folder: Path) -> str:
+def _starter_lines(findings: Findings) -> Iterator[str]:
     # Two projects in folders of one name must not share a budget.
-    name = "-".join([*re.findall(r"[a-z0-9]+", folder.name.lower()), new_id()[:6]])
-    return "\n".join(_lines(findings, _quoted(name))) + "\n"
-
-
-def _lines(findings: Findings, name: str) -> Iterator[str]:
+    name = _quoted("-".join([*re.findall(r"[a-z0-9]+", Path.cwd().name.lower()), new_id()[:6]]))
     fast, strong = findings.layers
     on_ollama = bool(findings.local_models) or not findings.cloud
     yield "# `modelreg check` tests this file, and `modelreg explain` shows what it does."
@@ -165,7 +161,7 @@ def _lines(findings: Findings, name: str) -> Iterator[str]:
 
 
 def _on_ollama(snapshot: Snapshot, name: str) -> str:
-    """With a prefix, where the bare name would lead to another provider or to none."""
+    """The name, with the prefix `ollama/` where it would else lead to another provider or to none."""
     entry = snapshot.resolve(name)
     return name if entry.runtime_id == "ollama" and entry.name == name else f"ollama/{name}"
 

@@ -17,7 +17,7 @@ class Invocation:
         self._container: RegistryContainer | None = None
 
     def container(self) -> RegistryContainer:
-        """It is closed when the command ends."""
+        """The container, built on first use and closed when the command ends."""
         from registry.container import create_container
 
         if self._container is None:
@@ -28,7 +28,7 @@ class Invocation:
         return self._container
 
     def container_of_an_application(self) -> RegistryContainer:
-        """For a command about stored state. With no file, that state is probably not the one meant."""
+        """The container, with a warning if it has no file: its state is then probably the wrong one."""
         from registry.cli import terminal
 
         container = self.container()

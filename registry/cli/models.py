@@ -44,10 +44,7 @@ def command(invocation: Invocation, available: str | None, as_json: bool) -> Non
 
 
 def _list_configured(container: RegistryContainer, as_json: bool) -> None:
-    snapshot, prices = (
-        container.directory().ensure_a_model(),
-        container.prices(),
-    )
+    snapshot, prices = container.directory().ensure_a_model(), container.prices()
     models = [_describe(snapshot, entry, prices.of(entry)) for entry in snapshot.entries.values()]
     models.sort(key=lambda model: (not model["layers"], sorted(map(_role_rank, model["layers"]))))
     if as_json:
@@ -117,7 +114,7 @@ def _row(model: dict[str, Any]) -> tuple[object, ...]:
 
 
 def _list_available(container: RegistryContainer, only: str, as_json: bool) -> bool:
-    """Says whether every runtime answered."""
+    """Prints what each runtime offers, and returns whether all answered."""
     snapshot = container.registry().snapshot()
     in_use = (entry.runtime.id for entry in snapshot.entries.values() if entry.runtime)
     names = [only] if only else list(dict.fromkeys((*snapshot.runtimes.configured, *in_use))) or ["ollama"]

@@ -31,12 +31,12 @@ def _utf8_text(text: str) -> str:
 
 
 def is_utf8(argument: str) -> bool:
-    """Python hands over an argument's undecodable bytes as surrogates, which no server takes."""
+    """False if an argument had undecodable bytes, which Python hands over as surrogates."""
     return re.search("[\ud800-\udfff]", argument) is None
 
 
 def output_option(metavar: str, description: str) -> Callable[[Command], Command]:
-    """The command receives it as `target`."""
+    """Adds -o, which the command receives as `target`."""
     return click.option(
         "-o", "--output", "target", metavar=metavar, required=True, type=Path, help=description
     )
@@ -71,7 +71,7 @@ _SELECTION = (
 
 
 def selection_options(function: Command) -> Command:
-    """The command receives them as one `context`."""
+    """Adds the options that choose a model, which the command receives as one `context`."""
 
     @wraps(function)
     def with_context(*args: Any, **given: Any) -> None:

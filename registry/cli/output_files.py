@@ -45,7 +45,7 @@ def replacing(path: Path, permissions: int = OWNER_ONLY) -> Iterator[BinaryIO]:
 
 @contextmanager
 def lock_output(target: Path, source: Path) -> Iterator[Path]:
-    """Gives the real path of `target`. A crash releases it too."""
+    """Locks `target` against other runs, and gives its real path. A crash releases the lock too."""
     if str(target) == "-" or (target.exists() and not target.is_file()):
         raise InvalidRequestError(f"{target} is not a regular file, so a job could not be resumed from it.")
     if target.exists() and target.samefile(source):

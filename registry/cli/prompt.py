@@ -17,7 +17,7 @@ MAX_PIPED_BYTES = 16 * 2**20
 
 
 def read_prompt(words: Sequence[str]) -> str:
-    """Standard input is read only without words or with `-`: an inherited one may never end."""
+    """The prompt. Standard input is read only without words or with `-`: it may never end."""
     instruction = " ".join(word for word in words if word != "-")
     if not is_utf8(instruction):
         raise InvalidRequestError("The prompt is not UTF-8 text.")

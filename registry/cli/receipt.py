@@ -126,5 +126,5 @@ def _drawing(receipt: Receipt) -> Iterator[tuple[str, str]]:
 
 
 def _line(text: str) -> str:
-    """A line break in a field could otherwise draw a step that is not there."""
+    """The text on one line, since a line break in a field could draw a step that is not there."""
     return " ".join(text.splitlines())

@@ -44,7 +44,7 @@ class Record(NamedTuple):
 
 @lru_cache(1024)
 def field_name(key: str) -> str:
-    """`Local-Only`, `local_only` and `localOnly` are one name."""
+    """A key in the form that makes `Local-Only`, `local_only` and `localOnly` one name."""
     return re.sub(r"[\s_-]", "", key.casefold())
 
 
@@ -55,7 +55,7 @@ def text_field(fields: Mapping[str, Any], name: str) -> str | None:
 
 
 def switch_field(fields: Mapping[str, Any], name: str) -> bool:
-    """False where it is absent."""
+    """Reads a true-or-false field, which is false where it is absent."""
     if (switch := _SWITCH.get(str(fields.get(name, False)).strip().lower())) is None:
         raise InvalidRequestError(f"`{name}` must be true or false.")
     return switch
@@ -70,7 +70,7 @@ def decode_json(text: str, what: str) -> Any:
 
 
 def decoded_cell(value: Any) -> Any:
-    """A table's cell holds an object or a list as JSON."""
+    """Decodes a cell that holds an object or a list as JSON. Any other value stays as it is."""
     if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
         with suppress(InvalidRequestError):
             return decode_json(value, "A cell")
@@ -107,7 +107,7 @@ def _is_empty(value: object) -> bool:
 
 
 def _lines(file: TextIO) -> _Lines:
-    """Of an over-long line, only enough is kept to know it for one."""
+    """Yields the numbered lines. An over-long one is cut just past the limit."""
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
         rest = line
         while rest and not rest.endswith("\n"):

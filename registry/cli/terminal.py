@@ -28,7 +28,7 @@ _MOST_FITTED_ROWS = 200
 
 
 def console(*, stderr: bool = False) -> Console:
-    """It reads no markup: style text with `styled`. A pipe gets lines that are not wrapped."""
+    """A console that reads no markup, and wraps no lines for a pipe. Style text with `styled`."""
     from rich.console import Console
 
     stream = sys.stderr if stderr else sys.stdout
@@ -38,7 +38,7 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def styled(*pieces: object) -> Text:
-    """Each piece is any value, or a pair of a value and its style. All are made printable."""
+    """Joins pieces into printable text. Each is any value, or a pair of a value and its style."""
     from rich.text import Text
 
     pairs = (piece if isinstance(piece, tuple) else (piece, "") for piece in pieces)
@@ -46,7 +46,7 @@ def styled(*pieces: object) -> Text:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> RenderableType:
-    """A cell is a `Text` or a piece for `styled`. A heading that starts with `>` aligns right."""
+    """A table whose cells are `Text` or pieces for `styled`. A heading that starts with `>` aligns right."""
     from rich.table import Table
     from rich.text import Text
 
@@ -116,7 +116,7 @@ _WARNINGS = _Warnings(logging.WARNING)
 
 
 def write(text: str) -> None:
-    """To stdout at once: printable on a terminal, and exactly, in UTF-8, anywhere else."""
+    """Writes to stdout at once: printable on a terminal, and exactly, in UTF-8, anywhere else."""
     if sys.stdout.isatty():
         _escape_unencodable(sys.stdout)
         sys.stdout.write(printable(text))
@@ -127,7 +127,7 @@ def write(text: str) -> None:
 
 
 def print_json(value: object) -> None:
-    """Structs and dataclasses become objects, and money a string of exact digits."""
+    """Prints JSON, in which structs become objects, and money a string of exact digits."""
     write_json(json.dumps(plain(value), indent=2, ensure_ascii=False) + "\n")
 
 

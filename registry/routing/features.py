@@ -37,14 +37,14 @@ class Features(NamedTuple):
 
 
 def both_ends(text: str) -> str:
-    """Instructions stand before or after a pasted document, so its middle is not read."""
+    """The start and end of a long text, since instructions stand before or after a pasted document."""
     if len(text) <= 2 * _READ_AT_EACH_END:
         return text
     return f"{text[:_READ_AT_EACH_END]}\n{text[-_READ_AT_EACH_END:]}"
 
 
 def as_typed(text: str) -> str:
-    """Without what an editor or an input method changes unasked, such as curly quotes and wide digits."""
+    """Undoes what an editor or an input method changes unasked, such as curly quotes and wide digits."""
     return text if text.isascii() else _TYPESET.sub(lambda mark: _KEYS[mark[0]], normalize("NFKC", text))
 
 
@@ -57,7 +57,7 @@ def of_prompt(prompt: str) -> Features:
 
 
 def of_answer(prompt: str, answer: str, confidence: float | None) -> Features:
-    """An answer keeps its punctuation, which tells a finished one from one that is cut off or rambles."""
+    """A cascade's features. The answer keeps its punctuation, which shows if it is cut off or rambles."""
     asked = of_prompt(prompt)
     text, syllables = _read(answer)
     words = text.split()
@@ -73,7 +73,7 @@ def of_answer(prompt: str, answer: str, confidence: float | None) -> Features:
 
 
 def _symbols(text: bytes, seed: int) -> set[int]:
-    """Runs of digits and punctuation, such as `$0.00` or `);`, tell sums and code from prose."""
+    """Hashes runs of digits and punctuation, such as `$0.00`, which tell sums and code from prose."""
     return set(map(crc32, text.translate(_NO_LETTERS).split(), repeat(seed)))
 
 
@@ -94,7 +94,7 @@ def _numbers(text: str) -> set[bytes]:
 
 
 def _read(text: str) -> tuple[bytes, list[bytes]]:
-    """As bytes, which Python splits and hashes fastest, with every digit made 0."""
+    """The text with every digit made 0, and its pairs of syllables, as bytes, which hash fastest."""
     text = as_typed(both_ends(text))
     if not text.isascii() and (syllables := _TWO_SYLLABLES.findall(_NOT_A_SYLLABLE.sub(" ", text).encode())):
         return text.encode("ascii", "ignore").lower().translate(_ZEROS), syllables
@@ -102,7 +102,7 @@ def _read(text: str) -> tuple[bytes, list[bytes]]:
 
 
 def _hashes(words: list[bytes], syllables: list[bytes], seed: int) -> set[int]:
-    """Going on from one word's hash over the next word gives the hash of the pair."""
+    """Hashes words, pairs of words and syllables. A word's hash seeds that of its pair with the next."""
     seeds = repeat(seed)
     singles = list(map(crc32, words, seeds))
     return {*singles, *map(crc32, words[1:], singles), *map(crc32, syllables, seeds)}

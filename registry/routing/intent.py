@@ -69,7 +69,7 @@ class RuleBasedClassifier:
 
 
 def _difficulty(tier: int | str) -> float:
-    """A named tier is for special work, so its words win over those of the layers."""
+    """Ranks a tier. A named one is for special work, so its words win over those of the layers."""
     return tier if isinstance(tier, int) else {"layer1": 1, "layer2": 2}.get(tier.lower(), inf)
 
 
@@ -82,7 +82,7 @@ def _ascii_words(text: str) -> list[str]:
 
 
 def _pattern(phrase: str) -> re.Pattern[str]:
-    """Whole words. Korean joins particles and endings to a word, so there only its start must be one."""
+    """Matches a phrase as whole words. In Korean, a particle or an ending may follow."""
     first, *rest = map(re.escape, phrase.split())
     # Checked behind the first word, since `re` searches fastest for a pattern that opens with plain text.
     start = rf"(?<!\w{first})" if phrase[0].isalnum() else ""

@@ -76,7 +76,7 @@ class TrainingSet:
         return [(measure - mean) * scale for measure, mean, scale in triples]
 
     def _step(self, row: int) -> float:
-        """The largest that can't overshoot, since the logistic curve's slope is at most a quarter."""
+        """The largest step that can't overshoot, since the logistic curve's slope is at most a quarter."""
         words = sum(
             scale**2 * sum(map(self._variances.__getitem__, group)) for group, scale in self._groups[row]
         )

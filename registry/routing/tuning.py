@@ -132,7 +132,7 @@ def train(rows: Sequence[Outcome], kind: Kind) -> Policy:
 
 
 def scored(policy: Policy, rows: Iterable[Outcome]) -> list[Scored]:
-    """From the lowest score up."""
+    """Scores the rows, and sorts them from the lowest score up."""
     pairs = (
         Scored(policy.score(row.prompt, row.weak_answer or "", row.weak_confidence), row) for row in rows
     )
@@ -140,7 +140,7 @@ def scored(policy: Policy, rows: Iterable[Outcome]) -> list[Scored]:
 
 
 def pick_threshold(held_out: Sequence[Scored], max_harm: float) -> float:
-    """The highest that passes an exact binomial test of its harm.
+    """The highest threshold that passes an exact binomial test of its harm.
 
     Harm only grows with the threshold, so testing each in turn needs no correction for their number.
     That is Learn then Test with a fixed sequence (Angelopoulos et al., arXiv 2110.01052).
@@ -175,14 +175,14 @@ def _label_harm(label: str, rows: Sequence[Scored], policy: Policy, lowered: boo
 
 
 def _held_out_count(rows: int, max_harm: float) -> int:
-    """Set by the number of rows alone: a choice that looked at their grades would void the bound."""
+    """How many rows to hold out. It ignores their grades, since looking would void the bound."""
     most = min(rows * MOST_HELD_OUT_SHARE, rows - MIN_TRAINING_ROWS)
     least, *forgiving = (binomial.rows_needed(max_harm, harmed) for harmed in range(FORGIVEN_ROWS + 1))
     return max(least, round(HELD_OUT_SHARE * rows), *(size for size in forgiving if size <= most))
 
 
 def _distinct(outcomes: Iterable[Outcome]) -> list[Outcome]:
-    """Shuffled by the hash of the prompt. A repeat is no new evidence, and would be learned by heart."""
+    """One row for each prompt, shuffled by its hash. A repeat would be learned by heart."""
     first: dict[bytes, Outcome] = {}
     for outcome in outcomes:
         words = " ".join(as_typed(outcome.prompt).casefold().split())

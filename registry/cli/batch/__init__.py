@@ -88,7 +88,7 @@ def command(
 
 
 def _terms(container: RegistryContainer, context: ExecutionContext) -> dict[str, Any]:
-    """What a resumed run must repeat. A mistake in it ends the command before any row is paid for."""
+    """The settings that a resumed run must repeat. Refuses an unknown model before any row is paid for."""
     plan = container.planner().plan(container.registry().snapshot(), context)
     if plan.selection.model and (refusal := plan.candidates[0].refusal) and refusal.cause == "unknown":
         raise InvalidRequestError(f"{plan.selection.model}: {refusal.reason}")

@@ -83,7 +83,7 @@ class BatchRun:
         self._stopped_by: RegistryError | None = None
 
     def run(self, asked: str = "") -> None:
-        """Closes the results file. `asked` names the model, where the command asks several."""
+        """Asks the rows, and closes the results file. `asked` names the model, if there are several."""
         with self._output, self._progress:
             asyncio.run(self._ask_all())
             self._output.sort_rows()
@@ -92,7 +92,7 @@ class BatchRun:
             terminal.complain(f"{stopped}, since row after row was failing. {self._stopped_by}")
 
     async def _ask_all(self) -> None:
-        """Untried rows go first, so that rows which always fail cannot hold up the rest."""
+        """Asks untried rows and then failed ones, so that rows which always fail hold up no others."""
         output = self._output
         failed_before = array("q", (n for n, state in enumerate(output.states) if state == FAILED))
         async with self._client:
@@ -108,7 +108,7 @@ class BatchRun:
             again = await self._round(first, rows)
 
     async def _round(self, first: deque[Numbered], rest: Iterator[Numbered]) -> deque[Numbered]:
-        """Until a breaker turns rows away. They are asked again once its probe has ended."""
+        """Asks rows until a breaker turns some away, and returns those to ask again after its probe."""
         asked: dict[int, Numbered] = {}
         held: list[tuple[Numbered, RegistryError]] = []
         indexes, tried = count(), False

@@ -52,7 +52,7 @@ class _Written(msgspec.Struct):
 
 
 class Output:
-    """Holds at most one line for each row at every moment."""
+    """A results file, which holds at most one line for each row at every moment."""
 
     def __init__(
         self,

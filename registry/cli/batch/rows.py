@@ -55,17 +55,17 @@ class Row(msgspec.Struct, frozen=True, array_like=True):
         return fields if self.extras else fields[:-1]
 
     def options(self, job: Mapping[str, Any]) -> dict[str, Any]:
-        """Those of its own that the command does not set."""
+        """The row's own options, less those that the command sets."""
         return {key: value for key, value in self.extras.get("options", {}).items() if job.get(key) is None}
 
     def messages(self, system: str | None) -> tuple[Message, ...]:
-        """The row's own system prompt follows the job's."""
+        """The messages to send. The row's own system prompt follows the job's."""
         instructions = "\n\n".join(filter(None, (system, self.system)))
         messages = read_messages(self.prompt)
         return (Message("system", instructions), *messages) if instructions else messages
 
     def context(self, job: ExecutionContext) -> ExecutionContext:
-        """It may choose its own tier or model, and stays under the rules of the job's."""
+        """The row's context: its own tier or model, if any, under the rules of the job's."""
         # OpenAI's format makes each row name a model, so there the command's choice wins.
         model = self.model or (job.preferred_model if job.chooses else self.extras.get("model"))
         known = self.extras.get("identifiers", ())
@@ -187,7 +187,7 @@ class Spool:
         self.digest = digest.hexdigest()
 
     def rows(self, wanted: Callable[[int], bool]) -> Iterator[tuple[int, Row]]:
-        """Each with its number, from 1. One reading at a time."""
+        """Yields the wanted rows with their numbers from 1. Only one reading may run at a time."""
         self._file.seek(0)
         for number, encoded in enumerate(self._file, 1):
             if wanted(number):

@@ -84,7 +84,7 @@ class Asker:
         self._local_only = local_only
 
     def contestant(self, name: str, *judged: Contestant) -> Contestant:
-        """A tier means its primary: an answer of a backup, a canary or the cache would be graded as its.
+        """The one model that a name means: for a tier, its primary, with no backup, canary or cache.
 
         A judge reads the prompts and answers of those that are `judged`, so their rules bind it too.
         """
@@ -117,7 +117,7 @@ class Asker:
     def ask(
         self, role: str, who: Contestant, rows: Rows, system: str | None = None, **options: Any
     ) -> dict[int, Answer]:
-        """The answers so far, by row number."""
+        """Runs one model's batch, and returns its answers so far by row number."""
         path = answers_file(self._outcomes, role)
         job = JobId.of(rows.digest, (who.model_id, who.context.tier, who.setup, system, options))
         run = BatchRun if role == "judge" else _ContestantRun
@@ -137,7 +137,7 @@ class _ContestantRun(BatchRun):
         )
 
     def _failed(self, each: Numbered, error: RegistryError) -> None:
-        """An unusable answer is a wrong one. Trying until it is usable would flatter the model."""
+        """Records an unusable answer as a wrong one, since retrying it would flatter the model."""
         if not isinstance(error, InvalidOutputError):
             return super()._failed(each, error)
         return self._write(

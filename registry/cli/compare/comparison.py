@@ -116,7 +116,7 @@ class Comparison:
     def _verdicts(
         self, pairs: Mapping[int, tuple[Answer, Answer]], system: str | None, digest: str
     ) -> dict[int, tuple[bool, bool]]:
-        """Each answer is judged alone, so the judge can't favour a position or know its author."""
+        """Asks the judge about each answer alone, so that it can't favour a position or an author."""
         numbers = [number for number, (_, expected) in self._prompts.items() if expected is None]
         if self._schema or not (self._judge and numbers and pairs):
             return {}
@@ -194,7 +194,7 @@ def _as_line(row: Graded) -> dict[str, Any]:
 
 
 def _question(row: Row, system: str | None, answer: Answer) -> Row:
-    """Its ID is its digest, which ties the verdict to this very answer."""
+    """The row to ask the judge. Its ID is its digest, which ties the verdict to this very answer."""
     conversation = [{"role": message.role, "content": message.text} for message in row.messages(system)]
     text = json.dumps({"conversation": conversation, "answer": answer.text or ""}, ensure_ascii=False)
     extras = {"identifiers": known} if (known := row.extras.get("identifiers")) else {}

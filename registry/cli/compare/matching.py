@@ -52,7 +52,7 @@ class Matcher:
         return bool(wanted) and states_text(answer, wanted, self._labels)
 
     def typed(self, output: Any, expected: Any) -> bool:
-        """Only the fields that `expected` has count. A bare value stands for an object's one field."""
+        """Grades a JSON answer by the fields of `expected`. A bare value stands for an only field."""
         expected = decoded_cell(expected)
         if isinstance(output, dict) and isinstance(expected, dict):
             output = {name: value for name, value in output.items() if name in expected}

@@ -30,7 +30,7 @@ _EITHER_WAY = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
 
 
 def number_of(value: Any) -> Number | None:
-    """Where all of it is one number, with a decimal point or as a fraction."""
+    """The value as a number, if all of it is one, with a decimal point or as a fraction."""
     found = _NUMBER.fullmatch(str(value).strip().rstrip(".").lower())
     return _value(found) if found else None
 
@@ -62,7 +62,7 @@ def _value(found: re.Match[str]) -> Number | None:
 
 
 def european_number(value: Any) -> Number | None:
-    """Such as `1234,5`, `1.234,5` or `12 000`, which `number_of` can't read."""
+    """Reads a number such as `1234,5`, `1.234,5` or `12 000`, which `number_of` can't read."""
     if not isinstance(value, str) or not _WITH_DECIMAL_COMMA.fullmatch(text := value.strip()):
         return None
     if number_of(text) is not None:
@@ -71,5 +71,5 @@ def european_number(value: Any) -> Number | None:
 
 
 def reads_either_way(value: Any) -> bool:
-    """`12.000` is twelve in one country, and twelve thousand in another."""
+    """True for a number such as `12.000`: twelve in one country, and twelve thousand in another."""
     return isinstance(value, str) and _EITHER_WAY.fullmatch(value.strip()) is not None

@@ -40,7 +40,7 @@ def read_prompts(path: Path, column: str | None, needs_expected: bool) -> list[P
 
 
 def _require_clear_numbers(prompts: list[Prompt]) -> None:
-    """A point is the decimal mark, unless the file itself gives reason to doubt that."""
+    """Refuses a number such as 12.000 in a file that also has decimal commas."""
     european = next((each for each in prompts if european_number(each.expected) is not None), None)
     unclear = next((each for each in prompts if reads_either_way(each.expected)), None)
     if european and unclear:

@@ -63,7 +63,7 @@ class _Mention(NamedTuple):
 
 
 def states_text(answer: str, wanted: str, labels: Collection[str]) -> bool | None:
-    """`wanted` and `labels`, the other answers that it may be confused with, are in lower case."""
+    """Whether the answer states `wanted`, and none of the other `labels`. Both are in lower case."""
     text = answer.lower()
     choices = next((each for each in (*_PAIRS, _LETTERS) if wanted in each), frozenset())
     mentions = list(
@@ -124,7 +124,7 @@ def _announced(mentions: list[_Mention], text: str) -> set[object]:
 
 
 def _opening(mentions: list[_Mention], text: str) -> set[object]:
-    """A label that opens an answer, as in "No, because", is its verdict."""
+    """The label that opens an answer as its verdict, as in "No, because", if there is one."""
     first, *others = mentions
     if first.start or not _CLAUSE_END.match(text, first.end) or first.is_hedged(text):
         return set()

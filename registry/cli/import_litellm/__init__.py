@@ -7,13 +7,11 @@ from pathlib import Path
 import click
 
 from registry.cli import terminal
-from registry.cli.import_litellm.check import check
 from registry.cli.import_litellm.deployments import read_deployments
 from registry.cli.import_litellm.groups import Groups
-from registry.cli.import_litellm.notes import why_not_moved
 from registry.cli.import_litellm.settings import general_settings
 from registry.cli.import_litellm.source import Source
-from registry.cli.import_litellm.writing import as_yaml
+from registry.cli.import_litellm.writing import as_yaml, note_problems
 from registry.cli.options import INPUT_FILE
 from registry.core.errors import InvalidRequestError
 
@@ -34,9 +32,10 @@ def command(file: Path) -> None:
     groups = Groups(source, read_deployments(source))
     settings = general_settings(source, groups.served_wildcards) | groups.settings()
     if not groups.is_empty:
-        check(settings, source)
-        terminal.write(as_yaml(settings))
-    source.note_unread(why_not_moved)
+        text = as_yaml(settings)
+        note_problems(text, settings, source.notes)
+        terminal.write(text)
+    source.note_unread()
     for title, lines in source.notes.sections():
         terminal.show(*terminal.section(title, *map(terminal.styled, lines)), stderr=True)
     if groups.is_empty:

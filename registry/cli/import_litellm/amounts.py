@@ -26,7 +26,7 @@ def milliseconds(section: Section, key: str) -> int | None:
 
 
 def limit(section: Section, key: str) -> int | None:
-    """LiteLLM takes 0 for no limit."""
+    """A whole number, or `None` for 0, which LiteLLM takes for no limit."""
     return int(section.number(key) or 0) or None
 
 
@@ -45,7 +45,7 @@ def call_keys(section: Section) -> dict[str, Any]:
 
 
 def budget(section: Section, key: str, duration_key: str) -> dict[str, Decimal]:
-    """Budgets here run by the calendar day or month. Any other period keeps its rate of spending."""
+    """A daily or monthly budget. Any other period becomes one of those, at the same rate of spending."""
     usd, duration = section.number(key), (section.known_text(duration_key) or "").lower()
     notes, line = section.source.notes, section.line_of(key)
     if not usd:

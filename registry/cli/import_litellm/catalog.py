@@ -32,7 +32,7 @@ class Catalog:
         return {"models": self._models, "runtimes": self._runtimes}
 
     def add_wildcard(self, wildcard: Deployment, notes: Notes) -> str | None:
-        """A runtime serves any name that has its prefix. Gives what the gateway is to serve of it."""
+        """Adds a runtime for a wildcard, and returns the pattern that the gateway is to serve."""
         pattern, target = wildcard.group, wildcard.target
         prefix = pattern.removesuffix("/*").lower()
         vendor = find_provider(prefix)
@@ -57,7 +57,7 @@ class Catalog:
         return served
 
     def add_model(self, pool: Sequence[Deployment]) -> str:
-        """Its ID. The limits and budgets of a pool's deployments add up."""
+        """Adds one model for a pool, and returns its ID. The limits and budgets of its deployments add up."""
         first, addresses = pool[0], list(dict.fromkeys(each.target.address for each in pool))
         runtime = self._runtime(first.target, addresses)
         model = {"runtime": runtime, "name": first.target.name, **first.model}

@@ -175,7 +175,7 @@ def _extra_body(params: Section, provider: str) -> dict[str, Any]:
 
 
 def _plain(node: Node, key: str, source: Source) -> Any:
-    """As JSON. A vendor's field can hold anything, so only short and harmless texts are spelled out."""
+    """The node as JSON. A vendor's field may hold a secret, so only short, harmless texts stay."""
     if isinstance(node.value, Pairs):
         return {name: _plain(child, name, source) for name, child in node.value}
     if isinstance(node.value, tuple):

@@ -121,7 +121,7 @@ class Groups:
         return self._groups[group][0].model.get("type") == "embedding"
 
     def _add_models(self, members: list[Deployment]) -> list[str]:
-        """Deployments that differ only in their address are one model on a pool."""
+        """Adds a group's models, and returns their IDs. Like deployments at several addresses are one."""
         pools: dict[str, list[Deployment]] = {}
         kind, notes = members[0].model.get("type"), self._source.notes
         for each in sorted(members, key=lambda each: each.rank):
@@ -159,7 +159,7 @@ class Groups:
         return aliases
 
     def _read_fallbacks(self, key: str) -> dict[str, tuple[int, list[str]]]:
-        """By group. The router's list replaces the other whole, and a group's first entry counts."""
+        """Fallbacks by group. The router's list replaces the other whole, and a group's first entry counts."""
         table: dict[str, tuple[int, list[str]]] = {}
         entries, litellm = self._source.router.each(key), self._source.litellm
         if entries and litellm.take(key).value:

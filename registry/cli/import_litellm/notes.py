@@ -37,7 +37,7 @@ class Notes:
         self._files: list[str] = []
 
     def add_file(self, name: str) -> int:
-        """What to add to the numbers of its lines."""
+        """Registers a file, and returns the offset to add to its line numbers."""
         self._files.append(name)
         return (len(self._files) - 1) * _LINES_OF_A_FILE
 
@@ -61,7 +61,7 @@ class Notes:
                 yield title, [self.where(sorted(lines - {0})) + text for text, lines in in_order]
 
     def where(self, lines: list[int]) -> str:
-        """The lines of an included file have its name."""
+        """A prefix that names these lines, and the included file of each that has one."""
         places = (divmod(line, _LINES_OF_A_FILE) for line in lines[:_MAX_LINES_NAMED])
         named = ", ".join(f"{line} of {self._files[file]}" if file else str(line) for file, line in places)
         more = f" and {len(lines) - _MAX_LINES_NAMED} more" if len(lines) > _MAX_LINES_NAMED else ""

@@ -29,7 +29,7 @@ def general_settings(source: Source, wildcards: list[str]) -> dict[str, Any]:
 
 
 def _keys(general: Section) -> dict[str, Any]:
-    """The file has only the master key. Other keys and the teams are in LiteLLM's database."""
+    """The master key, if any. Other keys and the teams are in LiteLLM's database."""
     if not (key := general.secret("master_key", "LITELLM_MASTER_KEY")):
         return {}
     return {

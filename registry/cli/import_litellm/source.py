@@ -12,7 +12,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from registry.cli.import_litellm.notes import Notes
+from registry.cli.import_litellm.notes import Notes, why_not_moved
 from registry.core.errors import ConfigError
 from registry.settings.files import read_documents
 from registry.settings.nodes import Node, Pairs, leaves
@@ -76,12 +76,12 @@ class Source:
         self.notes.to_do(line, f"Set {self._secrets[secret]} to the value that stands here.")
         return f"${{{self._secrets[secret]}{default}}}"
 
-    def note_unread(self, reason: Callable[[str], str]) -> None:
+    def note_unread(self) -> None:
         for section in self.sections:
             for key, node in section.unread():
                 # A slip such as `api_key:sk-1` in braces makes a secret into a key.
                 name = f"{section.path}.{key}".lstrip(".") if _KEY.fullmatch(key) else "an unknown key"
-                self.notes.not_moved(node.line, f"{name}: {reason(key)}")
+                self.notes.not_moved(node.line, f"{name}: {why_not_moved(key)}")
 
 
 class Section:
@@ -105,7 +105,7 @@ class Section:
         return ((key, node) for key, node in self._nodes.items() if key not in self._read)
 
     def discard(self) -> None:
-        """For a section that one note has covered whole."""
+        """Marks every key as read, where one note has covered the whole section."""
         self._read.update(self._nodes)
 
     def inherit(self, defaults: Section) -> None:
@@ -137,7 +137,7 @@ class Section:
         return None
 
     def known_text(self, key: str) -> str | None:
-        """For a value that has to be converted, so that a variable which holds it is read now."""
+        """The text, or the present value of the variable that it names."""
         text = self.text(key)
         if not (variable := variable_in(text or "")):
             return text
@@ -153,7 +153,7 @@ class Section:
         return text and (placeholder(text) or text)
 
     def secret(self, key: str, wanted: str, default: str = "") -> str | None:
-        """Always a placeholder."""
+        """A placeholder for the secret, and never the secret itself."""
         text = self.text(key)
         return text and (placeholder(text) or self.source.hidden(text, wanted, self.line_of(key), default))
 
@@ -174,7 +174,7 @@ class Section:
 
 
 def read_with_includes(first: Path, notes: Notes) -> Node:
-    """A later file's lists are added to the earlier ones, and its other sections replace them."""
+    """Merges a file and its includes: later lists add to earlier ones, and other sections replace them."""
     merged: dict[str, Node] = {}
     paths, seen = [first], {first.resolve()}
     for path in paths:
@@ -211,7 +211,7 @@ def _sections(path: Path, notes: Notes) -> dict[str, Node]:
 
 
 def _included(include: Node, declaring: Path, first: Path, notes: Notes) -> list[Path]:
-    """A missing file may hold a budget or a key, so nothing is written without it."""
+    """The included files. A missing one is an error, since it may hold a budget or a key."""
     paths = []
     for entry in include.as_list() if include.value else ():
         places = (each.parent / entry.value for each in (declaring, first) if isinstance(entry.value, str))

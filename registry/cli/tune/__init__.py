@@ -74,7 +74,7 @@ def command(source: Path, target: Path, max_harm: float, cascade: bool, as_json:
 
 
 def _require_replaceable(path: Path, what: str, mark: str) -> None:
-    """A file of ours has `mark` near its start."""
+    """Refuses to overwrite a file that is not ours, which would have `mark` near its start."""
     if path.is_file():
         with path.open("rb") as file:
             opening = file.read(2**16)

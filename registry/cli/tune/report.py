@@ -24,7 +24,7 @@ _BLUE, _RED, _GREY = "#0b62d6", "#c4320a", "#667085"
 
 
 class Figures(Struct, frozen=True, kw_only=True):
-    """Shares run from 0 to 1, and are of the held-out rows."""
+    """What `tune` reports. Shares run from 0 to 1, and are of the held-out rows."""
 
     kind: Kind
     weak_model: str | None
@@ -77,7 +77,7 @@ def figures(tuning: Tuning, outcomes: Outcomes) -> Figures:
 
 
 def _saving(tuning: Tuning) -> float | None:
-    """A cascade pays the weak model for every prompt."""
+    """The share of the strong model's cost that is saved. A cascade pays the weak one for every prompt."""
     rows, kept = [row for _, row in tuning.held_out], tuning.kept
     asked = rows if tuning.policy.kind == "cascade" else rows[:kept]
     before = [row.strong_cost for row in rows]
