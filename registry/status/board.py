@@ -191,13 +191,10 @@ def _barred(entry: ModelEntry, snapshot: Snapshot) -> Finding | None:
 
 
 def _held_back(entry: ModelEntry, refusing: Sequence[BudgetState], binding: set[str]) -> Finding | None:
-    """`binding` are the scopes that count every paid call of the viewer's."""
-    is_paid = (entry.price.input or entry.price.output) if entry.price else not entry.free
+    """Flags a model that a budget has refused. `binding` are the scopes that count all the viewer's calls."""
     for budget in refusing:
-        binds = budget.scope in binding or budget.scope == model_scope(entry.id)
-        if binds and (is_paid if budget.used_up else entry.id in budget.refused_models):
-            problem = f"{name_of(budget)} refuses its calls"
-            return Finding("down" if budget.used_up else "degraded", problem, cause="budget", failing=True)
+        if entry.id in budget.refused_models and budget.scope in (*binding, model_scope(entry.id)):
+            return Finding("degraded", f"{name_of(budget)} refuses its calls", cause="budget", failing=True)
     return None
 
 

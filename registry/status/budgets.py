@@ -17,7 +17,6 @@ Verdicts = Mapping[tuple[str, str], Sequence[Sequence[str]]]
 """By a budget's scope and period, the models that it refused in each call that it bound, latest first."""
 
 _RUNNING_LOW = Decimal("0.8")
-_USED_UP = Decimal("0.98")
 _USER_BUDGETS_SHOWN = 5
 
 
@@ -65,7 +64,6 @@ def judge_budget(budget: BudgetStatus, now: float, verdicts: Verdicts) -> Budget
         refused_at,
         budget.cap,
         budget.spent,
-        budget.spent >= budget.cap * _USED_UP,
         frozenset().union(*latest),
     )
 

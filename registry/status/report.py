@@ -101,8 +101,6 @@ class BudgetState(Struct, frozen=True):
     refused_at: float | None
     cap: Decimal | None
     spent: Decimal | None
-    used_up: bool
-    """So little is left that hardly any call fits."""
     refused_models: frozenset[str]
     """Those that it has refused since it last let a call through."""
 

@@ -104,11 +104,12 @@ def test_a_call_keeps_its_reason_when_the_weights_are_edited(gateway, pair, tmp_
     ]
 
 
-def test_a_budget_that_refuses_a_dear_model_leaves_a_cheap_one_and_its_tier_alone(gateway, pair):
-    pair[0].always(faults.answer(usage=(1, 850)))
+@pytest.mark.parametrize("tokens", [850, 990])
+def test_a_budget_that_refuses_a_dear_model_leaves_a_cheap_one_and_its_tier_alone(gateway, pair, tokens):
+    pair[0].always(faults.answer(usage=(1, tokens)))
     models = {"a": PAID, "b": {"price": {"input": 0, "output": 1}}}
     web = gateway(chain(*pair, models=models, **{"daily-usd": 1}))
-    assert [web.chat(max_tokens=900).json()["model"] for _ in range(5)] == ["a", *"bbbb"]
+    assert [web.chat(max_tokens=tokens).json()["model"] for _ in range(5)] == ["a", *"bbbb"]
     report = web.get("/status.json").json()
     assert [model["finding"]["health"] for model in report["tiers"][0]["models"]] == ["degraded", "healthy"]
     assert alerts(web) == ["The total daily budget refuses calls"]
