@@ -32,7 +32,7 @@ class Gate:
         self.follow(settings)
 
     def follow(self, settings: GatewaySettings) -> None:
-        """Takes up an edit."""
+        """Applies the latest settings."""
         if settings is self._settings:
             return
         self._settings = settings
@@ -53,7 +53,7 @@ class Gate:
 
     @property
     def is_shut(self) -> bool:
-        """It needs a key, and has none that can make a call."""
+        """True if it needs a key, and has none that can make a call."""
         now, callers = self._clock.now(), map(self._caller_of_key, self._names)
         works = any(caller and caller.expires_at > now and caller.role != "monitor" for caller in callers)
         return self._keys_required and not (works or self._settings.oidc)

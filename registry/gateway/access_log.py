@@ -44,7 +44,6 @@ class _Line(Struct, omit_defaults=True, gc=False):
 
 
 def line_of(request: Request, peer: str | None, status: int, started_at: float, seconds: float) -> bytes:
-    allowance = request.caller.allowance if request.caller else None
     line = _Line(
         datetime.fromtimestamp(started_at, UTC),
         request.id,
@@ -53,7 +52,7 @@ def line_of(request: Request, peer: str | None, status: int, started_at: float, 
         request.path[:_MAX_CHARACTERS],
         status,
         int(seconds * 10_000) / 10,
-        allowance.name if allowance else None,
+        request.caller.key if request.caller else None,
         request.caller.team if request.caller else None,
         request.user,
         request.model and request.model[:_MAX_CHARACTERS],

@@ -11,25 +11,18 @@ from registry.client.clients import AsyncClient
 from registry.container import RegistryContainer
 from registry.core.context import ExecutionContext
 from registry.core.errors import ConfigError, ContentFilterError, RegistryError
+from registry.core.ledger import CallRecord
 from registry.core.request import ChatRequest
 from registry.core.tokens import request_size
-from registry.gateway import answers, models, sealing, status_page
+from registry.gateway import answers, models, sealing
 from registry.gateway.body import read_json
+from registry.gateway.callers import user_for
 from registry.gateway.errors import ApiError, overflow_counts, translate
-from registry.gateway.exchange import Answer, Json, Request, Response, header_text
-from registry.gateway.protocols import (
-    chat_request,
-    embeddings,
-    messages_reply,
-    messages_request,
-    openai_values,
-    responses_request,
-)
+from registry.gateway.exchange import Answer, Caller, Json, Request, Response, header_text
+from registry.gateway.protocols import chat, embeddings, messages, openai_values, responses
 from registry.gateway.protocols.base import Question, Writer
-from registry.gateway.protocols.chat_reply import ChatWriter
 from registry.gateway.protocols.fields import NOTHING_IS_STORED, flag, identifiers_in
 from registry.gateway.protocols.response_format import QUICK_SCHEMA_BYTES, prepare_output
-from registry.gateway.protocols.responses_reply import ResponsesWriter
 from registry.gateway.relay import Relay
 from registry.models.snapshot import Snapshot
 
@@ -54,7 +47,7 @@ class Api:
         self._registry = container.registry()
         self._directory = container.directory()
         self._clock = container.clock()
-        self._container = container
+        self._usage_writer = container.usage_writer()
         self._ignored = answers.IgnoredNames()
         if blocking:
             self._driver = container.services().driver
@@ -63,9 +56,9 @@ class Api:
             self._driver = container.async_services().driver
             self._client = container.async_client()
         self._routes: dict[str, tuple[str, Route]] = {
-            "/chat/completions": ("POST", partial(self._chat, chat_request.read, ChatWriter)),
-            "/responses": ("POST", partial(self._chat, responses_request.read, ResponsesWriter)),
-            "/messages": ("POST", partial(self._chat, messages_request.read, messages_reply.MessagesWriter)),
+            "/chat/completions": ("POST", partial(self._chat, chat.read, chat.ChatWriter)),
+            "/responses": ("POST", partial(self._chat, responses.read, responses.ResponsesWriter)),
+            "/messages": ("POST", partial(self._chat, messages.read, messages.MessagesWriter)),
             "/messages/count_tokens": ("POST", self._count_tokens),
             "/embeddings": ("POST", self._embed),
             "/models": ("GET", self._models),
@@ -78,7 +71,7 @@ class Api:
         except Exception as error:
             refusal = translate(error, request.id, _may_read_all(request))
             if request.caller and request.method == "POST" and not getattr(error, "request_id", None):
-                status_page.record_refusal(self._container, request, refusal.code)
+                self._record_refusal(request, request.caller, refusal.code)
             return error_response(request, refusal)
         response.headers.append((b"x-request-id", request.id.encode()))
         return response
@@ -90,6 +83,23 @@ class Api:
             with suppress(ConfigError):
                 snapshot = await self._driver.call(self._directory.ensure_a_model, snapshot)
         return snapshot
+
+    def _record_refusal(self, request: Request, caller: Caller, code: str) -> None:
+        """Puts a request that never became a call into the ledger, so that its ID can be found."""
+        user, (name, claimed) = request.user, request.claims
+        with suppress(ApiError):
+            user = user or user_for(request, claimed, self._registry.snapshot().settings)
+        record = CallRecord(
+            request_id=request.id,
+            started_at=self._clock.now(),
+            operation="chat",
+            user_id=user,
+            allowance=caller.key,
+            requested_model=name[: models.MAX_NAME_CHARACTERS] if isinstance(name, str) else None,
+            error_kind=code,
+            team=caller.team,
+        )
+        self._usage_writer.record(record)
 
     def _route(self, request: Request) -> Route:
         path = _without_version(request.path)
@@ -107,7 +117,7 @@ class Api:
 
     async def _chat(self, read: Reader, writer_class: type[Writer], request: Request) -> Response:
         question = await self._run(len(request.body), _question, read, request)
-        body, messages, options = question.body, question.messages, question.options
+        body, options = question.body, question.options
         if question.schema is not None:
             options["output"] = await self._output(question, question.schema)
         context = await self._context(request, body, question.user)
@@ -115,9 +125,9 @@ class Api:
             self._ignored.log(question.ignored)
         writer = writer_class(request, question, self._clock)
         try:
-            if "stream" in body and flag(body, "stream"):
+            if flag(body, "stream"):
                 return await self._stream(request, question, writer, context)
-            reply = await self._client.chat(messages, context, **options)
+            reply = await self._client.chat(question.messages, context, **options)
         except ContentFilterError as error:
             answer = answers.refusal_of(error, request)
             headers = answers.selection_headers({}, question.ignored)
@@ -159,7 +169,7 @@ class Api:
 
     async def _count_tokens(self, request: Request) -> Response:
         """An estimate. Asking a provider would send it a prompt that it may never be chosen to answer."""
-        question = await self._run(len(request.body), _question, messages_request.read, request)
+        question = await self._run(len(request.body), _question, messages.read, request)
         await self._context(request, question.body, question.user)
         tokens = await self._driver.call(_tokens_in, question)
         return Response.of_json({"input_tokens": tokens}, [(b"x-modelreg-usage-estimated", b"true")])
@@ -219,7 +229,7 @@ def error_response(request: Request, error: ApiError) -> Response:
     is_anthropic = (
         _without_version(request.path).startswith("/messages") or b"anthropic-version" in request.headers
     )
-    body = messages_reply.error_body(error) if is_anthropic else openai_values.error_body(error)
+    body = messages.error_body(error) if is_anthropic else openai_values.error_body(error)
     return Response.of_json(body, [(b"x-request-id", request.id.encode()), *error.headers], error.status)
 
 

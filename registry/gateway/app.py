@@ -199,7 +199,7 @@ def _refusal(request: Request, error: ApiError) -> Response:
 
 
 def _preflight(request: Request) -> Response:
-    """A browser asks leave without the key. Each SDK has headers of its own, so all are allowed."""
+    """A browser asks permission without the key. Each SDK has headers of its own, so all are allowed."""
     headers = [
         (b"access-control-allow-methods", b"GET, POST"),
         (b"access-control-allow-headers", request.headers.get(b"access-control-request-headers", b"")),

@@ -20,7 +20,7 @@ _decode = msgspec.json.Decoder(dict[str, Any]).decode
 
 
 def read_json(request: Request) -> dict[str, Any]:
-    # A web page can post text or a form without asking the browser's leave, but not JSON.
+    # A web page can post text or a form without the browser asking us first, but not JSON.
     content_type = request.headers.get(b"content-type", b"")
     if content_type.partition(b";")[0].strip().lower() != b"application/json":
         raise ApiError(415, "unsupported_media_type", "Send the header Content-Type: application/json.")

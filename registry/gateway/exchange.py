@@ -49,6 +49,11 @@ class Caller:
     priority: Priority = "interactive"
 
     @property
+    def key(self) -> str | None:
+        """The name under which its calls are recorded."""
+        return self.allowance.name if self.allowance else None
+
+    @property
     def team(self) -> str | None:
         return self.allowance.team.name if self.allowance and self.allowance.team else None
 
@@ -140,6 +145,12 @@ class Request:
         """The API key, as OpenAI's clients send it or else as Anthropic's do."""
         scheme, _, secret = self.headers.get(b"authorization", b"").partition(b" ")
         return (secret if scheme.lower() == b"bearer" else self.headers.get(b"x-api-key", b"")).strip()
+
+    @property
+    def summary_secret(self) -> bytes:
+        """Seals a conversation's summary. A person's is their name, since the summary outlasts a token."""
+        caller = self.caller
+        return f"sign-in\0{caller.user}".encode() if caller and caller.signed_in else self.secret
 
 
 @dataclass(slots=True)

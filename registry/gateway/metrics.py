@@ -33,24 +33,18 @@ class Metrics:
             # `labels` costs more than counting does.
             return cache(Counter(f"modelreg_{name}", meaning, labels, registry=own).labels)
 
+        def histogram(name: str, meaning: str, *labels: str) -> Callable[..., Histogram]:
+            seconds = Histogram(f"modelreg_{name}_seconds", meaning, labels, registry=own, buckets=_BUCKETS)
+            return cache(seconds.labels)
+
         self._calls = counter("calls", "Finished calls.", "operation", "model", "key", "team", "outcome")
         self._tokens = counter("tokens", "Tokens used.", "model", "type")
         self._cost = counter("cost_usd", "Known cost in US dollars.", "model", "key", "team")
         self._fallbacks = counter("fallbacks", "Calls that went past their first candidate.", "cause")
         self._failures = counter("attempt_failures", "Attempts that gave no answer.", "model", "kind")
         self._errors = counter("gateway_errors", "Error responses and error events.", "status", "code")
-        labels = ("operation", "model")
-        duration = Histogram(
-            "modelreg_call_duration_seconds",
-            "Time of answered calls.",
-            labels,
-            registry=own,
-            buckets=_BUCKETS,
-        )
-        self._duration = cache(duration.labels)
-        meaning = "Waits of the calls that had to wait for their turn."
-        waits = Histogram("modelreg_wait_seconds", meaning, ["priority"], registry=own, buckets=_BUCKETS)
-        self._waits = cache(waits.labels)
+        self._duration = histogram("call_duration", "Time of answered calls.", "operation", "model")
+        self._waits = histogram("wait", "Waits of the calls that had to wait for their turn.", "priority")
 
     def count_call(self, record: CallRecord) -> None:
         model, (key, team) = "", self._caller(record)

@@ -16,7 +16,7 @@ from registry.gateway.exchange import Caller, Request
 from registry.models.entry import ModelEntry
 from registry.models.snapshot import Snapshot
 
-_MAX_NAME_CHARACTERS = 256
+MAX_NAME_CHARACTERS = 256
 _PLAIN_NAME = re.compile(r"[\w.-]+(?:/\w[\w.:@+-]*)+", re.ASCII)
 """Some providers take a model's name in the URL's path."""
 
@@ -127,7 +127,7 @@ def _named(name: str, caller: Caller, snapshot: Snapshot, embedding: bool) -> Mo
 def _behind_a_wildcard(name: str, snapshot: Snapshot) -> ModelEntry | None:
     """An unlisted model that a wildcard covers. A name that shows its provider needs no prefix."""
     starts = tuple(pattern.removesuffix("*") for pattern in snapshot.settings.gateway.wildcards)
-    if not starts or len(name) > _MAX_NAME_CHARACTERS:
+    if not starts or len(name) > MAX_NAME_CHARACTERS:
         return None
     if "/" not in name and not snapshot.private_near_miss(name):
         name = f"{snapshot.resolve(name).runtime_id}/{name}"

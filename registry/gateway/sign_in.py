@@ -22,7 +22,7 @@ MAX_TOKEN_BYTES = 32 << 10
 
 _ALGORITHMS = (*(family + bits for family in ("RS", "PS", "ES") for bits in ("256", "384", "512")), "EdDSA")
 _CLOCK_SKEW_SECONDS = 30
-"""For a token from an issuer whose clock is ahead. Its end is taken as it stands."""
+"""For a token from an issuer whose clock is ahead. It does not extend a token's expiry."""
 _REMEMBERED_TOKENS = 20_000
 _FAULTS: dict[type, str] = {
     jwt.ImmatureSignatureError: "is not valid yet",

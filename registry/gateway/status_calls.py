@@ -29,7 +29,7 @@ class CallViews:
 
     def __init__(self, viewer: Caller, snapshot: Snapshot) -> None:
         self._viewer, self._snapshot = viewer, snapshot
-        self.key = viewer.allowance.name if viewer.allowance and viewer.role == "caller" else None
+        self.key = viewer.key if viewer.role == "caller" else None
         """The only key whose calls the viewer may see."""
 
     def may_see(self, record: CallRecord) -> bool:

@@ -19,9 +19,7 @@ from registry.container import RegistryContainer
 from registry.core.errors import StoreError
 from registry.core.ledger import CallRecord
 from registry.core.limits import TOTAL_SCOPE, USER_PREFIX, split_day
-from registry.gateway.callers import user_for
-from registry.gateway.errors import ApiError
-from registry.gateway.exchange import Caller, Request, Response
+from registry.gateway.exchange import Caller, Response
 from registry.gateway.status_calls import CallViews
 from registry.gateway.status_spend import Spend, destinations, figures
 from registry.models.snapshot import Snapshot
@@ -59,7 +57,6 @@ _TEAM_CALLS_SEARCHED = 1000
 """For the recent calls of one person who signed in."""
 _READY_SECONDS = 0.8
 """Under the one second that Kubernetes gives a probe."""
-_MAX_NAME_CHARACTERS = 256
 
 
 @cache
@@ -103,25 +100,6 @@ def _needs_store(snapshot: Snapshot) -> bool:
     )
 
 
-def record_refusal(container: RegistryContainer, request: Request, code: str) -> None:
-    """Puts a request that never became a call into the ledger, so that its ID can be found."""
-    caller, user, (name, claimed) = request.caller or Caller(), request.user, request.claims
-    model = name[:_MAX_NAME_CHARACTERS] if isinstance(name, str) else None
-    with suppress(ApiError):
-        user = user or user_for(request, claimed, container.registry().snapshot().settings)
-    record = CallRecord(
-        request_id=request.id,
-        started_at=container.clock().now(),
-        operation="chat",
-        user_id=user,
-        allowance=caller.allowance.name if caller.allowance else None,
-        requested_model=model,
-        error_kind=code,
-        team=caller.team,
-    )
-    container.usage_writer().record(record)
-
-
 def spend(container: RegistryContainer, caller: Caller, query: bytes, as_csv: bool) -> Response:
     """Blocks on the store."""
     found = Spend(container, caller, query)
@@ -158,7 +136,7 @@ def report(container: RegistryContainer, caller: Caller, query: bytes = b"") -> 
     budgets, more = status.budgets, max(len(status.budgets) - MAX_BUDGETS, 0)
     return {
         "at": status.at,
-        "key": caller.allowance.name if caller.allowance else None,
+        "key": caller.key,
         "team": caller.team,
         "role": caller.role,
         "alerts": sorted(status.alerts, key=lambda alert: alert.health != "down"),

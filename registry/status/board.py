@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import structs
 
@@ -18,20 +19,20 @@ from registry.models.entry import ModelEntry
 from registry.models.model_registry import DynamicModelRegistry
 from registry.models.snapshot import Snapshot
 from registry.selection.permissions import allowed_tiers, may_use_tier, permission_refusal
-from registry.selection.plan import SelectionRequest, make_plan
-from registry.status.budgets import headline, is_news, judge_budget, name_of, verdicts_in
-from registry.status.diagnosis import Evidence, diagnose, of_pool
+from registry.selection.plan import Plan, SelectionRequest, make_plan
+from registry.status.budgets import headline, judge_budget, name_of, refused_lately, verdicts_in
+from registry.status.diagnosis import IN_A_ROW, Evidence, diagnose, of_pool
 from registry.status.report import (
     Alert,
     BudgetState,
     Finding,
+    LastCall,
     ModelStatus,
     ServerStatus,
     StatusReport,
     TierStatus,
 )
-from registry.status.tiers import judge_tier
-from registry.status.words import in_words
+from registry.status.words import in_words, tier_title
 from registry.stores.contract import Store
 from registry.upstream.monitor import HealthMonitor
 from registry.upstream.routes import Route, Routes
@@ -41,6 +42,7 @@ LATEST_CALLS = 200
 """How many records are read to see what budgets and tiers have just done."""
 PATIENCE_SECONDS = 0.5
 """How long a report waits for the health checks that it starts. Slower ones show in the next."""
+_CALLS_SHOWN = 20
 
 
 class StatusBoard:
@@ -106,7 +108,7 @@ class StatusBoard:
         }
         viewers = SelectionRequest(local_only=local_only, allowed=allowed, canary=True)
         tiers = [
-            judge_tier(make_plan(snapshot, structs.replace(viewers, tier=tier.id)), models, calls or ())
+            _judge_tier(make_plan(snapshot, structs.replace(viewers, tier=tier.id)), models, calls or ())
             for tier in snapshot.tiers.values()
             if may_use_tier(tier.id, snapshot, allowed) and not models.keys().isdisjoint(tier.chain)
         ]
@@ -131,7 +133,9 @@ class StatusBoard:
                 states.append(judge_budget(budget, now, verdicts))
             elif budget.scope in shared:
                 state = judge_budget(budget, now, verdicts)
-                was_refused = any(verdicts.get((budget.scope, budget.period), ())) and is_news(budget, now)
+                was_refused = any(verdicts.get((budget.scope, budget.period), ())) and refused_lately(
+                    budget, now
+                )
                 if state.health == "down" or was_refused:
                     states.append(structs.replace(state, cap=None, spent=None, refused_at=None))
         return states
@@ -211,3 +215,37 @@ def _alerts(
     for model in models:
         if model.finding.is_own_fault:
             yield Alert(model.health, "model", f"{model.id}: {in_words(model.finding.cause or '')}")
+
+
+def _judge_tier(plan: Plan, models: Mapping[str, ModelStatus], calls: Sequence[CallRecord]) -> TierStatus:
+    """`models` are those that the viewer may use, and `calls` the latest that it may see."""
+    tier, placed = plan.tier, dict(models)
+    assert tier is not None
+    for each in plan.candidates:
+        if each.refusal and (model := models.get(each.entry.id)):
+            placed[model.id] = structs.replace(model, finding=Finding.of_refusal(each.refusal))
+    own = [placed[model_id] for model_id in tier.chain if model_id in placed]
+    latest = [call for call in calls if call.tier == tier.name and call.operation != "embed"][:_CALLS_SHOWN]
+    failing = {model.id for model in own if model.finding.failing or model.health == "down"}
+    # Some failures, such as a refused key, end a call although a backup is well.
+    ends = [call.attempts[-1].model_id in failing and call.error_kind for call in latest if call.attempts]
+    is_down = len(failing) == len(own) or (len(ends) >= IN_A_ROW and all(ends[:IN_A_ROW]))
+    weight = sum(tier.weights.values())
+    return TierStatus(
+        tier.name,
+        tier_title(tier.name),
+        plan.policy.local_only,
+        "down" if is_down else "healthy",
+        own,
+        placed.get(tier.canary or ""),
+        tier.settings.canary.percent if tier.settings.canary else None,
+        {model.id: tier.weights[model.id] / weight for model in own if tier.weights.get(model.id)},
+        _last_call(latest[0]) if latest else None,
+        Counter([call.model_id for call in latest]).most_common(),
+    )
+
+
+def _last_call(call: CallRecord) -> LastCall:
+    was_cut = call.error_kind and any(attempt.ending == "cut" for attempt in call.attempts)
+    cause = "cut" if was_cut else call.error_kind or call.fallback_cause or ""
+    return LastCall(call.started_at, call.model_id, in_words(cause))

@@ -48,9 +48,11 @@ def judge_budget(budget: BudgetStatus, now: float, verdicts: Verdicts) -> Budget
     problem = None
     if budget.spent >= budget.cap:
         health, problem = "down", "is spent, and refuses calls"
-    elif (refused_at is not None and low and in_a_row) or (is_news(budget, now) and in_a_row >= IN_A_ROW):
+    elif (refused_at is not None and low and in_a_row) or (
+        refused_lately(budget, now) and in_a_row >= IN_A_ROW
+    ):
         health, problem = "down", "refuses calls that could cost more than is left"
-    elif is_news(budget, now):
+    elif refused_lately(budget, now):
         count = f"{refusals} calls" if refusals > 1 else "a call"
         health, problem = "degraded", f"refused {count} that could cost more than was left"
     elif low:
@@ -78,7 +80,7 @@ def fullest(
     return [judge_budget(budget, now, verdicts or {}) for budget in refusing + used[:_USER_BUDGETS_SHOWN]]
 
 
-def is_news(budget: BudgetStatus, now: float) -> bool:
+def refused_lately(budget: BudgetStatus, now: float) -> bool:
     """True if it refused a call in the last few minutes."""
     return budget.refused_at is not None and now - budget.refused_at <= RECENT_SECONDS
 

@@ -17,9 +17,9 @@ from registry.status.words import in_words
 from registry.upstream.probe import ServerCheck
 
 IN_A_ROW = 3
-"""Failures that are no longer chance."""
+"""Consecutive failures before a model counts as failing."""
 RECENT_SECONDS = 300
-"""For how long failures speak for the present, if no call follows them."""
+"""How long a failure or a refusal counts as current, if no call follows it."""
 
 _UNREACHED = ("connection", "timeout")
 _LASTING = ("authentication", "quota")

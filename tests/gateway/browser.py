@@ -25,6 +25,9 @@ FLAGS = [
     "--no-proxy-server",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
     "--hide-scrollbars",
+    # Each of these would start another process for every page.
+    "--disable-features=BackForwardCache,RenderDocument,SpareRendererForSitePerProcess",
+    "--disable-site-isolation-trials",
 ]
 
 # WCAG's ratio for each visible text. A canvas blends its colour over all the backgrounds behind it.
@@ -49,6 +52,27 @@ LOWEST_CONTRAST = """(() => {
   }));
 })()"""
 
+# The page's timers run only when a test moves their clock on.
+MANUAL_TIMERS = """{
+  const timers = new Map();
+  let now = 0, lastId = 0;
+  const add = (run, ms, every) => (timers.set(++lastId, { run, at: now + ms, every }), lastId);
+  window.setTimeout = (run, ms) => add(run, ms);
+  window.setInterval = (run, ms) => add(run, ms, ms);
+  window.clearTimeout = (id) => timers.delete(id);
+  window.advanceTimers = (ms) => {
+    for (const end = now + ms; now < end; ) {
+      now += 1;
+      for (const [id, timer] of timers) {
+        if (timer.at > now) continue;
+        if (timer.every) timer.at += timer.every;
+        else timers.delete(id);
+        timer.run();
+      }
+    }
+  };
+}"""
+
 
 class Browser:
     def __init__(self, profile):
@@ -64,6 +88,11 @@ class Browser:
             start_new_session=True,
         )
         self._ids, self._unread, self._tab, self.events = count(1), b"", {}, []
+        target = self.send("Target.createTarget", url="about:blank")["targetId"]
+        self._tab = self.send("Target.attachToTarget", targetId=target, flatten=True)
+        for domain in ("Page", "Network", "Runtime", "Log"):
+            self.send(f"{domain}.enable")
+        self.send("Page.addScriptToEvaluateOnNewDocument", source=MANUAL_TIMERS)
 
     def __enter__(self):
         return self
@@ -91,19 +120,22 @@ class Browser:
         return json.loads(message)
 
     def open(self, url, width=1280, height=900, scheme="light", scale=1):
-        """In a new tab, which has no stored key."""
-        if self._tab:
-            self.send("Page.close")
-        self._tab = {}
-        target = self.send("Target.createTarget", url="about:blank")["targetId"]
-        self._tab = self.send("Target.attachToTarget", targetId=target, flatten=True)
+        """Loads the page anew, with no stored key."""
+        self.evaluate("location.protocol === 'http:' && sessionStorage.clear()")
+        self._navigate("about:blank")
         self.events.clear()
-        for domain in ("Network", "Runtime", "Log"):
-            self.send(f"{domain}.enable")
         screen = {"width": width, "height": height, "deviceScaleFactor": scale, "mobile": False}
         self.send("Emulation.setDeviceMetricsOverride", **screen)
         self.send("Emulation.setEmulatedMedia", features=[{"name": "prefers-color-scheme", "value": scheme}])
-        self.send("Page.navigate", url=url)
+        self._navigate(url)
+
+    def _navigate(self, url):
+        loader = self.send("Page.navigate", url=url)["loaderId"]
+        while not any(each["frame"]["loaderId"] == loader for each in self.seen("Page.frameNavigated")):
+            self.events.append(self._receive())
+
+    def advance(self, seconds):
+        self.evaluate(f"advanceTimers({seconds * 1000})")
 
     def evaluate(self, script):
         found = self.send("Runtime.evaluate", expression=script, returnByValue=True, awaitPromise=True)

@@ -17,9 +17,9 @@ from tests.gateway.support import Host, Web, until, write_config
 from tests.ports import reserved_port
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def host():
-    """One for a whole module, since stopping it takes longer than most tests."""
+    """One for all these tests, since stopping it takes longer than most tests."""
     with Host() as host:
         yield host
 
@@ -71,7 +71,7 @@ def launch(tmp_path):
             process.wait()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def browser(tmp_path_factory):
     with Browser(tmp_path_factory.mktemp("chromium")) as browser:
         yield browser

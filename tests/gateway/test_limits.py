@@ -5,7 +5,7 @@ import pytest
 
 from registry.gateway import body
 from registry.gateway.errors import ApiError
-from registry.gateway.protocols.patterns import is_cheap
+from registry.gateway.protocols.response_format import is_cheap
 from registry.testing import faults
 from tests.fleet import chain
 from tests.gateway.support import refusal

@@ -81,43 +81,36 @@ def test_sigterm_lets_a_stream_finish_and_be_recorded(launch, serve, workers):
     assert found.exit_code == 0
 
 
-def test_sighup_after_a_bad_edit_ends_nothing(launch, serve):
-    web = launch(chain(serve()))
-    workers = psutil.Process(web.process.pid).children()
-    write_config(web.config, "layer1: [")
-    os.killpg(web.process.pid, signal.SIGHUP)
-
-    until(lambda: web.chat().is_success and "not valid YAML" in web.log.read_text())
-    assert psutil.Process(web.process.pid).children() == workers
-
-
 def replace_worker(web):
     (worker,) = [p for p in psutil.Process(web.process.pid).children() if "spawn_main" in str(p.cmdline())]
     worker.kill()
     until(lambda: not worker.is_running() and not is_refused(web.port))
 
 
-@pytest.mark.parametrize("is_valid", [True, False], ids=["local-only left out", "not YAML"])
-def test_a_crashed_workers_replacement_keeps_the_last_good_configuration(launch, serve, is_valid):
+def test_the_last_good_configuration_outlasts_sighup_and_two_crashes_in_a_row(launch, serve):
     cloud = serve()
     settings = chain(cloud, serve("local"), runtimes={"on-a": {"local": False}})
     web = launch(settings)
-    write_config(web.config, settings | {"local-only": True})
-    until(lambda: web.log.read_text().count("Reloaded") == 2)  # By the supervisor and its worker.
-    write_config(web.config, settings if is_valid else "layer1: [")
-    until(lambda: "Keeping the last good" in web.log.read_text())
+    workers = psutil.Process(web.process.pid).children()
 
+    def edit(text, logged):
+        """Waits for the supervisor and its worker."""
+        before = web.log.read_text().count(logged)
+        write_config(web.config, text)
+        until(lambda: web.log.read_text().count(logged) >= before + 2)
+
+    edit(settings | {"local-only": True}, "Reloaded")
+    edit("layer1: [", "not valid YAML")
+    os.killpg(web.process.pid, signal.SIGHUP)
+    assert web.chat().is_success and psutil.Process(web.process.pid).children() == workers
+
+    replace_worker(web)
+    assert web.chat().json()["model"] == "b"
+    edit(settings, "'local-only' was set")
     replace_worker(web)
     assert web.chat().json()["model"] == "b" and not cloud.requests
     write_config(web.config, settings | {"local-only": False})
     until(lambda: web.chat().json()["model"] == "a")
-
-
-def test_a_worker_that_is_killed_twice_is_replaced_twice(launch, serve):
-    web = launch(chain(serve()))
-    replace_worker(web)
-    replace_worker(web)
-    assert web.chat().is_success
 
 
 def test_a_client_that_sends_a_whole_body_first_still_reads_its_refusal(launch, serve):

@@ -164,3 +164,14 @@ def test_a_group_that_is_taken_from_its_team_is_refused(gateway, serve, issuer, 
     write_config(file, settings | {"gateway": edit} | mistake)
     clock.advance(2)
     assert [web.chat(key=token).status_code for token in tokens] == [403, 200]
+
+
+def test_a_conversations_summary_outlasts_the_token_that_asked_for_it(signed, issuer):
+    web = signed()
+
+    def send(item, **claims):
+        body = {"model": "layer1", "input": [item]}
+        return web.post("/v1/responses", json=body, headers=bearer(issuer.token(**claims)))
+
+    (summary,) = send({"type": "compaction_trigger"}).json()["output"]
+    assert [send(summary, sub=user, jti="renewed").status_code for user in ("kim", "lee")] == [200, 400]

@@ -229,7 +229,7 @@ def test_a_frozen_gateway_is_said_to_be_so_within_ten_seconds(site, pair, host):
         await app(*request)
 
     host.app = frozen
-    time.sleep(10)  # The page's own clock, which must run while its request hangs.
+    page.browser.advance(10)
     assert "All below is out of date" in page.browser.texts("#verdict")[0]
     assert page.browser.lowest_contrast() >= 4.5
     host.loop.call_soon_threadsafe(thawed.set)

@@ -42,6 +42,7 @@ def test_it_follows_new_calls_and_says_when_the_gateway_fails(gateway, browser, 
     browser.open(web.url)
     browser.wait_for("None yet")
     web.chat(user="ann")
+    browser.advance(5)
     browser.wait_for("ann")
     host.app = HTMLResponse("Bad gateway", 502)
     browser.evaluate("refresh()")

@@ -21,7 +21,7 @@ from registry.core.prompts import (
 )
 from registry.gateway import sealing
 from registry.gateway.errors import ApiError, invalid
-from registry.gateway.exchange import Json
+from registry.gateway.exchange import Json, Request
 from registry.gateway.protocols import fields
 from registry.gateway.protocols.base import ClientTool, Question, json_text
 from registry.gateway.protocols.builtin_tools import ARGUMENT_FIELDS
@@ -56,10 +56,10 @@ _SUMMARIZE = (
 )
 
 
-def read_conversation(question: Question, items: list[Json], place: str, secret: bytes) -> None:
+def read_conversation(question: Question, request: Request, items: list[Json], place: str) -> None:
     """Sets the question's messages and tools. `place` is the field that holds the items."""
     toolbox = Toolbox(question)
-    question.messages = _Reader(question, toolbox, place, secret).read(items)
+    question.messages = _Reader(question, request, toolbox, place).read(items)
     toolbox.set_options()
     if question.compacts:
         question.options["tool_choice"] = "none"
@@ -68,11 +68,11 @@ def read_conversation(question: Question, items: list[Json], place: str, secret:
 class _Reader:
     _parts_read = _marks_read = 0
 
-    def __init__(self, question: Question, toolbox: Toolbox, place: str, secret: bytes) -> None:
+    def __init__(self, question: Question, request: Request, toolbox: Toolbox, place: str) -> None:
         self._question = question
+        self._request = request
         self._toolbox = toolbox
         self._place = place
-        self._secret = secret
         self._messages: list[Message] = []
         self._answer: list[Message] = []
         """The items of one answer, which make one message."""
@@ -214,7 +214,7 @@ class _Reader:
                 self._offer(fields.objects(item, "tools"))
             case {"type": "reasoning"}:
                 if (signature := item.get("encrypted_content")) and not sealing.spare_id(signature):
-                    self._thoughts += sealing.thoughts_in(signature, self._secret, self._question.ignored)
+                    self._read_signature(signature)
             case {"type": "agent_message", "author": str(author)}:
                 content = _as_parts(self._content(item.get("content")))
                 self._add(Message("user", (f"[Message from the agent {author}]", *content)))
@@ -222,7 +222,7 @@ class _Reader:
                 self._question.compacts = True
                 self._add(Message("user", _SUMMARIZE))
             case {"type": "compaction", "encrypted_content": str(sealed)}:
-                if (summary := sealing.unseal(sealed, self._secret, str)[1]) is None:
+                if (summary := sealing.unseal(sealed, self._request.summary_secret, str)[1]) is None:
                     raise InvalidRequestError("this summary was made by another server, or for another key.")
                 self._add(Message("user", f"[A summary of the conversation so far]\n{summary}"))
             case {"type": "configuration_update"}:
@@ -232,6 +232,9 @@ class _Reader:
                 self._question.ignored.append(f"{self._place}.{kind}")
             case _:
                 raise _unreadable("an item", item, "a message, a tool's call or its output")
+
+    def _read_signature(self, signature: object) -> None:
+        self._thoughts += sealing.thoughts_in(signature, self._request.secret, self._question.ignored)
 
     def _call(self, kind: str, call_id: str, item: Json) -> ToolCall:
         if kind in ARGUMENT_FIELDS:
@@ -287,8 +290,7 @@ class _Reader:
             case {"type": "tool_use", "id": str(call_id), "name": str(name), "input": dict(arguments)}:
                 return (ToolCall(call_id, name, arguments),)
             case {"type": "thinking" | "redacted_thinking"}:
-                signature = part.get("signature")
-                self._thoughts += sealing.thoughts_in(signature, self._secret, self._question.ignored)
+                self._read_signature(part.get("signature"))
                 return ()
             case {"type": "document", "source": {"type": "content", "content": content}}:
                 title = [f"[Document: {part['title']}]"] if part.get("title") else []

@@ -5,6 +5,7 @@ A caller's schema must be cheap to check on any answer, since all callers share 
 
 from __future__ import annotations
 
+import re
 from functools import lru_cache
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -12,7 +13,6 @@ from urllib.parse import unquote
 from msgspec import json
 
 from registry.gateway.errors import ApiError, invalid
-from registry.gateway.protocols.patterns import is_cheap
 from registry.output.extraction import output_spec
 
 MAX_SCHEMA_BYTES = 128 << 10
@@ -24,8 +24,17 @@ QUICK_SCHEMA_BYTES = 1024
 _DATA = ("const", "enum", "default", "examples", "required", "dependentRequired", "discriminator")
 _DEFINITIONS = ("$defs", "definitions")
 _BY_NAME = ("properties", "patternProperties", "dependentSchemas", "dependencies")
-_UNBOUNDED = ("$dynamicRef", "$recursiveRef", "unevaluatedProperties", "unevaluatedItems")
+_COSTLY_KEYWORDS = ("$dynamicRef", "$recursiveRef", "unevaluatedProperties", "unevaluatedItems")
 _CHANGES_SCOPE = ("$id", "id", "$schema")
+_MAX_PATTERN_CHARACTERS = 256
+_UNBOUNDED = 1000
+_MAX_WAYS = 16 * _UNBOUNDED
+"""Room for one unbounded repeat and a few options, and never for two such repeats."""
+_TOKEN = re.compile(
+    r"(?P<repeat>(?:[*+?]|\{(?P<least>\d*)(?:,(?P<most>\d*))?\})\??)"
+    r"|\[\^?\]?(?:\\.|[^\]\\])*+\]|\\.|\(\?:|\(\?|.",
+    re.DOTALL,
+)
 
 
 class Output(NamedTuple):
@@ -124,7 +133,7 @@ class _Survey:
         return _Cost(cost.checks, cost.loops - {reference})
 
     def _check_keywords(self, schema: dict[str, Any]) -> None:
-        for key in _UNBOUNDED if schema is self._root else _UNBOUNDED + _CHANGES_SCOPE:
+        for key in _COSTLY_KEYWORDS if schema is self._root else _COSTLY_KEYWORDS + _CHANGES_SCOPE:
             if key in schema:
                 raise _refusal(f"may not use {key} here")
         names = schema.get("patternProperties")
@@ -149,3 +158,37 @@ def _together(costs: list[_Cost]) -> _Cost:
 
 def _refusal(problem: str) -> ApiError:
     return invalid("response_format", f"The schema {problem}.", "unsupported_schema")
+
+
+def is_cheap(pattern: str) -> bool:
+    """True if it matches in linear time, by an upper bound on the ways that a matcher can try it."""
+    if len(pattern) > _MAX_PATTERN_CHARACTERS:
+        return False
+    groups = [[1]]  # For each open group, the ways of each of its alternatives.
+    previous = ""
+    for token in _TOKEN.finditer(pattern):
+        text = token[0]
+        if text == "(?" or (text[0] == "\\" and text[1:].isdigit()):
+            return False
+        if token["repeat"]:
+            if previous == ")" and text[0] != "?":
+                return False
+            groups[-1][-1] *= _ways(token)
+        elif text in ("(", "(?:"):
+            groups.append([1])
+        elif text == ")" and len(groups) > 1:
+            inner = sum(groups.pop())
+            groups[-1][-1] *= inner
+        elif text == "|":
+            groups[-1].append(1)
+        previous = text
+    is_anchored = pattern.startswith("^") and len(groups[0]) == 1
+    return sum(groups[0]) * (1 if is_anchored else _UNBOUNDED) <= _MAX_WAYS
+
+
+def _ways(repeat: re.Match[str]) -> int:
+    if repeat[0][0] != "{":
+        return 2 if repeat[0][0] == "?" else _UNBOUNDED
+    least = int(repeat["least"] or 0)
+    most = least if repeat["most"] is None else int(repeat["most"] or _UNBOUNDED)
+    return _UNBOUNDED if most > _MAX_PATTERN_CHARACTERS else max(most - least, 0) + 1

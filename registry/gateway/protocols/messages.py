@@ -1,14 +1,20 @@
-"""Words an answer as Anthropic's /v1/messages does."""
+"""Anthropic's /v1/messages: reads a request, and writes its answer."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
 from registry.gateway.errors import ApiError
-from registry.gateway.exchange import Answer, Json
-from registry.gateway.protocols.base import Writer, named_event
+from registry.gateway.exchange import Answer, Json, Request
+from registry.gateway.protocols import fields
+from registry.gateway.protocols.base import Question, Writer, named_event
+from registry.gateway.protocols.conversation import read_conversation
+from registry.gateway.protocols.response_format import read_format
 from registry.gateway.sealing import OURS
 
+_FIELDS = fields.COMMON.union(
+    ("messages", "metadata", "stop_sequences", "thinking", "output_config", "output_format", "cache_control")
+)
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -21,17 +27,31 @@ _ERROR_TYPES = {
 }
 
 
+def read(request: Request, body: Json) -> Question:
+    question = fields.begin_question(body, _FIELDS)
+    question.user = fields.section(question, "metadata", ("user_id",)).get("user_id")
+    fields.set_option(question, "stop", body.get("stop_sequences"))
+    config = fields.section(question, "output_config", ("effort", "format"))
+    fields.set_option(question, "reasoning_effort", config.get("effort"))
+    # Only when asked for, since callers expect the text in the first block.
+    question.shows_reasoning = fields.read_thinking(question)
+    if (wanted := config.get("format") or body.get("output_format")) is not None:
+        question.schema = read_format("output_config.format", wanted)
+    read_conversation(question, request, fields.objects(body, "messages"), "messages")
+    return question
+
+
 def error_body(error: ApiError) -> Json:
     kind = _ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
-    fields: Json = {"type": kind, "message": str(error), "code": error.code}
+    body: Json = {"type": kind, "message": str(error), "code": error.code}
     if error.code == "context_length_exceeded":
         # Claude Code compacts its conversation on these words, and by as much as the counts say.
         counts = ": {} tokens > {} maximum".format(*error.overflow) if error.overflow else ""
-        fields["message"] = f"prompt is too long{counts}. {error}"
+        body["message"] = f"prompt is too long{counts}. {error}"
     if error.param == "thread":
         # On this, the SDK's tool runner stops using a thread, and sends the whole conversation each time.
-        fields["details"] = {"error_code": "thread_unsupported_request"}
-    return {"type": "error", "error": fields}
+        body["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": body}
 
 
 class MessagesWriter(Writer):

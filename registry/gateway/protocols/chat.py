@@ -1,13 +1,35 @@
-"""Words an answer as OpenAI's /v1/chat/completions does."""
+"""OpenAI's /v1/chat/completions: reads a request, and writes its answer."""
 
 from __future__ import annotations
 
 from msgspec import json
 
 from registry.gateway.errors import ApiError
-from registry.gateway.exchange import Answer, Json
-from registry.gateway.protocols import openai_values
-from registry.gateway.protocols.base import Writer, custom_input, json_text
+from registry.gateway.exchange import Answer, Json, Request
+from registry.gateway.protocols import fields, openai_values
+from registry.gateway.protocols.base import Question, Writer, custom_input, json_text
+from registry.gateway.protocols.conversation import read_conversation
+from registry.gateway.protocols.response_format import read_format
+
+_FIELDS = fields.COMMON.union(
+    ("messages", "stream_options", "user", "safety_identifier", "response_format", "max_completion_tokens"),
+    ("thinking", "reasoning"),
+)
+
+
+def read(request: Request, body: Json) -> Question:
+    question = fields.begin_question(body, _FIELDS)
+    question.user = body.get("user") or body.get("safety_identifier")
+    fields.set_option(question, "max_tokens", body.get("max_completion_tokens"))
+    fields.flag(fields.section(question, "stream_options", ("include_usage",)), "include_usage")
+    reasoning = fields.section(question, "reasoning", ("effort", "max_tokens"))  # OpenRouter's.
+    fields.set_option(question, "reasoning_effort", reasoning.get("effort"))
+    fields.set_option(question, "reasoning_budget", reasoning.get("max_tokens"))
+    fields.read_thinking(question)
+    if (wanted := body.get("response_format")) is not None:
+        question.schema = read_format("response_format", wanted)
+    read_conversation(question, request, fields.objects(body, "messages"), "messages")
+    return question
 
 
 class ChatWriter(Writer):
