@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from functools import cache
 from importlib.resources import files
 from math import inf
 from typing import NamedTuple, Protocol
@@ -34,7 +35,8 @@ class IntentClassifier(Protocol):
     def classify(self, prompt: str) -> Intent: ...
 
 
-def shipped_intents() -> dict[str, IntentSettings]:
+@cache
+def shipped_intents() -> Mapping[str, IntentSettings]:
     rules = yaml.safe_load(files(__package__).joinpath("intents.yml").read_bytes())
     return {name: IntentSettings(**rule) for name, rule in rules.items()}
 
