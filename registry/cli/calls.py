@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import structs
 
-from registry.cli.figures import dollars, duration
+from registry.cli.figures import dollars, duration, exact_dollars
 from registry.core.errors import RegistryError
 from registry.core.ledger import Attempt, CallRecord
 from registry.core.money import to_usd
@@ -15,10 +15,10 @@ from registry.core.reply import Reply
 
 
 def priced(record: Attempt | CallRecord) -> dict[str, Any]:
-    """Its fields, with the cost in dollars like all money that the command prints."""
+    """The record's fields, with the cost in dollars like all money that the command prints."""
     fields = structs.asdict(record)
-    nanos = fields.pop("cost_nanos")
-    return {**fields, "cost": None if nanos is None else to_usd(nanos)}
+    fields["cost"] = exact_dollars(fields.pop("cost_nanos"))
+    return fields
 
 
 def cost_of(error: RegistryError) -> Decimal | None:

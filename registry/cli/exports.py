@@ -37,7 +37,7 @@ class Days(NamedTuple):
 
 
 def day_options(function: Command) -> Command:
-    """The command receives them as `days`."""
+    """Adds --month, --from and --to, which the command receives as `days`."""
 
     @click.option("--month", metavar="YYYY-MM", help="One month. Days begin in budget-timezone.")
     @click.option("--from", "first", metavar="YYYY-MM-DD", help="The first day.")
@@ -53,7 +53,7 @@ def day_options(function: Command) -> Command:
 
 
 def form_options(function: Command) -> Command:
-    """The command receives them as `form`."""
+    """Adds --json and --csv, which the command receives as `form`."""
 
     @json_option
     @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
@@ -71,7 +71,7 @@ def pairs(named: Mapping[str, object] | None) -> str | None:
 
 
 def print_json_lines(values: Iterable[object]) -> int:
-    """Like the next two, it returns how many rows it printed."""
+    """Prints one object a line. Like the next two, it returns how many rows it printed."""
     count, lines, encode = 0, bytearray(), json.Encoder().encode_into
     try:
         for count, value in enumerate(values, 1):  # noqa: B007
@@ -94,7 +94,7 @@ def print_csv(header: Sequence[str], rows: Iterable[Iterable[object]]) -> int:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str | None]]) -> int:
-    """The first rows set the columns' widths. A heading that starts with `>` aligns right."""
+    """Prints columns as wide as the first rows need. A heading that starts with `>` aligns right."""
     count, layout = 0, ""
     for page in _pages(rows):
         lines = [[_one_line(cell) if cell else "" for cell in row] for row in page]
@@ -109,7 +109,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str | None]]) -
 
 
 def _pages(rows: Iterable[T]) -> Iterator[list[T]]:
-    """The rows that came before an error are given before it is raised."""
+    """Yields the rows in pages. Those that came before an error are given before it is raised."""
     page: list[T] = []
     try:
         for row in rows:
@@ -129,5 +129,5 @@ def _write_json(lines: bytearray) -> None:
 
 
 def _one_line(cell: str) -> str:
-    """A line break could otherwise draw a row that is not there."""
+    """Escapes a cell, in which a line break could otherwise draw a row that is not there."""
     return cell if cell.isprintable() else repr(cell)[1:-1]

@@ -4,12 +4,12 @@ from decimal import Decimal
 
 
 def digits(usd: Decimal) -> str:
-    """Exact, and never in the form `1E-9`."""
+    """An amount's exact digits, never in the form `1E-9`."""
     return f"{usd.normalize():f}"
 
 
 def exact_dollars(nanos: int | None) -> str | None:
-    """As `digits`, and quick enough for a million rows."""
+    """Billionths of a dollar as `digits` writes them, and quick enough for a million rows."""
     return None if nanos is None else f"{nanos // 10**9}.{nanos % 10**9:09}".rstrip("0").rstrip(".")
 
 

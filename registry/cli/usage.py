@@ -137,16 +137,14 @@ def _print_request(records: list[CallRecord], request_id: str, form: exports.For
 
 
 def _as_json(record: CallRecord) -> dict[str, Any]:
-    fields = _with_cost(record)
-    fields["attempts"] = [_with_cost(each) | {"locality": each.locality} for each in record.attempts]
+    fields = priced(record)
+    fields["attempts"] = [priced(each) | {"locality": each.locality} for each in record.attempts]
     fields["reported_cost"] = _reported(record)
     return fields
 
 
-def _with_cost(record: Attempt | CallRecord) -> dict[str, Any]:
-    fields = structs.asdict(record)
-    fields["cost"] = exact_dollars(fields.pop("cost_nanos"))
-    return fields
+def _cost(call: CallRecord) -> str:
+    return dollars(None if call.cost_nanos is None else to_usd(call.cost_nanos))
 
 
 def _reported(record: CallRecord) -> str | None:
@@ -167,7 +165,7 @@ def _as_csv(call: CallRecord) -> tuple[object, ...]:
 def _as_line(call: CallRecord) -> tuple[str | None, ...]:
     return (
         *(_started(call), call.request_id, call.allowance, call.user_id, call.model_id, _localities(call)),
-        *(call.error_kind or "ok", dollars(None if call.cost_nanos is None else to_usd(call.cost_nanos))),
+        *(call.error_kind or "ok", _cost(call)),
     )
 
 
@@ -256,7 +254,7 @@ def _call(record: CallRecord) -> list[RenderableType]:
         "Outcome": f"failed: {record.error_kind}" if record.error_kind else outcome,
         "Locality": _localities(record) or None,
         "Tokens": f"{record.usage.input_tokens:,} in, {record.usage.output_tokens:,} out",
-        "Cost": dollars(priced(record)["cost"]),
+        "Cost": _cost(record),
         "Latency": duration(record.latency_ms),
         "Queued": duration(record.waited_ms) if record.waited_ms else None,
     }

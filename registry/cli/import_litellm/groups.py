@@ -121,7 +121,7 @@ class Groups:
         return self._groups[group][0].model.get("type") == "embedding"
 
     def _add_models(self, members: list[Deployment]) -> list[str]:
-        """Adds a group's models, and returns their IDs. Like deployments at several addresses are one."""
+        """Adds a group's models and returns their IDs. Deployments alike but for address form a pool."""
         pools: dict[str, list[Deployment]] = {}
         kind, notes = members[0].model.get("type"), self._source.notes
         for each in sorted(members, key=lambda each: each.rank):
