@@ -3,12 +3,10 @@
 import ast
 import json
 import logging
-import os
 import re
 import runpy
 import shlex
-import subprocess
-import sys
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
@@ -21,11 +19,13 @@ from registry import ExecutionContext, create_container
 from registry.cli import main
 from registry.pipeline import Pipeline
 from registry.testing import faults
+from tests import programs
 from tests.routing.support import outcomes, write_policy
 from tests.temporal_server import temporal_server  # noqa: F401
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+NOTES = sorted(ROOT.glob("tests/*/README.md"))
 TUTORIAL, HOSPITAL = ROOT / "docs/tutorial.md", ROOT / "docs/hospital.md"
 PUBLIC_MODULES = ("registry", "registry.pipeline", "registry.testing", "registry.gateway")
 FENCE = re.compile(r"(?ms)^```(\w*)\n(.*?)^```$")
@@ -53,6 +53,7 @@ class Block(NamedTuple):
         return f"{self.page.name}:{self.line}"
 
 
+@cache
 def read(path):
     return path.read_text(encoding="utf-8")
 
@@ -103,7 +104,6 @@ def ollama(serve, monkeypatch):
 
     server = serve(models=MODELS).always(answer)
     monkeypatch.setenv("OLLAMA_HOST", server.url)
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
     write("config/application.yml", CONFIGURATION)
     return server
 
@@ -116,14 +116,6 @@ def test_each_block_is_in_a_language_that_these_tests_know():
 # Python
 
 TEMPORAL = "localhost:7233"
-# A process of its own, since a page may set up what is global. Its blocks may use a top-level `await`.
-RUNNER = """
-import ast, asyncio, sys
-page, *sources = ast.literal_eval(sys.stdin.read())
-for source in sources:
-    if awaited := eval(compile(source, page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)):
-        asyncio.run(awaited)
-"""
 
 
 @pytest.mark.parametrize(
@@ -133,16 +125,14 @@ def test_a_page_s_python_runs(page, ollama, request):
     sources = ["\n" * (block.line - 1) + block.text for block in blocks("python", pages=[page])]
     if TEMPORAL in "".join(sources):
         sources = [source.replace(TEMPORAL, request.getfixturevalue("temporal_server")) for source in sources]
-    script = ascii([str(page), *sources])
-    ran = subprocess.run([sys.executable, "-c", RUNNER], input=script.encode(), capture_output=True)
-    assert ran.returncode == 0, ran.stderr.decode(errors="replace")
+    ran = programs.run(programs.run_blocks, str(page), sources)
+    assert ran.returncode == 0, ran.stderr
 
 
-def test_the_tutorial_s_files_pass_its_own_test(ollama):
+def test_the_tutorial_s_files_pass_its_own_test(ollama, monkeypatch):
     write_files_of(TUTORIAL)
-    ran = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-p", "no:asyncio"], capture_output=True, text=True
-    )
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")  # A reader has none, and they load slowly.
+    ran = programs.run(programs.run_module, "pytest", "-q")
     assert "1 passed" in ran.stdout, ran.stdout
 
 
@@ -153,11 +143,12 @@ def test_the_example_provider_works_once_it_is_published(serve, monkeypatch):
     write("acme-1.dist-info/METADATA", "Name: acme\nVersion: 1\n")
     write("acme-1.dist-info/entry_points.txt", re.sub(r'project\.entry-points\.|"', "", declaration.text))
     server = serve("From Acme.")
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([".", str(ROOT)]))
     monkeypatch.setenv("ACME_API_KEY", "dummy-key")
     monkeypatch.setenv("MODELREG_RUNTIMES__ACME__BASE_URL", server.url)
-    command = [sys.executable, "-m", "registry", "chat", "--model", "acme/some-model", "--no-fallback", "Hi"]
-    assert subprocess.check_output(command).strip() == b"From Acme."
+    ran = programs.run(
+        programs.run_module, "registry", "chat", "--model=acme/some-model", "--no-fallback", "Hi"
+    )
+    assert (ran.returncode, ran.stdout.strip()) == (0, "From Acme."), ran.stderr
     assert server.requests[0].headers["x-acme-key"].endswith("dummy-key")
 
 
@@ -172,7 +163,9 @@ def test_a_yaml_block_is_a_valid_configuration(block, monkeypatch):
     write_policy(Path("cascade.json"), kind="cascade")
     write("application.yml", block.text)
     if "find: clinical" in block.text:  # Whether its model is on this machine is no part of the block.
-        monkeypatch.setattr("registry.container.require_name_model", lambda snapshot: None)
+        monkeypatch.setattr(
+            "registry.privacy.identifiers.name_models.require_name_model", lambda snapshot: None
+        )
     assert create_container().registry().snapshot().configuration.file.name == "application.yml"
 
 
@@ -189,7 +182,7 @@ COMMAND_LINES = [
 
 @pytest.fixture
 def workplace(ollama, monkeypatch):
-    """The files and the past call that the commands name."""
+    """The files that the commands name."""
     monkeypatch.setattr(logging.getLogger("modelreg"), "handlers", [])
     (rows,) = blocks("json", pages=[ROOT / "docs/batch.md"])
     write("alerts.jsonl", rows.text)
@@ -199,6 +192,9 @@ def workplace(ollama, monkeypatch):
     write("question.txt", "Why?")
     write("report.txt", "All is well.")
     write("src/main/resources/application.yml", CONFIGURATION)
+
+
+def make_a_call_with_a_receipt():
     container, pipeline = create_container(), Pipeline("credit")
 
     @pipeline.step()
@@ -214,12 +210,14 @@ def run_command(line):
     arguments, stdin = shlex.split(rest, comments=True), None
     if "<" in arguments:
         *arguments, _, file = arguments
-        stdin = read(Path(file))
+        stdin = Path(file).read_text(encoding="utf-8")
     if arguments[-2:-1] in ([">"], [">>"]):
         arguments = arguments[:-2]
     if arguments[0] == "tune":
         rows = (json.dumps(row | {"weak_answer": "Yes"}) for row in outcomes(200))
         write("outcomes.jsonl", "\n".join(rows))
+    if {"usage", "receipt"} & set(arguments):
+        make_a_call_with_a_receipt()
     if arguments == ["init"]:
         Path("config/application.yml").unlink()
     if "serve" in arguments:  # It would not end, so its options are only parsed.
@@ -310,7 +308,7 @@ def links(page):
     return [((page.parent / path).resolve() if path else page, anchor) for path, anchor in targets]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=page_name)
+@pytest.mark.parametrize("page", [*PAGES, *NOTES], ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_each_link_leads_somewhere(page):
     broken = [
         (file, anchor)

@@ -1,10 +1,8 @@
-import subprocess
-import sys
-
 import pytest
 from fastapi.testclient import TestClient
 
 from registry.testing import faults
+from tests import programs
 
 
 @pytest.fixture
@@ -28,7 +26,7 @@ PRINTED = {
 
 @pytest.mark.parametrize("name", PRINTED)
 def test_an_example_prints_what_it_should(root, ollama, name):
-    ran = subprocess.run([sys.executable, root / "docs/examples" / name], capture_output=True, text=True)
+    ran = programs.run(programs.run_file, str(root / "docs/examples" / name))
     assert (ran.returncode, ran.stdout.splitlines()) == (0, PRINTED[name]), ran.stderr
 
 
