@@ -13,9 +13,12 @@ from registry.pipeline.errors import PipelineError
 from registry.pipeline.host import Host
 from registry.pipeline.progress import END, Identity, Position, Progress, Results
 from registry.pipeline.values import MAX_VALUE_BYTES, digest, freeze, thaw
+from registry.selection.guards import CallScope
 
 MAX_RUN_ID_LENGTH = 200
 _NAME = re.compile(r"[\w.-]{1,100}")
+
+ClientT = TypeVar("ClientT", Client, AsyncClient)
 
 
 class Branch(NamedTuple):
@@ -28,8 +31,9 @@ class Branch(NamedTuple):
 class Run:
     """A step's view of its run."""
 
-    def __init__(self, host: Host, position: Position) -> None:
+    def __init__(self, host: Host, position: Position, scope: CallScope) -> None:
         self._host = host
+        self._scope = scope
         self._input = position.input
         identity = position.identity
         self.id = identity.run_id
@@ -45,17 +49,22 @@ class Run:
     def input(self) -> Any:
         return thaw(self._input)
 
-    @property
+    @lazy_property
     def client(self) -> Client:
-        return self._host.client()
+        """The container's client. Its calls count as this step's, also from a thread that the step starts."""
+        return self._in_scope(self._host.client())
 
-    @property
+    @lazy_property
     def async_client(self) -> AsyncClient:
-        return self._host.async_client()
+        return self._in_scope(self._host.async_client())
 
     def go(self, step: str, result: object = None) -> Branch:
         """Return this to choose among the declared transitions."""
         return Branch(step, result)
+
+    def _in_scope(self, client: ClientT) -> ClientT:
+        """The client for this step. One that an application has put in its place stays as it is."""
+        return client._in_scope(self._scope) if type(client) in (Client, AsyncClient) else client
 
 
 StepFunction = TypeVar("StepFunction", bound=Callable[[Run], Any])

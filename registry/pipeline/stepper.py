@@ -91,7 +91,8 @@ class Stepper:
         try:
             while True:
                 try:
-                    return await self._driver.call(function, Run(self._host, self._position))
+                    run = Run(self._host, self._position, self._sticky_fallback)
+                    return await self._driver.call(function, run)
                 except Exception as error:
                     repeats += 1
                     if repeats > MAX_REPEATS or not self._sticky_fallback.switch_after(error):

@@ -1,8 +1,9 @@
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from registry import AuthenticationError, ExecutionContext, ProviderError, StreamInterruptedError
+from registry import AuthenticationError, ExecutionContext, ProviderError, StreamInterruptedError, use_context
 from registry.pipeline import RunStoppedError
 from registry.pipeline.stepper import MAX_REPEATS
 from registry.testing import ScriptedModel, faults
@@ -213,3 +214,46 @@ def test_an_escalation_is_a_switch_but_the_tier_stays_on_its_own_backup(start, s
 
     assert (models(outcome), len(first.requests)) == (["c", "b"], 1)
     assert switches(outcome.receipt) == [("collect", "a", "b", "server"), ("collect", "b", "c", "escalated")]
+
+
+def look_up(name: str):
+    """Finds an applicant."""
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda client, *arguments: client.chat(*arguments),
+        lambda client, *arguments: list(client.stream(*arguments)),
+        lambda client, *arguments: client.run_tools(*arguments, tools=[look_up]),
+        lambda client, *arguments: list(client.stream_tools(*arguments, tools=[look_up])),
+        lambda client, prompt, context: list(client.batch([prompt], context)),
+    ],
+    ids=["chat", "stream", "run_tools", "stream_tools", "batch"],
+)
+def test_a_call_from_a_step_s_own_thread_is_in_the_receipt(run, primary, call):
+    def step(run):
+        with ThreadPoolExecutor() as pool:
+            pool.submit(call, run.client, "collect", ExecutionContext(tier=2)).result()
+
+    primary.script(faults.error(503))
+    receipt = run(chain(step)).receipt
+    assert (receipt.final_model, receipt.steps[0].attempts, len(receipt.switches)) == ("backup", 2, 1)
+
+
+def test_a_thread_of_a_resumed_local_only_run_stays_local(build, primary, backup, tmp_path):
+    settings, stops = settings_for(primary, backup, str(tmp_path / "state.db")), [OSError()]
+    settings["runtimes"]["first"]["local"] = False
+
+    def step(run):
+        if stops:
+            raise stops.pop()
+        with ThreadPoolExecutor() as pool:
+            return pool.submit(ask, run, "private").result()
+
+    with use_context(ExecutionContext(local_only=True)), pytest.raises(RunStoppedError):
+        chain(step).run(build(settings), run_id="1")
+    container = build(settings)
+    chain(step).run(container, run_id="1")
+    container.client().chat("later", ExecutionContext(tier=2))
+    assert (asked(primary), asked(backup)) == (["later"], ["private"])
