@@ -20,6 +20,8 @@ def temporal_server(tmp_path_factory):
         *("temporal", "server", "start-dev", "--headless", "--ip", "127.0.0.1", "--port", str(port)),
         *("--disable-config-file", "--disable-config-env"),
         *("--dynamic-config-value", "limit.historyCount.suggestContinueAsNew=40"),
+        # By default no timer fires within a second, so each retry would wait that long.
+        *("--dynamic-config-value", 'history.timerProcessorMaxTimeShift="10ms"'),
         *("--dynamic-config-value", "frontend.enableServerVersionCheck=false"),
     ]
     with log.open("wb") as output:

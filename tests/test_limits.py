@@ -227,6 +227,7 @@ if __name__ == "__main__":
 
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
     resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
+    gc.freeze()  # So that the collection after each case passes over the imported modules.
     for name, (attempt, size, complaint) in LIMITS.items():
         with TemporaryDirectory() as folder, chdir(folder):
             attempt(size)

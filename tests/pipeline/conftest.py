@@ -1,12 +1,13 @@
-import json
-import subprocess
-import sys
+import multiprocessing
+import os
 import tempfile
 
 import pytest
 
 from registry import create_container
 from tests.pipeline import sample
+
+_FIRST_CALL = ("registry.transports.httpx_transport", "httpcore", "registry.stores.sqlite.store")
 
 
 @pytest.fixture(autouse=True)
@@ -67,16 +68,22 @@ def run(start):
 
 @pytest.fixture
 def spawn():
-    """Starts `sample.py`, which prints a line and then waits to be killed when it reaches `point`."""
-    processes = []
+    """Runs the sample in a process, which at `point` tells its `halted` pipe and waits to be killed."""
+    context, processes = multiprocessing.get_context("forkserver"), []
+    # Each process is then forked from one that has done the imports.
+    context.set_forkserver_preload(["pytest", sample.__name__, *_FIRST_CALL])
 
-    def spawn(settings, point, *address):
-        command = [sys.executable, sample.__file__, json.dumps(settings), point, *address]
-        processes.append(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
-        return processes[-1]
+    def spawn(settings, point, address=None):
+        halted, pipe = context.Pipe(duplex=False)
+        process = context.Process(target=sample.main, args=(dict(os.environ), settings, point, pipe, address))
+        with pipe:
+            process.start()
+        process.halted = halted
+        processes.append(process)
+        return process
 
     yield spawn
     for process in processes:
         process.kill()
-        process.wait()
-        process.stdout.close()
+        process.join()
+        process.halted.close()

@@ -1,8 +1,8 @@
 """A three-step pipeline and its models, shared by the tests and by the processes that they kill."""
 
 import asyncio
-import json
-import sys
+import os
+import tempfile
 from pathlib import Path
 from threading import Event
 
@@ -67,14 +67,14 @@ def credit(reach=lambda point: None, **options):
     return chain(*map(step, STEPS), **options)
 
 
-def _halt_at(wanted):
+def _halt_at(wanted, pipe):
     def reach(point):
         if point == wanted:
             try:
                 Path("halted").touch(exist_ok=False)
             except FileExistsError:
                 return  # Of two workers, only the first to get here halts.
-            print(point, flush=True)
+            pipe.send(point)
             Event().wait()
 
     return reach
@@ -105,10 +105,12 @@ async def _work(container, reach, address):
     await create_worker(temporal, pipeline, container, task_queue="killed").run()
 
 
-if __name__ == "__main__":
-    settings, point, *address = sys.argv[1:]
-    arguments = create_container(settings=json.loads(settings)), _halt_at(point)
+def main(environ, settings, point, pipe, address):
+    os.environ.clear()
+    os.environ.update(environ)
+    tempfile.tempdir = environ["TMPDIR"]
+    arguments = create_container(settings=settings), _halt_at(point, pipe)
     if address:
-        asyncio.run(_work(*arguments, *address))
+        asyncio.run(_work(*arguments, address))
     else:
         _run(*arguments)

@@ -28,13 +28,13 @@ def statuses(container):
 
 
 def halted(process):
-    assert process.stdout.readline()
+    assert process.halted.recv()
     return process
 
 
 def kill(process):
     process.kill()
-    process.wait()
+    process.join()
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@ import os
 import random
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
 from pathlib import Path
 
@@ -155,10 +156,14 @@ def test_show_obeys_nothing_in_a_receipt(receipt):
 
 
 def test_both_scenarios_of_the_example_give_one_trace_hash_and_leave_nothing(root, tmp_path, locks):
-    receipts = {}
-    for scenario in ("hard", "retry"):
+    def run_example(scenario):
         command = [sys.executable, root / "docs/examples/credit_pipeline.py", "--scenario", scenario]
-        result = subprocess.run(command, capture_output=True, check=True)
+        return scenario, subprocess.run(command, capture_output=True, check=True)
+
+    with ThreadPoolExecutor() as pool:
+        results = list(pool.map(run_example, ("hard", "retry")))
+    receipts = {}
+    for scenario, result in results:
         assert result.stderr == b""
         receipts[scenario] = receipt = Receipt.from_json(result.stdout)
         receipt.verify()

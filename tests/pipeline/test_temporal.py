@@ -59,7 +59,7 @@ def test_a_run_outlives_one_of_two_workers_and_gives_the_local_receipt(
     with ThreadPoolExecutor() as threads:
         try:
             running = threads.submit(asyncio.run, asyncio.wait_for(run(), 120))
-            halts = {threads.submit(worker.stdout.readline): worker for worker in workers}
+            halts = {threads.submit(worker.halted.recv): worker for worker in workers}
             halts[next(as_completed(halts, 120))].kill()
             outcome = running.result()
         finally:
@@ -93,7 +93,8 @@ def test_an_outage_stops_the_run_and_the_same_id_resumes_it(on_temporal, primary
     assert [answered.count(step) for step in STEPS] == [1, 3, 1]
 
 
-def test_a_worker_with_another_definition_runs_no_step(on_temporal):
+def test_a_worker_with_another_definition_runs_no_step(on_temporal, monkeypatch):
+    monkeypatch.setattr("registry.pipeline.temporal._RETRIES.backoff_coefficient", 1)
     with pytest.raises(RunStoppedError, match="other steps") as stopped:
         on_temporal(chain(pytest.fail), lambda run, _: run(credit()))
     assert stopped.value.error_kind == "run_changed"
