@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
 
@@ -19,6 +20,7 @@ from registry.core.request import ChatRequest
 from registry.execution.chat import ChatCall
 from registry.execution.embedding import EmbeddingCall
 from registry.execution.services import Services
+from registry.selection.guards import CallScope
 from registry.upstream.discovery import ModelCheck, ModelDiscovery
 
 if TYPE_CHECKING:
@@ -36,6 +38,10 @@ class _Client:
         self._services = services
         self._discovery = discovery
         self._release = release
+
+    def _in_scope(self, scope: CallScope) -> Self:
+        """This client, for one pipeline step."""
+        return type(self)(replace(self._services, scope=scope), self._discovery, self._release)
 
     def _tool_loop(
         self, prompt: Prompt, context: Context, output: Any, max_rounds: int, options: ChatOptions

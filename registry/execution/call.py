@@ -198,7 +198,8 @@ class Call(Struct, Generic[RequestT, AttemptT, ResultT], eq=False):
             services.audit_writer.note(snapshot)
             audit = CallAudit(services.audit_writer, driver, snapshot, context, self._request_id)
         egress = Egress(snapshot, context, services.detectors, driver, deadline, unadvised, audit)
-        self._setup = CallSetup(services, context, deadline, egress, advice, current_scope.get())
+        scope = current_scope.get() or services.scope
+        self._setup = CallSetup(services, context, deadline, egress, advice, scope)
         waiter = Waiter(context, deadline.at, deadline.at)
         self._schedule = Schedule(plan, clock, services.guards.queues, waiter)
         self._turns = self._schedule.turns(refused)

@@ -13,7 +13,7 @@ from registry.health.hedge_history import HedgeHistories
 from registry.models.model_registry import DynamicModelRegistry
 from registry.privacy.audit import AuditWriter
 from registry.privacy.detectors import Detector
-from registry.selection.guards import Guards
+from registry.selection.guards import CallScope, Guards
 from registry.selection.planner import Planner
 from registry.selection.strategy import Selector
 from registry.upstream.monitor import HealthMonitor
@@ -39,3 +39,5 @@ class Services:
     usage_writer: UsageWriter
     audit_writer: AuditWriter
     observers: Observers
+    scope: CallScope | None = None
+    """Set for a pipeline step's own clients, whose calls are the step's from any thread."""
