@@ -159,7 +159,7 @@ class Groups:
         return aliases
 
     def _read_fallbacks(self, key: str) -> dict[str, tuple[int, list[str]]]:
-        """Fallbacks by group. The router's list replaces the other whole, and a group's first entry counts."""
+        """Fallbacks by group. The router's list replaces the other, and a group's first entry counts."""
         table: dict[str, tuple[int, list[str]]] = {}
         entries, litellm = self._source.router.each(key), self._source.litellm
         if entries and litellm.take(key).value:
