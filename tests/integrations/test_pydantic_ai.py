@@ -22,7 +22,7 @@ from pydantic_ai.tools import ToolDefinition
 import registry
 from registry import Document, ExecutionContext, Image, use_context
 from registry.integrations.pydantic_ai import RegistryModel
-from registry.testing import ScriptedModel, faults
+from registry.testing import ManualClock, ScriptedModel, faults
 from tests.fleet import chain
 
 
@@ -191,7 +191,8 @@ async def test_an_error_is_pydantic_ais_as_well_as_ours(model, server, run):
 
 
 async def test_a_fallback_model_steps_around_an_outage_but_not_a_rule(build, serve, model, run):
-    down = build(chain(serve().always(faults.error(503)), runtimes={"on-a": {"local": False}}, retries=0))
+    settings = chain(serve().always(faults.error(503)), runtimes={"on-a": {"local": False}}, retries=0)
+    down = build(settings, clock=ManualClock())
     for _ in range(8):  # Also once the breaker is open.
         assert (await run(Agent(FallbackModel(RegistryModel(down), model)), "hi"))[0] == "Rest and fluids."
     with pytest.raises(registry.ModelSelectionError):

@@ -228,31 +228,35 @@ def _text(message):
 @pytest.fixture
 def leaks(serve, tmp_path):
     near, far = serve(), serve()
-    return ((seed, found) for seed in SEEDS if (found := World(seed, near, far, tmp_path).leaks()))
+    return lambda seeds: (
+        (seed, found) for seed in seeds if (found := World(seed, near, far, tmp_path).leaks())
+    )
 
 
 def test_no_protected_secret_reaches_the_cloud_or_the_state_file(leaks):
-    assert list(leaks) == []
+    assert list(leaks(SEEDS)) == []
 
 
 async def _always(*_):
     return True
 
 
+# For each fix: a seed that shows it, to save trying the others, and how to take it out.
 WITHOUT = {
-    "marks on messages": ("selection.planner.inheriting", lambda context, *_: context),
-    "the rule for lost blocks": ("selection.planner.after_lost_blocks", lambda _, context, *__: context),
-    "tools inheriting": ("tools.loop.inside", lambda *_: ExecutionContext(local_only=False)),
-    "a checkpoint's context": ("pipeline.checkpoints.to_save", lambda *_: None),
-    "every tier's rule when routed": ("selection.planner.of_every_tier", lambda *_: UNPROTECTED),
-    "every tier's rule for a model in none": ("privacy.rule.of_every_tier", lambda *_: UNPROTECTED),
-    "the rule for local tiers": ("privacy.rule._fallback_rule", lambda *_: ""),
-    "masking what was given": ("privacy.rule._rule_for_terms", lambda *_: UNPROTECTED),
-    "the cache's search": ("privacy.egress.Egress.may_be_stored", _always),
+    "marks on messages": (0, "selection.planner.inheriting", lambda context, *_: context),
+    "the rule for lost blocks": (2, "selection.planner.after_lost_blocks", lambda _, context, *__: context),
+    "tools inheriting": (1, "tools.loop.inside", lambda *_: ExecutionContext(local_only=False)),
+    "a checkpoint's context": (4, "pipeline.checkpoints.to_save", lambda *_: None),
+    "every tier's rule when routed": (5, "selection.planner.of_every_tier", lambda *_: UNPROTECTED),
+    "every tier's rule for a model in none": (0, "privacy.rule.of_every_tier", lambda *_: UNPROTECTED),
+    "the rule for local tiers": (13, "privacy.rule._fallback_rule", lambda *_: ""),
+    "masking what was given": (4, "privacy.rule._rule_for_terms", lambda *_: UNPROTECTED),
+    "the cache's search": (0, "privacy.egress.Egress.may_be_stored", _always),
 }
 
 
 @pytest.mark.parametrize("fix", WITHOUT)
 def test_the_oracle_notices_each_fix_being_taken_out(leaks, monkeypatch, fix):
-    monkeypatch.setattr(f"registry.{WITHOUT[fix][0]}", WITHOUT[fix][1])
-    assert next(leaks, None)
+    first, name, replacement = WITHOUT[fix]
+    monkeypatch.setattr(f"registry.{name}", replacement)
+    assert next(leaks([*SEEDS[first:], *SEEDS[:first]]), None)
