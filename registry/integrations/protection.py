@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from hashlib import sha256
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import UNSET, UnsetType, structs
@@ -20,8 +20,24 @@ from registry.privacy.inheritance import TOOLS_CALLER, inheriting, tools_caller
 PROTECTION = "modelregProtection"
 """The detail that holds an answer's marks. It is a list, since LangChain joins those of a stream's chunks."""
 
-_MAX_REMEMBERED_CALLS = 4096
-_callers: OrderedDict[bytes, ExecutionContext] = OrderedDict()
+T = TypeVar("T")
+
+
+class Latest(OrderedDict[bytes, T]):
+    """The values that were last put in, by a digest. Threads may share it."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+
+    def put(self, key: bytes, value: T) -> None:
+        self[key] = value
+        with suppress(KeyError):  # Another thread may be trimming too.
+            self.move_to_end(key)
+            while len(self) > self._most:
+                self.popitem(last=False)
+
+
+_callers = Latest[ExecutionContext](4096)
 
 
 def written_mark(mark: CarriedProtection | UnsetType) -> dict[str, Any]:
@@ -42,15 +58,8 @@ def joined(marks: Collection[CarriedProtection]) -> CarriedProtection:
 
 def remember_tool_calls(reply: Reply[Any], context: ExecutionContext) -> None:
     """Keeps the context for the tools that this reply calls, since a framework passes them none."""
-    if not reply.tool_calls:
-        return
-    caller = tools_caller(context, reply)
     for call in reply.tool_calls:
-        _callers.pop(key := _key(call.id, call.name, call.arguments), None)
-        _callers[key] = caller
-    with suppress(KeyError):  # Another thread may be trimming too.
-        while len(_callers) > _MAX_REMEMBERED_CALLS:
-            _callers.popitem(last=False)
+        _callers.put(_key(call.id, call.name, call.arguments), tools_caller(context, reply))
 
 
 def caller_of(

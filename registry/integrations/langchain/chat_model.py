@@ -198,7 +198,7 @@ class RegistryChatModel(BaseChatModel):
     ) -> Runnable[LanguageModelInput, AIMessage]:
         if tool_choice:
             kwargs["tool_choice"] = tool_choice
-        kwargs["tools"] = [describe(tool, strict) for tool in tools]
+        kwargs["tools"] = [_describe(tool, strict) for tool in tools]
         return ContextBinding(bound=self, kwargs=kwargs)
 
     def with_structured_output(
@@ -241,7 +241,7 @@ class RegistryChatModel(BaseChatModel):
         if stop:
             options["stop"] = stop
         if tools := options.get("tools"):
-            options["tools"] = read_tools(tools)
+            options["tools"] = _read_tools(tools)
         if choice := options.get("tool_choice"):
             options["tool_choice"] = _tool_choice(choice)
         if wanted := options.pop("response_format", None):
@@ -274,7 +274,7 @@ def _output(response_format: Any) -> dict[str, Any]:
     return {"output": convert_to_json_schema(response_format)}
 
 
-def describe(tool: Any, strict: bool | None) -> dict[str, Any]:
+def _describe(tool: Any, strict: bool | None) -> dict[str, Any]:
     """A dict in OpenAI's form, since LangGraph reads the tools that are bound."""
     schema = convert_to_openai_tool(tool, strict=strict)
     function = getattr(tool, "func", None) or getattr(tool, "coroutine", None) or tool
@@ -288,7 +288,7 @@ def describe(tool: Any, strict: bool | None) -> dict[str, Any]:
     return schema | {"function": schema["function"] | {"parameters": parameters}, _HIDDEN: hidden}
 
 
-def read_tools(tools: Sequence[Any]) -> list[ToolSpec]:
+def _read_tools(tools: Sequence[Any]) -> list[ToolSpec]:
     return [
         structs.replace(tool_spec(tool), hidden=tuple(tool[_HIDDEN]))
         if isinstance(tool, dict) and _HIDDEN in tool

@@ -6,9 +6,7 @@ build the next turn from the answer's text. So protected answers are also rememb
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from hashlib import sha256
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -18,10 +16,10 @@ from msgspec import UNSET, UnsetType, json, structs
 from registry.core.messages import Message, marks_of
 from registry.core.protection import CarriedProtection, CarriedRule, read_protection
 from registry.core.reply import Reply
-from registry.integrations.protection import joined
+from registry.integrations.protection import Latest, joined
 from registry.output.structured import bare_text
 
-Memory = OrderedDict[bytes, CarriedProtection]
+Memory = Latest[CarriedProtection]
 
 _FIELD = "protection"
 _MAX_REMEMBERED = 50_000
@@ -31,7 +29,7 @@ _memories: WeakKeyDictionary[object, Memory] = WeakKeyDictionary()
 
 def memory_of(container: object) -> Memory:
     """All of a container's clients share one, since a program may make a client for each request."""
-    return _memories.setdefault(container, OrderedDict())
+    return _memories.setdefault(container, Latest(_MAX_REMEMBERED))
 
 
 class MarkedHistory:
@@ -60,10 +58,7 @@ class MarkedHistory:
             return
         for key in self._keys(answer, bare_text(reply)):
             # Two conversations with the same turn can't be told apart.
-            self._memory[key] = mark if self._memory.pop(key, mark) == mark else _LOCAL_ONLY
-        with suppress(KeyError):  # Another thread may be trimming too.
-            while len(self._memory) > _MAX_REMEMBERED:
-                self._memory.popitem(last=False)
+            self._memory.put(key, mark if self._memory.get(key, mark) == mark else _LOCAL_ONLY)
 
     def with_mark(self, body: bytes) -> bytes:
         """A whole answer, with the mark on its message or on each of its items."""

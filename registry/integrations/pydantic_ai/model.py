@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
-from pydantic_ai import RunContext
+from pydantic_ai import RunContext, exceptions
 from pydantic_ai import messages as ai
 from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse, check_allow_model_requests
 from pydantic_ai.profiles import ModelProfile
@@ -17,13 +17,12 @@ from pydantic_ai.usage import RequestUsage
 from registry.client.streams import AsyncStream
 from registry.core.blocks import read_context
 from registry.core.context import ExecutionContext
-from registry.core.errors import InvalidRequestError
+from registry.core.errors import InvalidRequestError, RegistryError
 from registry.core.messages import Message
 from registry.core.reply import ReasoningDelta, Reply, StreamEvent, TextDelta, ToolCallDelta
 from registry.integrations.answers import StreamRelay, details
 from registry.integrations.errors import also_raising
 from registry.integrations.protection import remember_tool_calls, written_mark
-from registry.integrations.pydantic_ai.errors import pydantic_ai_errors
 from registry.integrations.pydantic_ai.protection import MarkedPrompts, mark_unanswered_prompts
 from registry.integrations.pydantic_ai.requests import read_history, read_options
 from registry.output.structured import bare_text
@@ -39,6 +38,20 @@ _PROFILE = ModelProfile(
     supports_json_object_output=True,
     supports_thinking=True,
 )
+_ERRORS: dict[str, type[exceptions.ModelAPIError]] = {
+    "authentication": exceptions.ModelAuthenticationError,
+    "bad_request": exceptions.ModelRequestRejectedError,
+    "breaker": exceptions.ModelUnavailableError,
+    "connection": exceptions.ModelConnectionError,
+    "context_length": exceptions.ModelContextWindowExceededError,
+    "credentials": exceptions.ModelAuthenticationError,
+    "model_not_found": exceptions.ModelNotFoundError,
+    "quota": exceptions.ModelQuotaExceededError,
+    "rate_limit": exceptions.ModelRateLimitError,
+    "server": exceptions.ModelServerError,
+    "timeout": exceptions.ModelTimeoutError,
+    "unavailable": exceptions.ModelUnavailableError,
+}
 
 
 class RegistryModel(Model):
@@ -80,7 +93,7 @@ class RegistryModel(Model):
         prompt, options, _ = self._read(messages, model_settings, model_request_parameters)
         context = read_context(self._context)
         prompts = MarkedPrompts(messages[-1], written_mark(context_mark(context)))
-        with also_raising(pydantic_ai_errors):
+        with also_raising(_errors):
             reply = await self._container.async_client().chat(prompt, context, **options)
         prompts.unmark()
         remember_tool_calls(reply, context)
@@ -147,14 +160,14 @@ class _StreamedResponse(StreamedResponse):
 
     async def start(self) -> None:
         """Waits for the first event, so that a call which no model takes fails when the stream is opened."""
-        with also_raising(pydantic_ai_errors):
+        with also_raising(_errors):
             self._first = await anext(self._events, None)
         self._model_name = str(self._stream.metadata.get("selectedModelId", _SYSTEM))
         self.provider_details = written_mark(self._stream.protection) or None  # It may be cut short.
 
     async def _get_event_iterator(self) -> AsyncIterator[ai.ModelResponseStreamEvent]:
         event = self._first
-        with also_raising(pydantic_ai_errors):
+        with also_raising(_errors):
             while event is not None:
                 if self._relay.admits(event):
                     for each in self._translate(event):
@@ -205,6 +218,18 @@ class _StreamedResponse(StreamedResponse):
     @property
     def timestamp(self) -> datetime:
         return self._timestamp
+
+
+def _errors(kind: str, error: RegistryError) -> list[Exception]:
+    if kind == "content_filter":
+        return [exceptions.ContentFilterError(str(error))]
+    model = error.attempts[-1].model_id if error.attempts else "modelreg"
+    category = _ERRORS.get(kind, exceptions.ModelAPIError)(model, str(error))
+    status = getattr(error, "status", None) or 0
+    if status < 400:
+        return [category]
+    http = exceptions.ModelHTTPError(status, model, str(error))
+    return [http] if type(category) is exceptions.ModelAPIError else [http, category]
 
 
 def _usage(reply: Reply[Any]) -> RequestUsage:
