@@ -250,3 +250,19 @@ def test_a_heading_and_a_pattern_reach_across_the_pieces_of_a_long_text():
     assert [value for _, value in found("ssn,note\n" + ",seen\n".join(rows))] == rows
     secret = f"BEGIN {'word ' * 3000}END"
     assert found("." * 60_000 + secret, patterns={"block": "BEGIN.*?END"}) == [("block", secret)]
+
+
+@pytest.mark.parametrize("line_break", ["\n", "\r\n", "\n    "])
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        ("phone", "415-555-|0134"),
+        ("us_ssn", "123-|45-6789"),
+        ("card", "4111-1111-|1111-1111"),
+        ("kr_resident_number", "900101-|1234567"),
+        ("email", "jane.roe@|example.org"),
+    ],
+)
+def test_an_identifier_is_found_where_a_line_wraps_inside_it(kind, value, line_break):
+    value = value.replace("|", line_break)
+    assert found(f"It is {value} now. Take 1-{line_break}2 tablets.") == [(kind, value)]

@@ -11,7 +11,7 @@ from registry.privacy.identifiers.dates import MONTH, WEEKDAY
 from registry.privacy.identifiers.name_models import Word, large_places
 from registry.privacy.identifiers.numbers import UNIT
 from registry.privacy.identifiers.people import TITLE
-from registry.privacy.identifiers.spans import Span, merged
+from registry.privacy.identifiers.spans import Span, found_after, merged
 
 _PERSON, _PERSON_IN_A_NOTE = 0.04, 0.1
 """The chance from which a word is a name. A miss costs much, but notes are full of words like names."""
@@ -186,11 +186,8 @@ def find_in_english(text: str, label: str, folder: Path) -> Iterator[Span]:
     places = [span for span in found if span.kind == "place"] + list(_places_by_form(text))
     places = _whole_places(text, places)
     yield from places
-    lead = f"{label}: " if "name" in label.lower() and label.lower() != "name" else ""
-    for form in _NAMED:
-        for match in form.finditer(lead + text):
-            if match.start(1) >= len(lead):
-                yield Span(match.start(1) - len(lead), match.end(1) - len(lead), "name")
+    names_a_person = "name" in label.lower() and label.lower() != "name"
+    yield from found_after(label if names_a_person else "", text, _names_by_form)
     yield from (span for span in found if span.kind == "name")
 
 
@@ -273,6 +270,10 @@ def _is_medical(text: str, start: int, end: int, kind: str) -> bool:
         or _NAMED_AFTER_SOMEONE.match(text, end)
         or _NAMED_AFTER_SOMEONE.match(text, last_word)
     )
+
+
+def _names_by_form(text: str) -> Iterator[Span]:
+    return (Span(*match.span(1), "name") for form in _NAMED for match in form.finditer(text))
 
 
 def _places_by_form(text: str) -> Iterator[Span]:

@@ -11,7 +11,7 @@ from stdnum import numdb
 
 from registry.privacy.identifiers.numbers import find_numbers
 from registry.privacy.identifiers.records import find_labelled
-from registry.privacy.identifiers.spans import Span
+from registry.privacy.identifiers.spans import Span, found_after
 
 _LATIN = "A-Za-z0-9À-ÖØ-öø-ɏ"
 _DOT = r"(?:\.| ?[\[(](?:\.|dot)[\])] ?)"
@@ -61,10 +61,11 @@ _RANDOM_LOOKING = re.compile(r"\d|[A-Z]{3}|[A-Za-z]{20}")
 def find_built_in(text: str, label: str, headings: set[str]) -> Iterator[Span]:
     """They may overlap, and come in no order. `label` is the name of the field that holds the text."""
     yield from _emails(text)
-    yield from _keys(text, label)
+    yield from _keys(text)
+    yield from found_after(label, text, _named_keys)
     yield from _ibans(text)
     yield from _ipv6_addresses(text)
-    yield from find_labelled(text, label)
+    yield from found_after(label, text, find_labelled)
     yield from find_numbers(text, label, headings)
 
 
@@ -76,16 +77,16 @@ def _emails(text: str) -> Iterator[Span]:
             yield Span(at - mailbox.end(), domain.end(), "email", True)
 
 
-def _keys(text: str, label: str) -> Iterator[Span]:
+def _keys(text: str) -> Iterator[Span]:
     for key in _KEY.finditer(text):
         if _RANDOM_LOOKING.search(key[0], 4):
             yield Span(*key.span(), "api_key", True)
     for url in _SECRET_IN_URL.finditer(text):
         yield Span(*url.span(url.lastindex or 0), "api_key", True)
-    lead = f"{label}: " if label else ""
-    for named in _NAMED_KEY.finditer(lead + text):
-        if named.start(1) >= len(lead) and re.search(r"\d", named[1]):
-            yield Span(named.start(1) - len(lead), named.end(1) - len(lead), "api_key")
+
+
+def _named_keys(text: str) -> Iterator[Span]:
+    return (Span(*key.span(1), "api_key") for key in _NAMED_KEY.finditer(text) if re.search(r"\d", key[1]))
 
 
 def _ibans(text: str) -> Iterator[Span]:

@@ -94,14 +94,6 @@ _UNLABELLED = re.compile(
 _URL = re.compile(r"\b(?:https?://|www\.)[!#-&(*-;=?-Z_a-z~]*[A-Za-z0-9/]")
 
 
-def find_labelled(text: str, label: str) -> Iterator[Span]:
-    """`label` counts as words before the text, as a key does before its value."""
-    lead = f"{label}: " if label else ""
-    for span in _labelled(lead + text):
-        if span.start >= len(lead):
-            yield Span(span.start - len(lead), span.end - len(lead), span.kind)
-
-
 def find_unlabelled(text: str) -> Iterator[Span]:
     """Whatever looks like the code of a record, a device or a vehicle, and web addresses."""
     for match in _UNLABELLED.finditer(text):
@@ -110,7 +102,7 @@ def find_unlabelled(text: str) -> Iterator[Span]:
         yield Span(*match.span(), "url", True)
 
 
-def _labelled(text: str) -> Iterator[Span]:
+def find_labelled(text: str) -> Iterator[Span]:
     for label in _LABEL.finditer(text):
         kind = label.lastgroup or ""
         between = (_TO_THE_DATE if kind == "birth_date" else _TO_THE_CODE).match(text, label.end())

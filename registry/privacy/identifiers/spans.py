@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from msgspec import Struct
 
 _INVISIBLE = "\u00ad\u200b-\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff"
+_WRAP = r"[\r\n](?:(?<=\d-.)\n?[ \t]{0,12}(?=\d)|(?<=\w@.)\n?[ \t]{0,12}(?=\w))"
+"""A line break inside a number or an email address, where editors and PDFs put one."""
 # JSON's escapes of what is not ASCII, apart from surrogates.
-_ENCODED = re.compile(rf"\\\\|\\u(?!00[0-7]|[dD][89a-fA-F])([0-9a-fA-F]{{4}})|[{_INVISIBLE}]")
+_ENCODED = re.compile(rf"\\\\|\\u(?!00[0-7]|[dD][89a-fA-F])([0-9a-fA-F]{{4}})|[{_INVISIBLE}]|{_WRAP}", re.S)
 _LOOKALIKES = {
     **{chr(code): chr(code - 0xFEE0) for code in range(0xFF01, 0xFF5F)},  # Full-width ASCII.
     **dict.fromkeys("\u2010\u2011\u2012\u2013\u2212\u3161", "-"),
@@ -53,6 +55,14 @@ def merged(spans: Iterable[Span]) -> list[Span]:
     return kept
 
 
+def found_after(label: str, text: str, find: Callable[[str], Iterable[Span]]) -> Iterator[Span]:
+    """What `find` finds in a text that its label stands before, as a key does before its value."""
+    lead = f"{label}: " if label else ""
+    for span in find(lead + text):
+        if span.start >= len(lead):
+            yield Span(span.start - len(lead), span.end - len(lead), span.kind)
+
+
 def value_at(source: str, span: Span) -> str:
     """What stands at a span of the source, as a model would read it."""
     written = source[span.start : span.end]
@@ -69,14 +79,12 @@ class SearchText:
     def __init__(self, source: str) -> None:
         self._places, self._shifts = [0], [0]
         is_simple = source.isascii() and "\\" not in source
+        is_simple = is_simple and not any(wrap in source for wrap in ("-\n", "-\r", "@\n", "@\r"))
         self.decoded = source if is_simple else _ENCODED.sub(self._decode, source)
-        """Without JSON's `\\u` escapes and invisible characters."""
+        """Without JSON's `\\u` escapes, invisible characters, and line breaks inside an identifier."""
         is_plain = is_simple and not any(mark in source for mark in ("%", "\x1b", ".0"))
         self.plain = source if is_plain else _LOOKALIKE.sub(_plain, self.decoded)
         """The same, with ASCII's digits, dashes and spaces for those that look like them."""
-
-    def value(self, span: Span) -> str:
-        return self.decoded[span.start : span.end]
 
     def in_source(self, span: Span, offset: int = 0) -> Span:
         """The same span, counted in a text in which the source starts at `offset`."""
