@@ -34,7 +34,7 @@ _unclosed: dict[AsyncGenerator[None], tuple[asyncio.AbstractEventLoop, int]] = {
 
 @atexit.register
 def _close_at_exit() -> None:
-    """For loops that are run with `run_until_complete`, and never shut down."""
+    """Closes the sessions of loops that were run with `run_until_complete`, and never shut down."""
     for closer, (loop, process) in list(_unclosed.items()):
         if process == os.getpid() and not (loop.is_closed() or loop.is_running()):
             loop.run_until_complete(closer.aclose())
@@ -60,7 +60,7 @@ def _new_socket(address: aiohttp.AddrInfoType) -> socket.socket:
     return connection
 
 
-class _Exchange(Struct, eq=False):
+class _AiohttpResponse(Struct, eq=False):
     """One request and its reply. It holds a place in its server's queue until it is closed."""
 
     _session: aiohttp.ClientSession
@@ -206,9 +206,9 @@ class AiohttpTransport:
         if (proxy := request.server.proxy) and not proxy.startswith(("http:", "https:")):
             return await state.send_by_httpx(request, deadline, None)
         wait = state.wait_for(request, deadline)
-        exchange = _Exchange(state.session, wait)
-        await wait.open(exchange.send)
-        return exchange
+        response = _AiohttpResponse(state.session, wait)
+        await wait.open(response.send)
+        return response
 
     async def close(self) -> None:
         if opened := self._loops.get(asyncio.get_running_loop()):
@@ -229,7 +229,7 @@ class AiohttpTransport:
     async def _close_with_loop(
         self, loop: asyncio.AbstractEventLoop, state: LoopState
     ) -> AsyncGenerator[None]:
-        """A loop closes its unfinished async generators as it ends: the one shutdown hook that it has."""
+        """Closes `state` as its loop ends. A loop's only shutdown hook is that it closes async generators."""
         try:
             yield
         finally:

@@ -34,12 +34,12 @@ def socks_client(request: HttpRequest) -> LibraryClient:
 
 
 async def send_with(client: LibraryClient, wait: AsyncWait, closing: set[asyncio.Task[None]]) -> HttpResponse:
-    exchange = _Exchange(*client, wait, closing)
-    await wait.open(exchange.send)
-    return exchange
+    response = _AsyncHttpxResponse(*client, wait, closing)
+    await wait.open(response.send)
+    return response
 
 
-class _Exchange:
+class _AsyncHttpxResponse:
     """One request and its reply."""
 
     status: int

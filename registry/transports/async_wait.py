@@ -123,7 +123,7 @@ class AsyncWait(Struct, eq=False):
     _lag_seen: float = 0
 
     async def open(self, send: Callable[[], Awaitable[T]]) -> T:
-        """Starts again where it was our own burst that kept a connection from being made."""
+        """Calls `send`, and again if our own burst of requests kept its connection from being made."""
         try:
             while True:
                 began, self._connect_by = monotonic(), inf
@@ -167,7 +167,7 @@ class AsyncWait(Struct, eq=False):
         self.request.sent = self._written = True
 
     def set_timer_if_near(self) -> None:
-        """One timer serves for as long as the deadline only moves away."""
+        """Sets a timer for a near deadline, unless one is set that will fire sooner."""
         deadline = self.deadline
         if deadline.remaining() < _NEAR_SECONDS and (deadline.at < self._timer_at or not self._timer):
             self._set_timer()

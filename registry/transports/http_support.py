@@ -49,7 +49,7 @@ def keep_alive(connection: socket.socket) -> None:
 
 
 def tls_context_for(request: HttpRequest) -> ssl.SSLContext:
-    """Plain HTTP gets one that trusts nobody, since loading certificates takes tens of milliseconds."""
+    """The TLS settings. Plain HTTP gets no certificates, since loading them takes tens of milliseconds."""
     secure = request.url.startswith("https:") or (request.server.proxy or "").startswith("https:")
     return _tls_context(request.runtime.ca_file) if secure else _trusting_nobody()
 

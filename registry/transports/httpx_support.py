@@ -30,7 +30,7 @@ def as_client(given: object, setting: str, client: str, transport: str) -> tuple
 
 
 def may_use_environment_proxy(client: Any) -> bool:
-    """Such a client never gets a local runtime's prompts: they go by the default transport."""
+    """True if the client may use a proxy variable. Local prompts then go by the default transport."""
     return bool(client.trust_env and getproxies().keys() & {"http", "https", "all"})
 
 
@@ -68,7 +68,7 @@ def is_sending(event: str, details: dict[str, Any]) -> bool:
 def our_error(
     library: ModuleType, failure: Exception, request: HttpRequest, deadline: Deadline
 ) -> RegistryError:
-    """For any exception, since httpx lets those of socksio, h2 and an application's transport through."""
+    """Maps any exception, since httpx lets those of socksio, h2 and an application's transport through."""
     if isinstance(failure, RegistryError):
         return failure
     if deadline.remaining() <= 0:

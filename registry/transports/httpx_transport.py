@@ -47,8 +47,8 @@ for _name in ("http11", "http2", "proxy", "socks"):
         logging.getLogger(f"{_library}.{_name}").addFilter(lambda _: not is_waiting())
 
 
-class _Exchange:
-    """One request and its reply, held to the deadline."""
+class _HttpxResponse:
+    """Sends one request and reads its reply, both within the deadline."""
 
     status: int
     headers: Mapping[str, str]
@@ -148,8 +148,8 @@ class _Connection:
         )
 
 
-class _PooledExchange(_Exchange):
-    """An exchange that borrows an idle connection, or makes one, and gives it back as it closes."""
+class _PooledResponse(_HttpxResponse):
+    """A response that borrows an idle connection, or makes one, and gives it back as it closes."""
 
     def __init__(self, request: HttpRequest, deadline: Deadline, idle: deque[_Connection]) -> None:
         request.sent = False
@@ -194,17 +194,15 @@ class HttpxTransport:
 
     async def send(self, request: HttpRequest, deadline: Deadline) -> HttpResponse:
         server = request.server
-        return _PooledExchange(
+        return _PooledResponse(
             request, deadline, self._idle[server.url, server.proxy, request.runtime.ca_file]
         )
 
     async def close(self) -> None:
-        self._close_idle()
+        self.after_fork()
 
     def after_fork(self) -> None:
-        self._close_idle()
-
-    def _close_idle(self) -> None:
+        """Closes the idle connections, which a child must not share with its parent."""
         for idle in list(self._idle.values()):
             with suppress(IndexError):
                 while True:
@@ -222,9 +220,9 @@ class OwnClientTransport:
     async def send(self, request: HttpRequest, deadline: Deadline) -> HttpResponse:
         if self._proxied and request.runtime.local:
             return await self._direct.send(request, deadline)
-        exchange = _Exchange(self._library, request, deadline)
-        exchange.open(partial(send_by_client, self._client))
-        return exchange
+        response = _HttpxResponse(self._library, request, deadline)
+        response.open(partial(send_by_client, self._client))
+        return response
 
     async def close(self) -> None:
         await self._direct.close()

@@ -41,7 +41,7 @@ def is_waiting() -> bool:
 
 
 class _Watchdog:
-    """One thread for all calls, which ends when they do."""
+    """Shuts the sockets of overdue waits, on one thread that ends when it has been idle for a while."""
 
     def __init__(self) -> None:
         self.after_fork()

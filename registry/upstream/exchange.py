@@ -146,7 +146,7 @@ class _HttpExchange(Struct, Generic[RequestT], eq=False):
         return self._check_and_send(encode, bool(knows_protocol))
 
     async def _check_and_send(self, encode: Callable[[], WireRequest], knows_protocol: bool) -> HttpResponse:
-        """Ollama may forward a model to a cloud, and cuts prompts that come by any API but its own."""
+        """Sends with the checks for Ollama, which may forward a model or cut a prompt from another API."""
         configured, earlier = self._link, self.adjustments
 
         async def send(link: RuntimeLink) -> HttpResponse:

@@ -20,15 +20,15 @@ from registry.providers.presets import OLLAMA, load_codec
 from registry.upstream.requests import fetch
 from registry.upstream.routes import RuntimeLink
 
-_SIGN_IN_ADDRESS = re.compile(r"ollama|:11434\b")
-_SIGN_IN_REPLY = re.compile(
+_OLLAMA_ADDRESS = re.compile(r"ollama|:11434\b")
+_OLLAMA_REPLY = re.compile(
     rb'"system_fingerprint": ?"fp_ollama"'  # A chat completion.
     rb'|"id":"msg_[0-9a-f]{24}"'  # A message, whose ID is not hexadecimal at Anthropic.
     rb'|\A\{"object":"list","data":\[\{"object":"embedding","embedding":'
 )
 _VERSION = re.compile(rb'\{\s*"version":\s*"\d')
 _OUTAGES = (None, 429, 502, 503, 504)
-"""No reply at all, or a proxy's word that the server behind it is busy or down."""
+"""No reply at all, or a proxy's reply that the server behind it is busy or down."""
 
 
 async def send_uncut(
@@ -38,19 +38,19 @@ async def send_uncut(
     deadline: Deadline,
     send: Callable[[RuntimeLink], Awaitable[HttpResponse]],
 ) -> HttpResponse:
-    """Calls `send` with the link that suits the server, and once more if its reply gives an Ollama away."""
+    """Calls `send` with the link that suits the server, and once more if its reply shows an Ollama."""
     if server in link.native:
         return await send(link.native[server])
     url = link.runtime.servers[server].url
     if not link.codec.imitated_by_ollama or url == link.runtime.provider.base_url:
         link.as_configured.add(server)
         return await send(link)
-    if _SIGN_IN_ADDRESS.search(url) and await _is_ollama(driver, link, server, deadline):
+    if _OLLAMA_ADDRESS.search(url) and await _is_ollama(driver, link, server, deadline):
         return await send(link.native[server])
     began = deadline.clock.monotonic()
     response = await send(link)
     first_piece = await response.read()
-    if not _SIGN_IN_REPLY.search(first_piece):
+    if not _OLLAMA_REPLY.search(first_piece):
         link.as_configured.add(server)
     elif await _is_ollama(driver, link, server, deadline):
         await _discard(response, deadline)

@@ -40,9 +40,9 @@ class RuntimeLink:
     places: tuple[str, ...]
     """Names each server together with the key that it is sent, and gives neither away."""
     as_configured: set[int] = field(default_factory=set)
-    """The servers that are known to be no Ollama in disguise: see `hidden_ollama`."""
+    """The servers that are known not to be an Ollama under another provider's name: see `hidden_ollama`."""
     native: dict[int, RuntimeLink] = field(default_factory=dict)
-    """For each server that is one, the link to its own API."""
+    """For each server that is such an Ollama, the link to its own API."""
 
 
 @dataclass(slots=True, eq=False)
@@ -68,7 +68,7 @@ class Route:
 def _cached_by_id(build: Callable[[Source], Built], size: int) -> Callable[[Source], Built]:
     """Builds once for each ID, and anew after a reload, so that no old configuration or key stays in memory.
 
-    The old value lives until the new one stands, and so hands on the health that both refer to.
+    The old value is kept until the new one is built, so that the health that both refer to survives.
     """
     slot_of: Callable[[str], list[tuple[Source, Built]]] = lru_cache(size)(lambda _: [])
 

@@ -30,7 +30,7 @@ def server(request):
 
 @pytest.fixture
 def on_ollamas_port(server, monkeypatch):
-    monkeypatch.setattr(hidden_ollama, "_SIGN_IN_ADDRESS", re.compile(re.escape(server.url)))
+    monkeypatch.setattr(hidden_ollama, "_OLLAMA_ADDRESS", re.compile(re.escape(server.url)))
 
 
 @pytest.mark.parametrize("provider", ["openai", "anthropic"])
