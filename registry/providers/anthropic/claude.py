@@ -28,7 +28,7 @@ _CAUTIOUS_LIMIT = 4096
 
 @lru_cache(maxsize=256)
 def claude_quirks(name: str) -> ModelQuirks:
-    """Another maker's model behind Anthropic's protocol keeps only the rules of its turns."""
+    """A model's quirks over Anthropic's protocol. Another maker's keeps only the rules of its turns."""
     model = quirks_of(name)
     if model.family == "claude":
         return model
@@ -93,7 +93,7 @@ def _adaptive(effort: str | None, budget: int | None, notes: list[str]) -> dict[
 def _budgeted(
     effort: str | None, budget: int | None, fields: dict[str, Any], notes: list[str]
 ) -> dict[str, Any]:
-    """The budget comes out of the token limit, which is never raised for it."""
+    """Thinking with a token budget. That comes out of the token limit, which is never raised for it."""
     limit = fields["max_tokens"]
     wanted = budget or _BUDGETS.get(effort or "", _BUDGETS["high"])
     tokens = max(_SMALLEST_BUDGET, wanted if budget and budget < limit else min(wanted, limit // 2))
@@ -105,7 +105,7 @@ def _budgeted(
 
 
 def _turn_can_hold_thinking(messages: Sequence[Message]) -> bool:
-    """A turn that is under way must have begun with Claude's own signed thinking."""
+    """False if a turn is under way that did not begin with Claude's own signed thinking."""
     opening = None
     for message in reversed(messages):
         if message.role == "user":
@@ -134,24 +134,28 @@ class BoundThinking:
 
         self._maker = maker
         self._before = sha256(encode_json(tools))
+        self._unhashed: list[Message] = []
 
     def maker(self) -> str:
-        """Of a block that comes after all the messages given so far."""
+        """Names the maker of a block that comes after all the messages given so far."""
+        for message in self._unhashed:
+            # Cache markers may move from one request to the next.
+            sent = [part for part in message.parts if not isinstance(part, CacheMarker)]
+            self._before.update(encode_json([message.role, message.tool_call_id, sent]))
+        self._unhashed.clear()
         return f"{self._maker}#{self._before.hexdigest()[:16]}"
 
     def kept(self, messages: Sequence[Message], notes: list[str]) -> list[Message]:
-        fitted, changed = [], False
+        fitted = []
         for message in messages:
-            parts = list(message.parts)
             if message.thoughts:
                 maker = self.maker()
-                parts = [part for part in parts if not isinstance(part, Thought) or part.maker == maker]
-                changed = changed or len(parts) < len(message.parts)
+                parts = [
+                    each for each in message.parts if not isinstance(each, Thought) or each.maker == maker
+                ]
+                if len(parts) < len(message.parts):
+                    notes.append("left out reasoning that was made before the prompt changed")
                 message = message.with_parts(parts)
             fitted.append(message)
-            # Cache markers may move from one request to the next.
-            sent = [part for part in parts if not isinstance(part, CacheMarker)]
-            self._before.update(encode_json([message.role, message.tool_call_id, sent]))
-        if changed:
-            notes.append("left out reasoning that was made before the prompt changed")
+            self._unhashed.append(message)
         return fitted

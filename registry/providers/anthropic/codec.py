@@ -58,9 +58,8 @@ class AnthropicCodec(PromptCodec):
             body.setdefault("output_config", {})["format"] = {"type": "json_schema", "schema": prompt.schema}
         if (first := prompt.messages[0]).role == "system":
             body["system"] = first.content if isinstance(first.content, str) else _blocks(first)
-        body["messages"] = [
-            {"role": role, "content": blocks} for role, blocks in turns(prompt.messages, _blocks)
-        ]
+        sent = turns(prompt.messages, _blocks, {"type": "text"})
+        body["messages"] = [{"role": role, "content": blocks} for role, blocks in sent]
         if prompt.tools:
             body["tools"] = [
                 tool | cache_control(marker) if marker else tool for tool, marker in prompt.tools
@@ -122,12 +121,14 @@ def _blocks(message: Message) -> list[Block]:
 
 
 def _part(part: str | Image | Document | Thought | ToolCall) -> Block:
-    if isinstance(part, Thought):
-        return _thought(part)
-    if isinstance(part, ToolCall):
-        return {"type": "tool_use", "id": part.id, "name": part.name, "input": part.arguments}
     if isinstance(part, str):
         return {"type": "text", "text": part}
+    if isinstance(part, ToolCall):
+        return {"type": "tool_use", "id": part.id, "name": part.name, "input": part.arguments}
+    if isinstance(part, Thought):
+        if part.redacted:
+            return {"type": "redacted_thinking", "data": part.redacted}
+        return {"type": "thinking", "thinking": part.text, "signature": part.signature}
     inline = {"type": "base64", "media_type": part.media_type, "data": part.data}
     if isinstance(part, Document):
         source = (
@@ -135,9 +136,3 @@ def _part(part: str | Image | Document | Thought | ToolCall) -> Block:
         )
         return {"type": "document", "source": source} | ({"title": part.name[:500]} if part.name else {})
     return {"type": "image", "source": inline if part.data else {"type": "url", "url": part.url}}
-
-
-def _thought(thought: Thought) -> Block:
-    if thought.redacted:
-        return {"type": "redacted_thinking", "data": thought.redacted}
-    return {"type": "thinking", "thinking": thought.text, "signature": thought.signature}

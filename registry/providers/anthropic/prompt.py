@@ -38,8 +38,8 @@ class FittedPrompt(Struct, frozen=True):
     tools: list[tuple[Schema, CacheMarker | None]]
     schema: Schema | None
     """Of the answer, where the provider can enforce it."""
-    maker: str
-    """Of the reasoning in the answer."""
+    binding: BoundThinking | None
+    """Set for a model whose reasoning is bound to the prompt before it."""
     renames: Renames
 
 
@@ -55,13 +55,15 @@ class PromptReader(Reader):
 
     @lazy_property
     def _original_names(self) -> Renames:
-        return reverse(self._prompt.renames)
+        renames = self._prompt.renames
+        return {tool: {new: old for old, new in names.items()} for tool, names in renames.items()}
 
     def _maker_of_blocks(self) -> str:
-        return self._prompt.maker if self.binds_thinking else super()._maker_of_blocks()
+        binding = self._prompt.binding if self.binds_thinking else None
+        return binding.maker() if binding else super()._maker_of_blocks()
 
     def _for_caller(self, call: ToolCall) -> ToolCall:
-        return renamed_call(call, self._original_names)
+        return _renamed_call(call, self._original_names)
 
     def _streams_arguments(self, name: str) -> bool:
         return name not in self._original_names
@@ -112,19 +114,17 @@ def fit_prompt(
     declarations = [
         tool_declaration(tool, "input_schema", schemas, model.inline_references, notes) for tool in marked
     ]
-    renames = rename_arguments(declarations, notes) if model.family == "claude" else {}
+    renames = _rename_arguments(declarations, notes) if model.family == "claude" else {}
     if renames:
-        messages = [with_renamed_calls(message, renames) for message in messages]
-    maker = rules.content.maker
-    if model.binds_thinking:
-        binding = BoundThinking(maker, declarations)
+        messages = [_with_renamed_calls(message, renames) for message in messages]
+    binding = BoundThinking(rules.content.maker, declarations) if model.binds_thinking else None
+    if binding:
         messages = binding.kept(messages, notes)
-        maker = binding.maker()
     markers = [tool.cache for tool in marked]
-    return FittedPrompt(messages, list(zip(declarations, markers, strict=True)), schema, maker, renames)
+    return FittedPrompt(messages, list(zip(declarations, markers, strict=True)), schema, binding, renames)
 
 
-def rename_arguments(declarations: Sequence[Schema], notes: list[str]) -> Renames:
+def _rename_arguments(declarations: Sequence[Schema], notes: list[str]) -> Renames:
     renames: Renames = {}
     for tool in declarations:
         schema = tool["input_schema"]
@@ -138,18 +138,14 @@ def rename_arguments(declarations: Sequence[Schema], notes: list[str]) -> Rename
     return renames
 
 
-def with_renamed_calls(message: Message, renames: Renames) -> Message:
+def _with_renamed_calls(message: Message, renames: Renames) -> Message:
     return message.with_parts(
-        renamed_call(part, renames) if isinstance(part, ToolCall) else part for part in message.parts
+        _renamed_call(part, renames) if isinstance(part, ToolCall) else part for part in message.parts
     )
 
 
-def renamed_call(call: ToolCall, renames: Renames) -> ToolCall:
+def _renamed_call(call: ToolCall, renames: Renames) -> ToolCall:
     return structs.replace(call, arguments=_renamed(call.arguments, renames.get(call.name, {})))
-
-
-def reverse(renames: Renames) -> Renames:
-    return {tool: {new: old for old, new in names.items()} for tool, names in renames.items()}
 
 
 def _renamed(values: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
@@ -157,5 +153,5 @@ def _renamed(values: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, A
 
 
 def _allowed(name: str) -> str:
-    """The checksum keeps `$top` apart from `@top`."""
+    """An argument's name in the allowed characters. The checksum keeps `$top` apart from `@top`."""
     return f"{_NOT_ALLOWED.sub('_', name)[:55]}_{crc32(name.encode()):08x}"

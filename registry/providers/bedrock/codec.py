@@ -94,7 +94,7 @@ class BedrockCodec(PromptCodec):
         return self.chat_request(path, body, request.options.max_tokens is not None, notes, target, own_limit)
 
     def maker(self, target: Target) -> str:
-        """Bedrock serves many vendors, and each takes only its own signatures."""
+        """Names the model too, since each vendor on Bedrock takes only its own signatures."""
         is_claude = quirks_of(target.name).family == "claude"
         return self.runtime.id if is_claude else f"{self.runtime.id} {target.name}"
 
@@ -133,7 +133,7 @@ class BedrockCodec(PromptCodec):
         return page_of(models, f"{profiles_path}&nextToken=", page.next_token)
 
     def _control_plane(self) -> str:
-        """AWS lists models on another host. An address of the operator's own is never left for it."""
+        """The host on which AWS lists models, or nothing if the operator has set an address."""
         region = self.runtime.region
         usual = f"https://bedrock-runtime.{region}.amazonaws.com"
         is_usual = all(server.url == usual for server in self.runtime.servers)
@@ -165,7 +165,7 @@ class BedrockCodec(PromptCodec):
 
 
 def _cannot_force(target: Target, request: ChatRequest) -> bool:
-    """An ARN names no model, so it is given the benefit of the doubt."""
+    """True if a tool is forced on a model that can't be. An ARN names no model, so it is tried."""
     return forces_tool(request) and not (quirks_of(target.name).bedrock_forced_tools or "arn:" in target.name)
 
 

@@ -22,7 +22,7 @@ class BlockWriter:
         self._documents = 0
 
     def messages(self, messages: Sequence[Message]) -> list[Block]:
-        return [{"role": role, "content": blocks} for role, blocks in turns(messages, self.blocks)]
+        return [{"role": role, "content": blocks} for role, blocks in turns(messages, self.blocks, {})]
 
     def blocks(self, message: Message) -> list[Block]:
         blocks = [self._part(part) for part in parts_to_send(message)]

@@ -20,7 +20,7 @@ from registry.core.messages import Part, Thought, ToolCall
 from registry.core.reply import Completion, FinishReason, TokenLogprob, ToolCallDelta
 from registry.providers.common.thinking import Deltas, ThinkTags
 from registry.providers.common.tool_calls import Draft, ToolCalls
-from registry.providers.common.wire import mend
+from registry.providers.common.wire import fix_surrogates
 
 Ending = FinishReason | type[ProviderError]
 
@@ -46,7 +46,7 @@ class Assembly:
     _rejection: ProviderError | None = None
     """Unlike a failure, it lets the reading go on, since the usage to be charged comes later."""
     _surrogates = False
-    """The server has sent half of a UTF-16 pair, so each later piece of text is mended."""
+    """The server has sent half of a UTF-16 pair, so each later piece of text is checked for them."""
     _half_pair = ""
     _usage: Usage | None = None
     _progress_at_usage = 0
@@ -72,14 +72,14 @@ class Assembly:
     def add_text(self, text: str) -> None:
         self.progress += len(text)
         if self._surrogates:
-            text = self._mended(text)
+            text = self._with_whole_pairs(text)
         if text:
             self._tags.add_text(text, self._out)
 
     def add_reasoning(self, text: str) -> None:
         self.progress += len(text)
         if self._surrogates:
-            text = self._mended(text)
+            text = self._with_whole_pairs(text)
         if text:
             self._tags.add_reasoning(text, self._out)
 
@@ -164,7 +164,9 @@ class Assembly:
 
     def reject(self, kind: type[ProviderError], reason: str) -> None:
         action = "refused or filtered" if kind is ContentFilterError else "broke off"
-        self._rejection = self._rejection or kind(f"The provider {action} the answer ({mend(reason)}).")
+        self._rejection = self._rejection or kind(
+            f"The provider {action} the answer ({fix_surrogates(reason)})."
+        )
         self._out = []
 
     def partial(self) -> Completion:
@@ -174,7 +176,7 @@ class Assembly:
         for draft in self._calls.drafts if self._calls else ():
             unseen += draft.fragments
         text, thoughts = "".join(tags.text), tuple([thought for _, thought in self._signed_blocks()])
-        return Completion(text, mend("".join(unseen)), (), "length", self._usage_so_far(), thoughts)
+        return Completion(text, fix_surrogates("".join(unseen)), (), "length", self._usage_so_far(), thoughts)
 
     def _release_text(self) -> None:
         if self._half_pair:
@@ -186,7 +188,7 @@ class Assembly:
 
     def _completion(self) -> Completion:
         if self._refusal:
-            raise ContentFilterError.refused(mend("".join(self._refusal)))
+            raise ContentFilterError.refused(fix_surrogates("".join(self._refusal)))
         if self._rejection:
             raise self._rejection
         text, reasoning = "".join(self._tags.text), "".join(self._tags.reasoning)
@@ -225,7 +227,7 @@ class Assembly:
         signed = []
         for position, block in (self._blocks or {}).values():
             if block.keys() != {"text"}:
-                fields = {field: mend("".join(pieces)) for field, pieces in block.items()}
+                fields = {field: fix_surrogates("".join(pieces)) for field, pieces in block.items()}
                 signed.append((position, Thought(self._maker_of_blocks(), **fields)))
         return signed
 
@@ -270,7 +272,13 @@ class Assembly:
             call_id = calls.id_of(draft, self._turn)
             thoughts = self._thoughts_before(draft, call_id) if opens else ()
             self._out.append(
-                ToolCallDelta(draft.place, call_id, mend(draft.name), self._mended(arguments), thoughts)
+                ToolCallDelta(
+                    draft.place,
+                    call_id,
+                    fix_surrogates(draft.name),
+                    self._with_whole_pairs(arguments),
+                    thoughts,
+                )
             )
 
     def _thoughts_before(self, draft: Draft, call_id: str) -> tuple[Thought, ...]:
@@ -287,13 +295,13 @@ class Assembly:
         output = self._usage.output_tokens + uncounted // _CHARACTERS_PER_TOKEN + 1
         return structs.replace(self._usage, output_tokens=output, estimated=True)
 
-    def _mended(self, text: str) -> str:
+    def _with_whole_pairs(self, text: str) -> str:
         if not text:
             return text
         text, self._half_pair = self._half_pair + text, ""
         if "\ud800" <= text[-1] <= "\udbff":
             text, self._half_pair = text[:-1], text[-1]
-        return mend(text)
+        return fix_surrogates(text)
 
 
 def _as_text(arguments: Any) -> str:

@@ -16,7 +16,7 @@ MAX_MARKERS = 4
 def with_allowed_markers(
     tools: Sequence[ToolSpec], messages: Sequence[Message], ttls: Sequence[str], notes: list[str]
 ) -> tuple[Sequence[ToolSpec], Sequence[Message]]:
-    """The last four stay, since each covers all before it. A long-lived one may not follow a short one."""
+    """Keeps the last four markers, which cover all before them. No long-lived one may follow a short one."""
     markers = [fit_marker(tool.cache, ttls, notes) for tool in tools if tool.cache]
     for message in messages:
         if not isinstance(message.content, str):

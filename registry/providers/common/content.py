@@ -39,7 +39,7 @@ class ContentRules(Struct, frozen=True, kw_only=True):
 
 
 def fit_content(messages: Sequence[Message], rules: ContentRules, notes: list[str]) -> list[Message]:
-    """Afterwards each cache marker follows, in its own message, the part that it marks."""
+    """Fits each message's parts. Afterwards a cache marker follows its part, in the same message."""
     fitted: list[Message] = []
     moved: list[Part] = []
     for message in messages:
@@ -93,7 +93,7 @@ def _takes_marker(message: Message, rules: ContentRules) -> bool:
 
 
 def fit_marker(marker: CacheMarker, ttls: Sequence[str], notes: list[str]) -> CacheMarker:
-    """The default lifetime is left unsaid, since a model that has no other refuses to be told."""
+    """A marker with an allowed lifetime. The default is left unsaid, since some models refuse to be told."""
     if marker.ttl and marker.ttl not in ttls:
         notes.append(f"changed a cache marker's ttl to {ttls[0]}")
     return marker if marker.ttl in ttls[1:] else CacheMarker()
@@ -143,12 +143,12 @@ def _is_content(part: Part) -> bool:
 
 def has_content(message: Message) -> bool:
     """Whether it holds anything but blank text, reasoning and markers."""
-    return any(map(_is_content, message.parts))
+    return bool(message.tool_calls) or any(map(_is_content, message.parts))
 
 
 def parts_to_send(message: Message) -> list[Part]:
     """Without blank text, which several protocols refuse."""
-    return [part for part in message.parts if not _is_blank(part)]
+    return [part for part in message.parts if not isinstance(part, str) or (part and not part.isspace())]
 
 
 def reasoning_of(message: Message) -> str:
@@ -172,15 +172,24 @@ def data_url(part: Image | Document) -> str:
 
 
 def turns(
-    messages: Sequence[Message], blocks_of: Callable[[Message], list[Block]]
+    messages: Sequence[Message], blocks_of: Callable[[Message], list[Block]], beside_text: Block
 ) -> list[tuple[str, list[Block]]]:
-    """For a protocol in which tool results are part of a user's turn, and the system prompt is apart."""
+    """Groups blocks into turns, where tool results are the user's and the system prompt is sent apart.
+
+    A message that is only text skips `blocks_of`, for speed: its block is `beside_text` and its `text`.
+    """
     result: list[tuple[str, list[Block]]] = []
     for message in messages:
-        if message.role != "system":
-            role = "assistant" if message.role == "assistant" else "user"
-            if result and result[-1][0] == role:
-                result[-1][1].extend(blocks_of(message))
-            else:
-                result.append((role, blocks_of(message)))
+        role, text = message.role, message.content
+        if role == "system":
+            continue
+        if type(text) is not str or role == "tool" or message.tool_calls or not text or text.isspace():
+            blocks = blocks_of(message)
+        else:
+            blocks = [{**beside_text, "text": text}]
+        side = "assistant" if role == "assistant" else "user"
+        if result and result[-1][0] == side:
+            result[-1][1].extend(blocks)
+        else:
+            result.append((side, blocks))
     return result

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from registry.providers.common.wire import UNREADABLE, mend
+from registry.providers.common.wire import UNREADABLE, fix_surrogates
 
 _MAX_MESSAGE = 8000
 _MAX_NESTING = 4
@@ -42,7 +42,7 @@ class ErrorBody:
             return cls(text[:_MAX_MESSAGE], is_json=False)
         said = cls()
         said._gather(document[0] if isinstance(document, list) and document else document, 0)
-        said.message = mend(said.message[:_MAX_MESSAGE])
+        said.message = fix_surrogates(said.message[:_MAX_MESSAGE])
         return said
 
     def _gather(self, node: Any, depth: int) -> None:

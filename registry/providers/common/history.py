@@ -88,7 +88,7 @@ class HistoryRules(Struct, frozen=True, kw_only=True):
 
 
 def with_instruction(messages: Sequence[Message], instruction: str) -> Sequence[Message]:
-    """Many chat templates take only one system message, so an existing one is extended."""
+    """Adds a system instruction, to an existing system message since many chat templates take only one."""
     added = Message("system", instruction)
     if messages and messages[0].role == "system":
         return (_joined([messages[0], added]), *messages[1:])
@@ -107,7 +107,7 @@ def is_plain(messages: Sequence[Message]) -> bool:
 
 
 def _with_one_system_message(messages: Sequence[Message], notes: list[str]) -> Sequence[Message]:
-    """One that follows an answer keeps its place, since moving it would change the conversation's start."""
+    """Joins the system messages. One after an answer becomes user text, so that the start stays the same."""
     system, others, answered = [], [], False
     for message in messages:
         answered = answered or (message.role == "assistant" and has_content(message))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import json
 from abc import ABC, abstractmethod
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable, Sequence
 from math import inf
 from typing import TYPE_CHECKING, ClassVar, TypeVar
 
+from msgspec import convert
 from msgspec.json import Decoder
 
 from registry.core.errors import (
@@ -25,7 +27,7 @@ from registry.providers.common.cut_prompts import was_cut
 from registry.providers.common.failures import error_in_success
 from registry.providers.common.framing import Framing, ServerSentEvents, check_event_size
 from registry.providers.common.thinking import Deltas
-from registry.providers.common.wire import MAX_EVENT_BYTES, UNREADABLE, decode_with_surrogates
+from registry.providers.common.wire import MAX_EVENT_BYTES, UNREADABLE
 
 if TYPE_CHECKING:
     from registry.providers.common.written_calls import WrittenCalls
@@ -65,7 +67,8 @@ class Reader(Assembly, ABC):
         try:
             return decoder.decode(data)
         except UNREADABLE:
-            value = decode_with_surrogates(decoder, data)
+            # msgspec refuses what servers do send: half of a UTF-16 pair, as an escape.
+            value: T = convert(json.loads(data), decoder.type, strict=False)
             self._surrogates = True
             return value
 

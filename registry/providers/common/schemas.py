@@ -75,11 +75,11 @@ def tool_declaration(
 
 @lru_cache(maxsize=1024)
 def _parameters(text: bytes, inline: bool, rewrite: Callable[[Schema], Schema]) -> Schema:
-    """An agent sends the same tools with every request."""
+    """A tool's schema as it is sent. Cached, since an agent sends the same tools with every request."""
     return rewrite(as_parameters(portable(ANY_JSON.decode(text), inline)))
 
 
 def note_tool_markers(tools: Sequence[ToolSpec], notes: list[str]) -> None:
-    """For a server that takes no cache marker on a tool."""
+    """Notes that the tools' cache markers were dropped, for a server that takes none."""
     if any(tool.cache for tool in tools):
         notes.append("dropped a tool's cache marker")

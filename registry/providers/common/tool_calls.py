@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from registry.core.errors import InvalidOutputError, ServerError
 from registry.core.messages import ToolCall
-from registry.providers.common.wire import MAX_JSON_DEPTH, MAX_TOOL_CALLS, mend, parse_arguments
+from registry.providers.common.wire import MAX_JSON_DEPTH, MAX_TOOL_CALLS, fix_surrogates, parse_arguments
 
 _PLACEHOLDER = re.compile(r"\A\s*(?:\{\s*\}\s*)+(?=\{)")
 _EMPTY = re.compile(r"\s*(?:\{\s*(?:\}\s*)?)?")
@@ -124,14 +124,14 @@ class ToolCalls:
     def id_of(self, draft: Draft, turn: int) -> str:
         """An ID that is missing or repeated is made from the call's place in the conversation."""
         if draft.id and not draft.repeats_an_id:
-            return mend(draft.id)
+            return fix_surrogates(draft.id)
         call_id = f"call_{turn}_{draft.place}"
         while call_id in self._by_id:
             call_id += "x"
         return call_id
 
     def finish(self, draft: Draft, turn: int) -> ToolCall:
-        if not (name := mend(draft.name)):
+        if not (name := fix_surrogates(draft.name)):
             raise InvalidOutputError("The model made a tool call that names no tool.")
         arguments = parse_arguments("".join(draft.fragments).strip() or "{}")
         if arguments is None:

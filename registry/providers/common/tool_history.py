@@ -29,7 +29,10 @@ def with_paired_calls(messages: Sequence[Message], allowed_id: str, notes: list[
     for message in messages:
         if message.role == "tool" and (waiting := unanswered.get(message.tool_call_id)):
             call = waiting.popleft()
-            results[call.id] = replace(message, tool_call_id=call.id, name=call.name)
+            is_paired = message.tool_call_id == call.id and message.name == call.name
+            results[call.id] = (
+                message if is_paired else replace(message, tool_call_id=call.id, name=call.name)
+            )
             if owner_of[call.id] != len(others):
                 notes.append("moved a tool's result up to its call")
         elif message.role == "tool":
@@ -43,7 +46,7 @@ def with_paired_calls(messages: Sequence[Message], allowed_id: str, notes: list[
                 calls.append(_fitted(call, call_id, notes))
                 results[call_id], owner_of[call_id] = None, len(others) + 1
                 unanswered[call.id].append(calls[-1])
-            others.append(_with_calls(message, calls))
+            others.append(message if tuple(calls) == message.tool_calls else _with_calls(message, calls))
         else:
             others.append(message)
 
@@ -77,7 +80,7 @@ def _fitted(call: ToolCall, call_id: str, notes: list[str]) -> ToolCall:
     # A model may have made up a name that no provider takes back.
     if (name := allowed_name(call.name) or "tool") != call.name:
         notes.append("changed the tool's name in an earlier call")
-    return ToolCall(call_id, name, call.arguments)
+    return call if (call_id, name) == (call.id, call.name) else ToolCall(call_id, name, call.arguments)
 
 
 def _with_calls(message: Message, calls: Sequence[ToolCall]) -> Message:
@@ -89,4 +92,4 @@ def _with_calls(message: Message, calls: Sequence[ToolCall]) -> Message:
             return replace(part, tool_call_id=new_ids.get(part.tool_call_id, ""))
         return next(in_order) if isinstance(part, ToolCall) else part
 
-    return message if tuple(calls) == message.tool_calls else message.with_parts(map(renamed, message.parts))
+    return message.with_parts(map(renamed, message.parts))

@@ -21,6 +21,8 @@ MAX_TOOL_CALLS = 1024
 FOREIGN_SIGNATURE = "skip_thought_signature_validator"
 """Google's own stand-in for the signature of a call that it did not make."""
 
+_NOT_IN_A_NAME = re.compile(r"[^a-zA-Z0-9_-]")
+
 UNREADABLE = (ValueError, RecursionError, msgspec.MsgspecError)
 ANY_JSON: Decoder[Any] = Decoder()
 
@@ -36,12 +38,7 @@ def decoder(shape: type[T]) -> Decoder[T]:
     return Decoder(shape, strict=False)
 
 
-def decode_with_surrogates(reader: Decoder[T], data: bytes) -> T:
-    """For what msgspec refuses but servers send: half of a UTF-16 pair, as an escape."""
-    return msgspec.convert(json.loads(data), reader.type, strict=False)  # type: ignore[no-any-return]
-
-
-def mend(text: str) -> str:
+def fix_surrogates(text: str) -> str:
     """Joins surrogate pairs and replaces lone halves, so that the text can be printed and stored."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
@@ -52,7 +49,7 @@ def parse_arguments(text: str) -> dict[str, Any] | None:
         try:
             value = ANY_JSON.decode(text)
         except UNREADABLE:
-            value = ANY_JSON.decode(mend(json.dumps(json.loads(text), ensure_ascii=False)))
+            value = ANY_JSON.decode(fix_surrogates(json.dumps(json.loads(text), ensure_ascii=False)))
     except UNREADABLE:
         return None
     if value is None:
@@ -76,7 +73,7 @@ def _too_deep(value: object) -> bool:
 
 def allowed_name(name: str) -> str:
     """A tool's or a schema's name in the characters and length that every provider takes."""
-    return re.sub(r"[^a-zA-Z0-9_-]", "_", name)[:64]
+    return _NOT_IN_A_NAME.sub("_", name)[:64]
 
 
 def url_segment(name: str) -> str:

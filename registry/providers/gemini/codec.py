@@ -139,7 +139,7 @@ class GeminiCodec(JsonCodec):
                 messages = (Message("user", first.text), *messages)
         body["contents"] = [
             {"role": "user" if role == "user" else "model", "parts": parts}
-            for role, parts in turns(messages, lambda message: self._parts(message, model))
+            for role, parts in turns(messages, lambda message: self._parts(message, model), {})
         ]
         if request.tools:
             body |= _tool_fields(request, notes)
@@ -226,7 +226,7 @@ def _thinking(
 
 
 def _tool_name(name: str) -> str:
-    """Google refuses one that starts with a digit or a dash."""
+    """The name as it is offered. Google refuses one that starts with a digit or a dash."""
     return name if name[:1].isalpha() or name[:1] == "_" else f"_{name}"[:64]
 
 

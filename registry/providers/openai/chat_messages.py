@@ -79,7 +79,7 @@ class MessageWriter(Struct, frozen=True):
 
 
 def file_fields(document: Document) -> Block:
-    """OpenAI tells a file's type by its name."""
+    """A PDF's data, and a name that ends in `.pdf`, since OpenAI tells the type by that."""
     name = document.name or "document"
     return {
         "filename": name if name.lower().endswith(".pdf") else f"{name}.pdf",

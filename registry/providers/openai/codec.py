@@ -36,13 +36,14 @@ from registry.providers.common.schemas import (
 from registry.providers.common.strict_schemas import CLAUDE_RULES, OPENAI_RULES, StrictSchemas
 from registry.providers.common.wire import encode_json
 from registry.providers.openai.chat_messages import MessageWriter
-from registry.providers.openai.openrouter import StatedCost, plugins_field, provider_field
+from registry.providers.openai.openrouter import ReasoningDetails, StatedCost, plugins_field, provider_field
 from registry.providers.openai.quirks import Quirks
-from registry.providers.openai.reasoning_details import ReasoningDetails
 from registry.providers.openai.reply import OpenAIReader
 from registry.providers.openai.served_model import MODES, SMALLEST_RESPONSES_LIMIT, ServedModel
 
 _WITH_USAGE = {"include_usage": True}
+_CHOICES = frozenset({"anyOf", "oneOf", "allOf", "not", "enum"})
+"""No answer's schema may have one of these at its top."""
 
 
 class _Model(Struct):
@@ -51,6 +52,27 @@ class _Model(Struct):
 
 class _Models(Struct):
     data: list[_Model] | None
+
+
+class _Vector(Struct):
+    embedding: list[float] | bytes
+    index: int | None = None
+
+    def values(self) -> list[float]:
+        if isinstance(self.embedding, list):
+            return self.embedding
+        if len(self.embedding) % 4:
+            raise ServerError("An embedding in the reply is cut short.")
+        return [value for (value,) in struct.iter_unpack("<f", self.embedding)]
+
+
+class _Tokens(StatedCost):
+    prompt_tokens: int | None = None
+
+
+class _Embeddings(Struct):
+    data: list[_Vector]
+    usage: _Tokens | None = None
 
 
 class OpenAICodec(JsonCodec):
@@ -98,14 +120,14 @@ class OpenAICodec(JsonCodec):
             if served.cache_control:
                 _, messages = with_allowed_markers((), messages, rules.content.cache_ttls, notes)
         if output := request.output:
-            form = response_format(request, output, served, notes)
+            form = _response_format(request, output, served, notes)
             # A self-hosted model never reads the grammar, and so would miss the fields' descriptions.
             if not form or form["type"] == "json_object" or served.grammars:
                 messages = ask_for_json(messages, output, notes)
         tools: list[Block] = []
         choice = None
         if request.tools:
-            tools, choice = tools_and_choice(request, served, self._may_think(target, request, body), notes)
+            tools, choice = _tools_and_choice(request, served, self._may_think(target, request, body), notes)
 
         if served.responses:
             from registry.providers.openai.responses import responses_body
@@ -116,7 +138,7 @@ class OpenAICodec(JsonCodec):
             back = served.reasoning_field(request, messages) if may_hold_reasoning else ""
             body["messages"] = [*map(MessageWriter(served, back).write, messages)]
             if tools or form:
-                body |= chat_fields(tools, choice, form)
+                body |= _chat_fields(tools, choice, form)
             if stream and self._quirks.stream_usage:
                 body["stream_options"] = _WITH_USAGE
         if stream:
@@ -168,7 +190,7 @@ class OpenAICodec(JsonCodec):
         return api == "responses_only"
 
     def _may_think(self, target: Target, request: ChatRequest, body: Block) -> bool:
-        """`extra-body` has the last word, as it will have on the wire."""
+        """True if the model may reason. `extra-body` wins over the options, as it does on the wire."""
         thinking = {**body, **self.runtime.extra_body, **target.extra_body}.get("thinking")
         if thinking == {"type": "disabled"}:
             return False
@@ -196,45 +218,16 @@ class OpenAICodec(JsonCodec):
         return WireRequest(self.path("/embeddings", target.name), encode_json(body))
 
     def decode_embedding(self, target: Target, body: bytes) -> CountedVectors:
-        return read_embeddings(body, self._is_openrouter)
+        reply = decode_body(body, _Embeddings)
+        places = [place if item.index is None else item.index for place, item in enumerate(reply.data)]
+        if sorted(places) != list(range(len(places))):
+            raise ServerError("The reply's embeddings are not numbered one for each text.")
+        by_place, usage = dict(zip(places, reply.data, strict=True)), reply.usage or _Tokens()
+        vectors = [by_place[place].values() for place in range(len(places))]
+        return checked_vectors(vectors, usage.prompt_tokens, usage.nanos(self._is_openrouter))
 
 
-class _Vector(Struct):
-    embedding: list[float] | bytes
-    index: int | None = None
-
-    def values(self) -> list[float]:
-        if isinstance(self.embedding, list):
-            return self.embedding
-        if len(self.embedding) % 4:
-            raise ServerError("An embedding in the reply is cut short.")
-        return [value for (value,) in struct.iter_unpack("<f", self.embedding)]
-
-
-class _Tokens(StatedCost):
-    prompt_tokens: int | None = None
-
-
-class _Embeddings(Struct):
-    data: list[_Vector]
-    usage: _Tokens | None = None
-
-
-def read_embeddings(body: bytes, is_openrouter: bool) -> CountedVectors:
-    reply = decode_body(body, _Embeddings)
-    by_place = {
-        place if item.index is None else item.index: item.values() for place, item in enumerate(reply.data)
-    }
-    places = range(len(reply.data))
-    if by_place.keys() != set(places):
-        raise ServerError("The reply's embeddings are not numbered one for each text.")
-    usage = reply.usage or _Tokens()
-    return checked_vectors(
-        [by_place[place] for place in places], usage.prompt_tokens, usage.nanos(is_openrouter)
-    )
-
-
-def tools_and_choice(
+def _tools_and_choice(
     request: ChatRequest, served: ServedModel, may_think: bool, notes: list[str]
 ) -> tuple[list[Block], str | None]:
     model, tools, choice = served.model, request.tools, request.tool_choice
@@ -253,13 +246,13 @@ def tools_and_choice(
     return [tool_declaration(tool, "parameters", strict, inline, notes, rewrite) for tool in tools], choice
 
 
-def response_format(
+def _response_format(
     request: ChatRequest, output: OutputSpec, served: ServedModel, notes: list[str]
 ) -> Block | None:
     if may_call_tools(request) and not served.formats_with_tools:
         return None
     schema = None if output.schema is None else portable(output.schema)
-    if schema is not None and (schema.get("type") != "object" or _has_choice_at_the_top(schema)):
+    if schema is not None and (schema.get("type") != "object" or schema.keys() & _CHOICES):
         return None
     if schema is None or not served.schemas:
         return {"type": "json_object"} if served.json_mode else None
@@ -274,7 +267,7 @@ def response_format(
     return {"type": "json_schema", "json_schema": named}
 
 
-def chat_fields(tools: list[Block], choice: str | None, form: Block | None) -> Block:
+def _chat_fields(tools: list[Block], choice: str | None, form: Block | None) -> Block:
     fields: Block = {"response_format": form} if form else {}
     if tools:
         fields["tools"] = [{"type": "function", "function": tool} for tool in tools]
@@ -286,9 +279,5 @@ def chat_fields(tools: list[Block], choice: str | None, form: Block | None) -> B
 
 
 def _strict_schemas(served: ServedModel) -> StrictSchemas:
-    """A proxy passes a schema on to Claude, which has its own rules and no loose mode."""
+    """OpenAI's schema rules, or Claude's where a proxy passes the schema on to it."""
     return StrictSchemas(CLAUDE_RULES if served.model.family == "claude" else OPENAI_RULES)
-
-
-def _has_choice_at_the_top(schema: Block) -> bool:
-    return not schema.keys().isdisjoint(("anyOf", "oneOf", "allOf", "not", "enum"))

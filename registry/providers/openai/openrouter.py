@@ -1,19 +1,23 @@
-"""What OpenRouter must be told so that it neither keeps, passes on, shortens nor overcharges a prompt."""
+"""OpenRouter's own fields: those that keep a prompt private, whole and in budget, and those of a reply."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
 from msgspec import Struct, structs
 
+from registry.core.messages import Thought
 from registry.core.runtime import MaxPrice
 from registry.providers.common.content import Block
+from registry.providers.common.wire import fix_surrogates
 
 _NO_COMPRESSION: Block = {"id": "context-compression", "enabled": False}
 """Else it drops the middle of a prompt that is too long for a small endpoint."""
 _NO_OCR: Block = {"id": "file-parser", "pdf": {"engine": "native"}}
 """Else it sends a PDF that the model can't read to another vendor, for a fee."""
+_STREAMED_FIELDS = ("text", "summary", "signature", "data")
 
 
 def provider_field(extra_body: Mapping[str, Any], max_price: MaxPrice | None) -> Block:
@@ -68,3 +72,37 @@ class StatedCost(Struct, gc=False, kw_only=True):
 
 def _is_amount(value: Any, limit: int) -> bool:
     return type(value) in (int, float) and 0 <= value < limit
+
+
+class ReasoningDetails:
+    """Gathers one reply's signed reasoning blocks, which a model wants back whole beside its tool calls."""
+
+    def __init__(self, maker: str) -> None:
+        self._maker = maker
+        self._blocks: list[dict[str, Any]] = []
+
+    def add(self, fragment: dict[str, Any]) -> int:
+        """Returns its size. A fragment continues the last block if both have one type, index and ID."""
+        last = self._blocks[-1] if self._blocks else {}
+        if not (
+            fragment.get("index") is not None
+            and all(last.get(key) == fragment.get(key) for key in ("type", "index"))
+            and fragment.get("id") in (None, last.get("id") or fragment.get("id"))
+        ):
+            self._blocks.append(last := {})
+        for key, value in fragment.items():
+            if key in _STREAMED_FIELDS:
+                last.setdefault(key, []).append(str(value or ""))
+            elif value is not None:
+                last[key] = value
+        return sum(len(str(value)) for value in fragment.values()) + 1
+
+    def thoughts(self) -> tuple[Thought, ...]:
+        return tuple(Thought(self._maker, redacted=json.dumps(_joined(block))) for block in self._blocks)
+
+
+def _joined(block: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: fix_surrogates("".join(value)) if key in _STREAMED_FIELDS else value
+        for key, value in block.items()
+    }

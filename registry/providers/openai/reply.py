@@ -17,8 +17,7 @@ from registry.providers.common.failures import error_in_success
 from registry.providers.common.logprobs import Logprob, token_logprobs
 from registry.providers.common.reader import Reader
 from registry.providers.common.wire import decoder, encode_json
-from registry.providers.openai.openrouter import StatedCost
-from registry.providers.openai.reasoning_details import ReasoningDetails
+from registry.providers.openai.openrouter import ReasoningDetails, StatedCost
 from registry.providers.openai.served_model import AS_REASONING
 
 

@@ -14,7 +14,7 @@ from registry.providers.common.assembly import Ending
 from registry.providers.common.failures import error_in_success
 from registry.providers.common.logprobs import Logprob, token_logprobs
 from registry.providers.common.reader import Reader
-from registry.providers.common.wire import decoder, mend
+from registry.providers.common.wire import decoder, fix_surrogates
 from registry.providers.openai.openrouter import StatedCost
 from registry.providers.openai.reply import NO_DETAILS, TokenDetails
 
@@ -99,7 +99,9 @@ class ResponsesReader(Reader):
 
     def partial(self) -> Completion:
         so_far = super().partial()
-        return structs.replace(so_far, reasoning=so_far.reasoning + mend("".join(self._commentary or ())))
+        return structs.replace(
+            so_far, reasoning=so_far.reasoning + fix_surrogates("".join(self._commentary or ()))
+        )
 
     def read_event(self, data: bytes) -> None:
         if data == b"[DONE]":
@@ -199,11 +201,11 @@ class ResponsesReader(Reader):
         if item.encrypted_content:
             content: dict[str, Any] = {"encrypted_content": item.encrypted_content}
         elif item.content and self.request.tools:
-            texts = [{"type": "reasoning_text", "text": mend(part.text)} for part in item.content]
+            texts = [{"type": "reasoning_text", "text": fix_surrogates(part.text)} for part in item.content]
             content = {"content": texts} | ({"id": item.id} if item.id else {})
         else:
             return
-        summary = [{"type": "summary_text", "text": mend(part.text)} for part in item.summary or ()]
+        summary = [{"type": "summary_text", "text": fix_surrogates(part.text)} for part in item.summary or ()]
         self.add_thought(index, redacted=json.dumps({"type": "reasoning", "summary": summary, **content}))
 
     def _read_response(self, response: _Response, status: str) -> None:
