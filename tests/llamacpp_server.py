@@ -42,30 +42,26 @@ def weights(models):
 
 
 @pytest.fixture(scope="session")
-def real_llamacpp():
+def real_llamacpp(tmp_path_factory):
     """Its address. The window is 1,024 tokens."""
-    models = os.environ.get("MODELREG_TEST_OLLAMA_MODELS")
-    if not (models and shutil.which("llama-server")):
+    models, server = os.environ.get("MODELREG_TEST_OLLAMA_MODELS"), shutil.which("llama-server")
+    if not (models and server):
         pytest.skip("needs a real server: put llama-server on PATH, and set MODELREG_TEST_OLLAMA_MODELS")
+    # A build for any CPU is four times slower with 16-bit floats, in the weights or in the cache.
+    model = tmp_path_factory.mktemp("llamacpp") / "model.gguf"
+    quantize = Path(server).resolve().with_name("llama-quantize")
+    subprocess.run([quantize, weights(Path(models)), model, "q8_0", "1"], capture_output=True, check=True)
     port = reserved_port()
-    command = ["llama-server", "--model", weights(Path(models)), "--host", "127.0.0.1", "--port", str(port)]
-    command += [
-        "--ctx-size",
-        "1024",
-        "--parallel",
-        "1",
-        "--threads",
-        "1",
-        "--jinja",
-        "--chat-template",
-        TEMPLATE,
-    ]
+    command = [server, "--model", model, "--host", "127.0.0.1", "--port", str(port), "--ctx-size", "1024"]
+    command += ["--cache-type-k", "f32", "--cache-type-v", "f32", "--no-warmup"]
+    command += ["--parallel", "1", "--threads", "1", "--jinja", "--chat-template", TEMPLATE]
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     try:
         yield wait_until_ready(f"http://127.0.0.1:{port}", process)
     finally:
         process.kill()
         process.wait()
+        model.unlink()
 
 
 def wait_until_ready(url, process):

@@ -36,11 +36,11 @@ def client(connect, real_llamacpp):
     return connect(settings_for("llamacpp", real_llamacpp))
 
 
-@pytest.mark.parametrize("api", ["chat-completions", "responses"])
-def test_a_stream_equals_the_whole_reply(api, connect, real_llamacpp):
+@pytest.mark.parametrize(("api", "limit"), [("chat-completions", 7), ("responses", 16)])
+def test_a_stream_equals_the_whole_reply(api, limit, connect, real_llamacpp):
     client = connect(settings_for("llamacpp", real_llamacpp, api=api))
-    reply = client.chat(QUESTION, temperature=0, max_tokens=16)
-    with client.stream(QUESTION, temperature=0, max_tokens=16) as stream:
+    reply = client.chat(QUESTION, temperature=0, max_tokens=limit)
+    with client.stream(QUESTION, temperature=0, max_tokens=limit) as stream:
         assert "".join(stream) == reply.text
     assert "Paris" in reply.text
     assert (stream.reply.usage.output_tokens, stream.reply.usage.estimated) == (

@@ -52,7 +52,7 @@ def test_embeddings_keep_their_order(provider, connect, real_ollama):
 
 def test_a_text_that_is_too_long_is_refused_and_not_cut(connect, real_ollama):
     with pytest.raises(ContextLengthError):
-        connect(settings_for("ollama", real_ollama, MODEL)).chat("word " * 20_000, max_tokens=1)
+        connect(settings_for("ollama", real_ollama, MODEL)).chat("word " * 9000, max_tokens=1)
     texts = ["One.", "Two.", "Three.", "word " * 2000, "Five."]
     with pytest.raises(ContextLengthError, match="index 3"):
         connect(settings_for("ollama", real_ollama, "all-minilm", "embedding")).embed(texts)

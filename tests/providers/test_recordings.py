@@ -29,9 +29,11 @@ def test_a_recording_gives_the_right_result_whole_and_in_packets(path, connect, 
     case = json.loads(path.read_text(encoding="utf-8"))
     (body, head), server = recorded(case), serve()
     kind = "embedding" if case["kind"] == "embedding" else "chat"
+    client = None
     for packets in ([body], cut(body, random.Random(path.stem))):
         server.always(faults.raw(*packets, **head))
-        client = connect(settings_of(case, server.url, kind))
+        if client is None or "error" in case["expected"]:  # An error may open a breaker.
+            client = connect(settings_of(case, server.url, kind))
         (check_embedding if kind == "embedding" else check_chat)(client, case)
 
 
