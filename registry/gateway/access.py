@@ -83,8 +83,9 @@ class Gate:
         digest = digest_of(secret := request.secret)
         caller = self._caller_of_key(digest) or await self._sign_in.caller_of(secret, digest)
         if caller is None:
-            message = "Send a key of this gateway, as the header Authorization: Bearer KEY or x-api-key: KEY."
-            raise unauthorized("invalid_api_key", message)
+            missing = "Send a key of this gateway, as the header Authorization: Bearer KEY or x-api-key: KEY."
+            unknown = "This key is not one of this gateway's. It may be mistyped, or revoked."
+            raise unauthorized("invalid_api_key", unknown if secret else missing)
         request.caller, request.user = caller, caller.user
         if caller.expires_at <= self._clock.now():
             raise unauthorized("expired_api_key", "This key has expired.")

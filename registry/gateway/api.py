@@ -118,8 +118,8 @@ class Api:
     async def _chat(self, read: Reader, writer_class: type[Writer], request: Request) -> Response:
         question = await self._run(len(request.body), _question, read, request)
         body, options = question.body, question.options
-        if question.schema is not None:
-            options["output"] = await self._output(question, question.schema)
+        if (schema := question.schema) is not None:
+            options["output"] = await self._run(len(schema), prepare_output, schema, quick=QUICK_SCHEMA_BYTES)
         context = await self._context(request, body, question.user)
         if question.ignored:
             self._ignored.log(question.ignored)
@@ -139,9 +139,9 @@ class Api:
             headers = answers.outcome_headers(reply, question.ignored)
         return Response.of_json(writer.whole(answer), headers)
 
-    async def _run(self, size: int, function: Callable[..., T], *args: Any) -> T:
+    async def _run(self, size: int, function: Callable[..., T], *args: Any, quick: int = _QUICK_BYTES) -> T:
         """Work on many bytes is done on a thread, so that other callers don't wait for it."""
-        result: T = function(*args) if size <= _QUICK_BYTES else await self._driver.call(function, *args)
+        result: T = function(*args) if size <= quick else await self._driver.call(function, *args)
         return result
 
     async def _stream(
@@ -160,12 +160,6 @@ class Api:
         if refusal.code == "context_length_exceeded":
             refusal.overflow = overflow_counts(error, _tokens_in(question), self._registry.snapshot())
         return refusal
-
-    async def _output(self, question: Question, schema: bytes) -> Any:
-        prepare = partial(prepare_output, schema)
-        output, ignored = prepare() if len(schema) <= QUICK_SCHEMA_BYTES else await self._driver.call(prepare)
-        question.ignored += ignored
-        return output
 
     async def _count_tokens(self, request: Request) -> Response:
         """An estimate. Asking a provider would send it a prompt that it may never be chosen to answer."""

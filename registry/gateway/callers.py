@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from contextlib import suppress
 from datetime import UTC
 from hashlib import sha256
 from math import inf
-
-from msgspec import DecodeError, json
 
 from registry.core.context import Allowance
 from registry.core.limits import allowance_scope, team_scope
@@ -22,7 +19,7 @@ MAX_USER_CHARACTERS = 256
 SIGNED_IN = "sign-in:"
 """With a team's name after it, what records have in place of a key's name for a call with a token."""
 
-_SESSION = re.compile(r"(user_\w+_account_[0-9a-f-]*)_session_[\w-]*")
+_CLAUDE_CODE_DEVICE = re.compile(r'(?:^user_|"device_id": ?")([0-9a-f]{64})(?:_account_|")')
 
 
 def digest_of(secret: bytes) -> bytes:
@@ -109,10 +106,6 @@ def _checked(user: object) -> str:
 
 
 def _without_session(user: object) -> object:
-    """Claude Code puts its session's ID into the user's, as a suffix or as a field of JSON."""
-    if not (isinstance(user, str) and "session" in user and len(user) <= 4 * MAX_USER_CHARACTERS):
-        return user
-    with suppress(DecodeError):
-        fields = json.decode(user, type=dict[str, str | None])
-        return json.encode({name: each for name, each in fields.items() if "session" not in name}).decode()
-    return found[1] if (found := _SESSION.fullmatch(user)) else user
+    """Names a user of Claude Code by their machine. Its own ID changes with the session and the front end."""
+    found = isinstance(user, str) and "session" in user and _CLAUDE_CODE_DEVICE.search(user)
+    return f"claude-code:{found[1][:12]}" if found else user

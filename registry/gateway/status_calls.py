@@ -74,6 +74,8 @@ def _why_chosen(record: CallRecord) -> str:
     source, title = record.source or "", tier_title(record.tier or "")
     if ":escalation" in source:
         why = f"Escalated from {title}"
+    elif source == "primary_chat_model" and record.fallback_cause:
+        why = "Fallback among the default models"
     elif record.tier and source not in _SOURCES:
         why = f"{title} {_ROLES.get(source.removeprefix(f'tier:{record.tier}').split(':')[-1], 'primary')}"
     else:

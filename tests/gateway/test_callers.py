@@ -139,7 +139,7 @@ def test_nobody_sheds_a_users_budget_or_spends_anothers(paid):
     "user_id",
     [
         lambda session: f"user_{'ab' * 32}_account__session_{session}",
-        lambda session: json.dumps({"device_id": "ab" * 32, "account_uuid": "", "session_id": session}),
+        lambda session: json.dumps({"device_id": "ab" * 32, "session_id": session, "cc_entrypoint": session}),
     ],
     ids=["suffix", "json"],
 )
@@ -153,3 +153,4 @@ def test_a_new_session_of_claude_code_is_the_same_user(paid, user_id):
         for n in ("1-a", "2-b")
     ]
     assert [each.status_code for each in responses] == [200, 429]
+    assert web.container.usage().recent()[0].user_id == "key:dev/claude-code:abababababab"

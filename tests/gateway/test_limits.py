@@ -6,6 +6,7 @@ import pytest
 from registry.gateway import body
 from registry.gateway.errors import ApiError
 from registry.gateway.protocols.response_format import is_cheap
+from registry.output import output_types
 from registry.testing import faults
 from tests.fleet import chain
 from tests.gateway.support import refusal
@@ -92,14 +93,27 @@ def test_a_schema_that_could_be_slow_to_check_is_refused(gateway, serve):
     assert upstream.connections_made == 0
 
 
-def test_a_tree_is_checked_and_a_slow_pattern_is_reported(gateway, serve):
+def test_a_tree_is_checked(gateway, serve):
     child = {"anyOf": [{"$ref": "#"}, {"type": "null"}]}
-    name = {"type": "string", "pattern": "^(a+)+$"}
-    schema = {"type": "object", "properties": {"left": child, "right": child, "name": name}}
-    upstream = serve().script(faults.answer(json.dumps({"left": {"name": "a" * 60 + "!"}, "right": None})))
+    schema = {"type": "object", "properties": {"left": child, "right": child}}
+    upstream = serve().script(faults.answer('{"left": {"left": null}, "right": null}'))
     web = gateway(chain(upstream.always(faults.answer('{"left": {"right": 1}}'))))
-    assert with_schema(web, schema).headers["x-modelreg-ignored"] == "response_format.pattern"
+    assert with_schema(web, schema).is_success
     assert refusal(with_schema(web, schema)) == (502, "invalid_output")
+
+
+def test_a_pattern_that_can_backtrack_is_enforced_within_a_time_limit(gateway, serve, monkeypatch):
+    upstream = serve()
+    web = gateway(chain(upstream, retries=0))
+
+    def ask(name):
+        upstream.always(faults.answer(json.dumps({"name": name})))
+        return with_schema(web, {"properties": {"name": {"pattern": "^(?!b)(a+)+$"}}})
+
+    assert ask("aaa").is_success
+    assert refusal(wrong := ask("aab")) == (502, "invalid_output") and "should match" in wrong.text
+    monkeypatch.setattr(output_types, "PATTERN_SECONDS", 0.01)
+    assert refusal(slow := ask("a" * 60 + "!")) == (502, "invalid_output") and "in time" in slow.text
 
 
 def test_everyday_patterns_are_cheap_and_explosive_ones_are_not():

@@ -50,6 +50,7 @@ def test_a_removed_key_stops_though_the_edit_is_refused(live, mistake):
         removed.append(name)
         assert live.refused_after(text) == removed
     assert live.refused_after("") == removed
+    assert "revoked" in live.chat(key="plain-secret").text and "Send a key" in live.chat().text
     assert live.metric("config_edit_refused", "ops-secret") == 1
 
     assert live.refused_after(live.text) == []

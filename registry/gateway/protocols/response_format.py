@@ -13,7 +13,7 @@ from urllib.parse import unquote
 from msgspec import json
 
 from registry.gateway.errors import ApiError, invalid
-from registry.output.extraction import output_spec
+from registry.output.output_types import TimedSchema, output_type
 
 MAX_SCHEMA_BYTES = 128 << 10
 MAX_SUBSCHEMAS = 5000
@@ -37,13 +37,6 @@ _TOKEN = re.compile(
 )
 
 
-class Output(NamedTuple):
-    """The client's `output`, and what of the caller's schema it leaves unchecked."""
-
-    output: Any
-    ignored: tuple[str, ...] = ()
-
-
 def read_format(place: str, wanted: Any) -> bytes | None:
     """The schema as JSON, empty for any object, or `None` for plain text. The protocols write it alike."""
     match wanted:
@@ -63,17 +56,18 @@ def read_format(place: str, wanted: Any) -> bytes | None:
 
 
 @lru_cache(128)
-def prepare_output(text: bytes) -> Output:
+def prepare_output(text: bytes) -> Any:
+    """The client's `output` for a schema that `read_format` gave."""
     if not text:
-        return Output(dict)
+        return dict
     schema = json.decode(text)
     survey = _Survey(schema)
     try:
         survey.visit(schema, ("#",))
     except RecursionError:
         raise _refusal("has too long a chain of $ref") from None
-    output_spec(schema)  # Compiles it here, where it may be off the loop, and caches the result.
-    return Output(schema, ("response_format.pattern",) if survey.dropped_a_pattern else ())
+    # Either compiles the schema here, where it may be off the loop.
+    return TimedSchema(text.decode(), schema) if survey.has_costly_pattern else output_type(schema)
 
 
 class _Cost(NamedTuple):
@@ -86,7 +80,7 @@ class _Cost(NamedTuple):
 class _Survey:
     """Walks a schema as a validator would, through each `$ref`."""
 
-    dropped_a_pattern = False
+    has_costly_pattern = False
 
     def __init__(self, root: dict[str, Any]) -> None:
         self._root = root
@@ -141,9 +135,9 @@ class _Survey:
         if isinstance(names, dict) and (len(names) > 1 or not all(map(is_cheap, names))):
             raise _refusal("may have only one simple pattern in patternProperties")
         if isinstance(pattern := schema.get("pattern"), str) and not is_cheap(pattern):
-            del schema["pattern"]
+            del schema["pattern"]  # Many servers can't turn such a pattern into a grammar.
             schema["description"] = f"{schema.get('description', '')} It must match {pattern}".strip()
-            self.dropped_a_pattern = True
+            self.has_costly_pattern = True
 
 
 def _together(costs: list[_Cost]) -> _Cost:
