@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import faulthandler
 import json
 import math
+import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -34,6 +36,8 @@ _QUICK_WORK, _WORK_TO_EXPLAIN, _WORK_TO_CHECK = 5 * 10**6, 2 * 10**7, 10**8
 """In the answer's length times the schema's. Past the last two, that step takes a child process."""
 _MOST_WORK_FOR_ALTERNATIVES = 4 * 10**9
 """Past it, a schema with alternatives gives no reason: the errors of all of them could fill the memory."""
+PATTERN_SECONDS = 2.0
+"""How long a `TimedSchema` may take to check one value."""
 _CHECKED_FORMATS = ("date", "email", "idn-email", "idn-hostname", "ipv4", "ipv6", "regex", "uuid")
 """Not `date-time` or `time`, which would refuse the local times that pydantic's fields take."""
 _SHOWN_KEYWORDS = ("type", "enum", "const", "format", "multipleOf")
@@ -208,6 +212,37 @@ def _check(schema: str, answer: str, work: int) -> None:
     _json_schema(schema).check(json.loads(answer), work)
 
 
+class TimedSchema(_JsonSchema):
+    """A schema whose patterns may backtrack for ever. A child process checks it, within a time limit."""
+
+    def __init__(self, text: str, for_the_model: dict[str, Any]) -> None:
+        super().__init__(text)
+        OutputType.__init__(self, for_the_model)
+
+    def is_quick(self, length: int) -> bool:
+        return False
+
+    def validate(self, value: Any, text: str) -> Any:
+        try:
+            _processes.run(_check_in_time, self._text, text, PATTERN_SECONDS, os.getpid())
+        except ChildProcessError:
+            raise MismatchError("its patterns could not be checked in time") from None
+        return value
+
+
+def _check_in_time(text: str, answer: str, seconds: float, parent: int) -> None:
+    """Ends this process when the time is up, since nothing else stops a match on every system."""
+    if os.getpid() == parent:
+        raise ChildProcessError("this application can't start one")
+    schema = _json_schema(text)
+    with open(os.devnull, "w") as nowhere:  # noqa: PTH123
+        faulthandler.dump_traceback_later(seconds, file=nowhere, exit=True)
+        try:
+            schema.check(json.loads(answer), len(answer) * schema._length)
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+
+
 class _Pattern:
     """The `pattern` keyword, in Python's dialect: the validator's own refuses many that people write."""
 
@@ -228,6 +263,8 @@ _processes = Processes(4)
 def output_type(output: Any) -> OutputType:
     if output is dict:
         return _ANY_OBJECT
+    if isinstance(output, OutputType):
+        return output
     if isinstance(output, Mapping):
         try:
             text = json.dumps(output, allow_nan=False, default=dict)
