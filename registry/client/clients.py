@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Self, Unpack
+
+from typing_extensions import TypeVar
 
 from registry.client.arguments import ChatOptions, read_request, read_texts
 from registry.client.batch import DEFAULT_CONCURRENCY, Batch, BatchPrompt, BatchResult
@@ -26,9 +28,10 @@ from registry.upstream.discovery import ModelCheck, ModelDiscovery
 if TYPE_CHECKING:
     from registry.tools.loop import ToolLoop
 
-T = TypeVar("T")
+T = TypeVar("T", default=Any)
 Context = ExecutionContext | None
-Schema = Mapping[str, Any] | None
+Output = type[T] | Mapping[str, Any] | None
+"""The answer's type, or a JSON Schema."""
 
 MAX_TOOL_ROUNDS = 8
 
@@ -81,110 +84,54 @@ def _accept_of_answer(options: ChatOptions) -> Accept | None:
 class Client(_Client):
     """Safe to share among threads, and to use after `fork()` or inside a running event loop."""
 
-    @overload
-    def chat(
-        self, prompt: Prompt, context: Context = None, *, output: type[T], **options: Unpack[ChatOptions]
-    ) -> Reply[T]: ...
-    @overload
     def chat(
         self,
         prompt: Prompt,
         context: Context = None,
         *,
-        output: Schema = None,
+        output: Output[T] = None,
         **options: Unpack[ChatOptions],
-    ) -> Reply[Any]: ...
-    def chat(
-        self, prompt: Prompt, context: Context = None, *, output: Any = None, **options: Unpack[ChatOptions]
-    ) -> Reply[Any]:
+    ) -> Reply[T]:
         """One whole answer. Tool calls are returned, not run."""
         request = read_request(prompt, output, options)
         call = ChatCall(self._services, request, read_context(context), output, options.get("accept"))
         run_blocking(call.advance())
         return call.result
 
-    @overload
-    def stream(
-        self, prompt: Prompt, context: Context = None, *, output: type[T], **options: Unpack[ChatOptions]
-    ) -> Stream[T]: ...
-    @overload
     def stream(
         self,
         prompt: Prompt,
         context: Context = None,
         *,
-        output: Schema = None,
+        output: Output[T] = None,
         **options: Unpack[ChatOptions],
-    ) -> Stream[Any]: ...
-    def stream(
-        self, prompt: Prompt, context: Context = None, *, output: Any = None, **options: Unpack[ChatOptions]
-    ) -> Stream[Any]:
+    ) -> Stream[T]:
         """The answer as it is written. The request goes out at the first read."""
         request = read_request(prompt, output, options)
         return Stream(self._services, request, read_context(context), output, options.get("accept"))
 
-    @overload
     def run_tools(
         self,
         prompt: Prompt,
         context: Context = None,
         *,
-        output: type[T],
+        output: Output[T] = None,
         max_rounds: int = MAX_TOOL_ROUNDS,
         **options: Unpack[ChatOptions],
-    ) -> Reply[T]: ...
-    @overload
-    def run_tools(
-        self,
-        prompt: Prompt,
-        context: Context = None,
-        *,
-        output: Schema = None,
-        max_rounds: int = MAX_TOOL_ROUNDS,
-        **options: Unpack[ChatOptions],
-    ) -> Reply[Any]: ...
-    def run_tools(
-        self,
-        prompt: Prompt,
-        context: Context = None,
-        *,
-        output: Any = None,
-        max_rounds: int = MAX_TOOL_ROUNDS,
-        **options: Unpack[ChatOptions],
-    ) -> Reply[Any]:
+    ) -> Reply[T]:
         """Runs the functions in `tools` as the model asks, until it answers."""
         loop = self._tool_loop(prompt, context, output, max_rounds, options)
         return run_blocking(self._run_tools(loop, output, _accept_of_answer(options)))
 
-    @overload
     def stream_tools(
         self,
         prompt: Prompt,
         context: Context = None,
         *,
-        output: type[T],
+        output: Output[T] = None,
         max_rounds: int = MAX_TOOL_ROUNDS,
         **options: Unpack[ChatOptions],
-    ) -> ToolStream[T]: ...
-    @overload
-    def stream_tools(
-        self,
-        prompt: Prompt,
-        context: Context = None,
-        *,
-        output: Schema = None,
-        max_rounds: int = MAX_TOOL_ROUNDS,
-        **options: Unpack[ChatOptions],
-    ) -> ToolStream[Any]: ...
-    def stream_tools(
-        self,
-        prompt: Prompt,
-        context: Context = None,
-        *,
-        output: Any = None,
-        max_rounds: int = MAX_TOOL_ROUNDS,
-        **options: Unpack[ChatOptions],
-    ) -> ToolStream[Any]:
+    ) -> ToolStream[T]:
         """`run_tools`, as a stream."""
         loop = self._tool_loop(prompt, context, output, max_rounds, options)
         accept = _accept_of_answer(options)
@@ -228,109 +175,53 @@ class Client(_Client):
 class AsyncClient(_Client):
     """As `Client`, on any number of asyncio loops."""
 
-    @overload
-    async def chat(
-        self, prompt: Prompt, context: Context = None, *, output: type[T], **options: Unpack[ChatOptions]
-    ) -> Reply[T]: ...
-    @overload
+    @keeps_context
     async def chat(
         self,
         prompt: Prompt,
         context: Context = None,
         *,
-        output: Schema = None,
+        output: Output[T] = None,
         **options: Unpack[ChatOptions],
-    ) -> Reply[Any]: ...
-    @keeps_context
-    async def chat(
-        self, prompt: Prompt, context: Context = None, *, output: Any = None, **options: Unpack[ChatOptions]
-    ) -> Reply[Any]:
+    ) -> Reply[T]:
         request = read_request(prompt, output, options)
         call = ChatCall(self._services, request, read_context(context), output, options.get("accept"))
         await call.advance()
         return call.result
 
-    @overload
-    def stream(
-        self, prompt: Prompt, context: Context = None, *, output: type[T], **options: Unpack[ChatOptions]
-    ) -> AsyncStream[T]: ...
-    @overload
     def stream(
         self,
         prompt: Prompt,
         context: Context = None,
         *,
-        output: Schema = None,
+        output: Output[T] = None,
         **options: Unpack[ChatOptions],
-    ) -> AsyncStream[Any]: ...
-    def stream(
-        self, prompt: Prompt, context: Context = None, *, output: Any = None, **options: Unpack[ChatOptions]
-    ) -> AsyncStream[Any]:
+    ) -> AsyncStream[T]:
         request = read_request(prompt, output, options)
         return AsyncStream(self._services, request, read_context(context), output, options.get("accept"))
 
-    @overload
-    async def run_tools(
-        self,
-        prompt: Prompt,
-        context: Context = None,
-        *,
-        output: type[T],
-        max_rounds: int = MAX_TOOL_ROUNDS,
-        **options: Unpack[ChatOptions],
-    ) -> Reply[T]: ...
-    @overload
-    async def run_tools(
-        self,
-        prompt: Prompt,
-        context: Context = None,
-        *,
-        output: Schema = None,
-        max_rounds: int = MAX_TOOL_ROUNDS,
-        **options: Unpack[ChatOptions],
-    ) -> Reply[Any]: ...
     @keeps_context
     async def run_tools(
         self,
         prompt: Prompt,
         context: Context = None,
         *,
-        output: Any = None,
+        output: Output[T] = None,
         max_rounds: int = MAX_TOOL_ROUNDS,
         **options: Unpack[ChatOptions],
-    ) -> Reply[Any]:
+    ) -> Reply[T]:
         loop = self._tool_loop(prompt, context, output, max_rounds, options)
         return await self._run_tools(loop, output, _accept_of_answer(options))
 
-    @overload
     def stream_tools(
         self,
         prompt: Prompt,
         context: Context = None,
         *,
-        output: type[T],
+        output: Output[T] = None,
         max_rounds: int = MAX_TOOL_ROUNDS,
         **options: Unpack[ChatOptions],
-    ) -> AsyncToolStream[T]: ...
-    @overload
-    def stream_tools(
-        self,
-        prompt: Prompt,
-        context: Context = None,
-        *,
-        output: Schema = None,
-        max_rounds: int = MAX_TOOL_ROUNDS,
-        **options: Unpack[ChatOptions],
-    ) -> AsyncToolStream[Any]: ...
-    def stream_tools(
-        self,
-        prompt: Prompt,
-        context: Context = None,
-        *,
-        output: Any = None,
-        max_rounds: int = MAX_TOOL_ROUNDS,
-        **options: Unpack[ChatOptions],
-    ) -> AsyncToolStream[Any]:
+    ) -> AsyncToolStream[T]:
         """`run_tools`, as a stream."""
         loop = self._tool_loop(prompt, context, output, max_rounds, options)
         accept = _accept_of_answer(options)
