@@ -80,7 +80,7 @@ class CallAttempt(Struct, Generic[RequestT], eq=False):
         outbound = await call.egress.clear(
             candidate.entry, candidate.protection, self.request, candidate.source
         )
-        if isinstance(outbound, Refusal):
+        if type(outbound) is Refusal:
             return outbound
         self._outbound = outbound
         if advice:
@@ -89,7 +89,7 @@ class CallAttempt(Struct, Generic[RequestT], eq=False):
         admission = await services.guards.reserve(
             self._demand(), turn, waiter, services.driver, call.deadline
         )
-        if isinstance(admission, Refusal):
+        if type(admission) is Refusal:
             return admission
         self.turn, self.admission, policy = turn, admission, candidate.policy
         self._timer = AttemptTimer(
@@ -117,12 +117,13 @@ class CallAttempt(Struct, Generic[RequestT], eq=False):
         try:
             return await self._read()
         except ProviderError as error:
-            failure = error
+            # Its traceback's frames refer to it, so the prompt would stay in memory until a collection.
+            failure = error.with_traceback(None).with_message(str(error))
         # Outside the `except`, so that a cancellation here does not carry the server's own words along.
-        safe = failure.with_message(await self._safe_text(failure, str(failure)))
-        if isinstance(safe, ContentFilterError) and safe.refusal:
-            safe.refusal = await self._safe_text(failure, safe.refusal)
-        return safe
+        failure.args = (await self._safe_text(failure, str(failure)),)
+        if isinstance(failure, ContentFilterError) and failure.refusal:
+            failure.refusal = await self._safe_text(failure, failure.refusal)
+        return failure
 
     def settle(
         self,

@@ -1,5 +1,6 @@
 """Each kind of error, over real sockets, with both clients."""
 
+import gc
 import json
 import logging
 import socket
@@ -8,6 +9,7 @@ import pytest
 
 import registry
 from registry import ExecutionContext
+from registry.execution.attempt import CallAttempt
 from registry.testing import faults
 from tests.fleet import chain, dead, kinds
 
@@ -258,3 +260,15 @@ def test_safe_mode_rewrites_prompts_for_one_runtime_while_switched_on(connect, s
     assert sent == [prompt, "response of skills that end", prompt]
     filtered.always(faults.answer())
     assert client.chat(prompt).metadata["safeModeReplacements"] == 2
+
+
+def test_a_failed_attempt_is_freed_without_the_garbage_collector(connect, serve):
+    client = connect(chain(serve().always(faults.error(500)), serve()))
+    gc.freeze()
+    gc.disable()
+    try:
+        assert client.chat("hi").model_id == "b"
+        assert not [each for each in gc.get_objects() if issubclass(type(each), CallAttempt)]
+    finally:
+        gc.enable()
+        gc.unfreeze()
