@@ -29,7 +29,7 @@ from registry.core.request import ChatRequest, EmbeddingRequest
 from registry.models.entry import ModelEntry
 from registry.models.snapshot import Snapshot
 from registry.privacy.egress import Egress, RequestT
-from registry.privacy.rule import Protection
+from registry.privacy.rule import UNPROTECTED
 from registry.selection.plan import Candidate, Plan
 
 T = TypeVar("T")
@@ -170,7 +170,7 @@ class AdvisedCall:
         entry = _entry(f"advisor:{self._answered_by}")
         return replace(
             plan,
-            candidates=(Candidate(0, entry, entry.id, NO_OPTIONS, None, plan.policy, Protection()),),
+            candidates=(Candidate(0, entry, entry.id, NO_OPTIONS, None, plan.policy, UNPROTECTED),),
             group=None,
         )
 

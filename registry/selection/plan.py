@@ -132,7 +132,7 @@ def make_plan(snapshot: Snapshot, selection: SelectionRequest) -> Plan:
         entry = snapshot.resolve(name)
         places.setdefault(entry.id, Placement(entry, source, listed_by, named))
     ordered = list(places.values())
-    of_call = Protection(LOCAL_ONLY if selection.local_only else "")
+    of_call = LOCAL_ONLY if selection.local_only else UNPROTECTED
     of_call |= call_protection(snapshot, tier, selection.has_terms)
     if selection.tier is None and ordered and in_local_only_tier(snapshot, ordered[0].entry):
         of_call |= Protection(f"{ordered[0].entry.id} is in a local-only tier")
@@ -153,7 +153,7 @@ def make_plan(snapshot: Snapshot, selection: SelectionRequest) -> Plan:
         entry = place.entry
         # A call that fails over keeps the rules of the models before this one.
         protection = candidate_protection(snapshot, place, tier, so_far)
-        so_far = structs.replace(protection, local_only=of_call.local_only)
+        so_far = structs.replace(protection, local_only=of_call.local_only, fix=of_call.fix)
         refusal = _refusal(snapshot, selection, place, protection)
         own = snapshot.settings.models.get(entry.id)
         candidates.append(
@@ -239,7 +239,7 @@ def _refusal(
     # A model that only lacks its key here may have it where the service runs, so this comes first.
     is_usable = refusal is None or refusal.cause not in ("unknown", "capability")
     if protection.local_only and not entry.local and is_usable:
-        return not_local(entry, protection.local_only)
+        return not_local(entry, protection)
     return refusal
 
 
