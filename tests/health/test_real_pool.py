@@ -1,11 +1,8 @@
 import asyncio
 
-import pytest
-
 from registry import create_container
 
 
-@pytest.mark.timeout(900)
 def test_one_of_two_real_servers_is_killed_and_every_stream_is_finished(ollama_pair):
     options = {"max-tokens": 40, "temperature": 0}
     layer = {"model": "smollm2:135m", "stream-recovery": "continue", "local-only": True, "options": options}

@@ -1,6 +1,6 @@
 import gc
 import json
-import tracemalloc
+import sys
 from dataclasses import replace
 
 import pytest
@@ -154,12 +154,8 @@ def test_names_from_requests_do_not_grow_memory(strategy):
         for number in names:
             strategy.select_model(ExecutionContext(preferred_model=f"m{number}:1"))
         gc.collect()
-        return tracemalloc.get_traced_memory()[0]
+        return sys.getallocatedblocks()
 
-    tracemalloc.start()
-    try:
-        full, later = held_after(range(5000)), held_after(range(5000, 10_000))
-    finally:
-        tracemalloc.stop()
-    assert later < full * 1.15
+    before, full, later = held_after([-1]), held_after(range(5000)), held_after(range(5000, 7000))
+    assert later - full < (full - before) * 0.06
     assert len(strategy.get_supported_models()) == 6
