@@ -63,7 +63,7 @@ class Batch:
         self._in_order = in_order
         self._output = output
         self._options = options
-        self._workers = services.driver.workers(concurrency)
+        self._workers = services.driver.workers()
         self._started = self._given = 0
         self._waiting: dict[int, BatchResult] = {}
         self._calls: dict[int, ChatCall] = {}

@@ -82,7 +82,7 @@ class BlockingDriver(_Driver):
     async def wait_for_first(self, spawned: Sequence[Any], timeout: float | None) -> None:
         wait(spawned, timeout, FIRST_COMPLETED)
 
-    def workers(self, limit: int) -> Workers:
+    def workers(self) -> Workers:
         return ThreadWorkers()
 
 
@@ -144,7 +144,7 @@ class AsyncioDriver(_Driver):
     async def wait_for_first(self, spawned: Sequence[Any], timeout: float | None) -> None:
         await asyncio.wait(spawned, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
 
-    def workers(self, limit: int) -> Workers:
+    def workers(self) -> Workers:
         return TaskWorkers()
 
 

@@ -115,7 +115,6 @@ class Driver(Protocol):
     async def wait_for_first(self, spawned: Sequence[Pending], timeout: float | None) -> None:
         """Until one of them is done, or the time has passed. None is cancelled either way."""
 
-    def workers(self, limit: int) -> Workers:
-        """For a caller who never has more than `limit` running."""
+    def workers(self) -> Workers: ...
 
     async def close(self) -> None: ...

@@ -1,6 +1,6 @@
 """Why a guard passed over a candidate."""
 
-from typing import Literal
+from typing import Literal, final
 
 from msgspec import Struct
 
@@ -21,6 +21,7 @@ Cause = Literal[
 ]
 
 
+@final
 class Refusal(Struct, frozen=True, gc=False):
     """A guard's reason to pass a candidate over."""
 

@@ -23,6 +23,7 @@ from registry.core.ports import LATER
 from registry.core.protection import CarriedProtection
 from registry.core.refusal import Refusal
 from registry.core.reply import Accept, Embeddings, Reply, StreamEvent
+from registry.core.request import ChatRequest
 from registry.execution.attempt import CallSetup, ReadResult
 from registry.execution.final_error import final_error
 from registry.execution.hedging import AttemptT, Race
@@ -171,7 +172,7 @@ class Call(Struct, Generic[RequestT, AttemptT, ResultT], eq=False):
             await driver.wait_until_done(snapshot, None)
             snapshot = snapshot.result()
         clock, limit = services.clock, context.timeout_ms
-        ends_at = clock.monotonic() + limit / 1000 if limit else inf
+        ends_at = inf if limit is None else clock.monotonic() + limit / 1000
         self._deadline = deadline = Deadline(clock, ends_at, ends_at)
         if self._is_interrupted:
             deadline.end()
@@ -187,8 +188,8 @@ class Call(Struct, Generic[RequestT, AttemptT, ResultT], eq=False):
                 advice.context = context
         self._context = context
 
-        if self.asks_strategy and self._given is None and self.operation != "embed":
-            plan, refused = await services.selector.select(snapshot, context, self._request, driver)
+        if self.asks_strategy and self._given is None and isinstance(request := self._request, ChatRequest):
+            plan, refused = await services.selector.select(snapshot, context, request, driver)
         else:
             plan, refused = services.planner.plan(snapshot, context, self._request, self.canary), {}
             plan = advice.own_plan(plan) if advice else plan
@@ -197,7 +198,7 @@ class Call(Struct, Generic[RequestT, AttemptT, ResultT], eq=False):
         if snapshot.settings.audit != "off":
             services.audit_writer.note(snapshot)
             audit = CallAudit(services.audit_writer, driver, snapshot, context, self._request_id)
-        egress = Egress(snapshot, context, services.detectors, driver, deadline, unadvised, audit)
+        egress = Egress(snapshot, context, services.detectors, driver, deadline, unadvised, audit, not advice)
         scope = current_scope.get() or services.scope
         self._setup = CallSetup(services, context, deadline, egress, advice, scope)
         waiter = Waiter(context, deadline.at, deadline.at)
@@ -361,33 +362,34 @@ class Call(Struct, Generic[RequestT, AttemptT, ResultT], eq=False):
             self._counts |= setup.egress.counts | (setup.advice.counts if setup.advice else {})
         if schedule.failures:
             self._note_refusals()
+        # By position: Python builds a dict for more than 15 keywords, which would cost 2% of a call.
         record = CallRecord(
-            request_id=self._request_id,
-            started_at=self._started_at,
-            operation=self.operation,
-            user_id=None if context.user_id is None else str(context.user_id),
-            allowance=context.allowance.name if context.allowance else None,
-            layer=asked.tier if isinstance(asked.tier, int) else None,
-            requested_model=asked.model,
-            requested_tier=plan.requested_tier,
-            model_id=answered.entry.id if answered else None,
-            source=answered.source if answered else None,
-            fallback_cause=schedule.failures[schedule.plan.candidates[0]].first_cause if fell_back else None,
-            error_kind=error_kind,
-            finish_reason=self._finish_reason if answered else None,
-            latency_ms=(setup.services.clock.monotonic() - self._started) * 1000,
-            usage=attempts[-1].usage if attempts else NO_USAGE,
-            cost_nanos=attempts[0].cost_nanos if len(attempts) == 1 else total_nanos(attempts),
-            attempts=attempts,
-            passed_over=self._passed_over,
-            tier=plan.tier.name if plan.tier else None,
-            group=plan.group,
-            counts=tuple(self._counts.items()) if self._counts else (),
-            team=context.allowance.team.name if context.allowance and context.allowance.team else None,
-            priority=context.priority or "interactive",
-            waited_ms=self._queued * 1000,
-            refused_by=self._refused_by,
-            labels=dict(context.labels) if context.labels else None,
+            self._request_id,
+            self._started_at,
+            self.operation,
+            None if context.user_id is None else str(context.user_id),
+            context.allowance.name if context.allowance else None,
+            asked.tier if isinstance(asked.tier, int) else None,
+            asked.model,
+            answered.entry.id if answered else None,
+            answered.source if answered else None,
+            schedule.failures[schedule.plan.candidates[0]].first_cause if fell_back else None,
+            error_kind,
+            self._finish_reason if answered else None,
+            (setup.services.clock.monotonic() - self._started) * 1000,
+            attempts[-1].usage if attempts else NO_USAGE,
+            attempts[0].cost_nanos if len(attempts) == 1 else total_nanos(attempts),
+            attempts,
+            self._passed_over,
+            plan.tier.name if plan.tier else None,
+            plan.group,
+            tuple(self._counts.items()) if self._counts else (),
+            context.allowance.team.name if context.allowance and context.allowance.team else None,
+            dict(context.labels) if context.labels else None,
+            context.priority or "interactive",
+            self._queued * 1000,
+            self._refused_by,
+            plan.requested_tier,
         )
         setup.services.usage_writer.record(record)
         if setup.scope:

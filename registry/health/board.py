@@ -97,7 +97,7 @@ class HealthBoard:
         with self._lock:
             choice = pool.choose(now, settings, tried, conversation)
             forced = False
-            if isinstance(choice, Refusal):
+            if type(choice) is Refusal:
                 if not last_resort or (position := pool.choose_probe(now)) is None:
                     return choice
                 choice, forced = position, True

@@ -66,28 +66,17 @@ class Explanation(Struct, frozen=True):
     routing_threshold: float | None
 
 
-class Explainer:
+class Explainer(Struct, eq=False):
     """Explains a request, and calls no model. It reads the store, so it sees running services' state."""
 
-    def __init__(
-        self,
-        registry: DynamicModelRegistry,
-        planner: Planner,
-        selector: Selector,
-        guards: Guards,
-        routes: Routes,
-        usage_writer: UsageWriter,
-        driver: Driver,
-        safe_mode: Rewrite,
-    ) -> None:
-        self._registry = registry
-        self._planner = planner
-        self._selector = selector
-        self._guards = guards
-        self._routes = routes
-        self._usage_writer = usage_writer
-        self._driver = driver
-        self._safe_mode = safe_mode
+    _registry: DynamicModelRegistry
+    _planner: Planner
+    _selector: Selector
+    _guards: Guards
+    _routes: Routes
+    _usage_writer: UsageWriter
+    _driver: Driver
+    _safe_mode: Rewrite
 
     def explain(self, context: ExecutionContext, prompt: Prompt | None = None) -> Explanation:
         snapshot, asked = (

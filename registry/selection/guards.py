@@ -135,7 +135,8 @@ class Guards:
         self, demand: Demand, turn: Turn, waiter: Waiter | None, driver: Driver, deadline: Deadline
     ) -> Admission | Refusal:
         """Takes all that the attempt needs, or nothing."""
-        if isinstance(bill := self._check_model(demand, waiter), Refusal):
+        bill = self._check_model(demand, waiter)
+        if type(bill) is Refusal:
             return bill
         plan, route, request = demand.plan, bill.route, demand.request
         breaker, chat = plan.snapshot.settings.breaker, request if type(request) is ChatRequest else None
@@ -148,7 +149,7 @@ class Guards:
                 return BUSY_SERVER
             slot = pace, timed
         lease = self._health.acquire(route.pool, breaker, turn.tried, turn.last_resort, chat, user_id)
-        if isinstance(lease, Refusal):
+        if type(lease) is Refusal:
             if slot:
                 slot[0].leave(slot[1], None)
             return lease

@@ -6,7 +6,7 @@ import logging
 from bisect import bisect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from hashlib import sha256
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -123,15 +123,20 @@ class Planner:
         """`canary` settles what would else be drawn at random, for a call without a user."""
         may_name_a_model = context.preferred_model is not None or context.metadata
         asked = (
-            *(requested_model(context, snapshot) if may_name_a_model else (None, None)),
-            *(context.analysis_level, context.security_task_type, context.tier),
-            *(context.local_only, context.allow_fallback, context.inherited),
+            snapshot.revision,
+            requested_model(context, snapshot) if may_name_a_model else (None, None),
+            context.analysis_level,
+            context.security_task_type,
+            context.tier,
+            context.local_only,
+            context.allow_fallback,
+            context.inherited,
             self._has_detectors or bool(context.identifiers),
             allowed_tiers(context.allowance) if context.allowance else (),
             isinstance(request, EmbeddingRequest),
         )
         try:
-            plan: Plan = snapshot.derived[_plans_by_context](snapshot.revision, *asked)
+            plan: Plan = snapshot.derived[_plans_by_context](*asked)
         except TypeError:  # A value that can't key a cache is a mistake, which this names.
             plan = _asked_plan(snapshot, *asked)
         for outer in context.outer:
@@ -182,12 +187,12 @@ def _plans(snapshot: Snapshot) -> Callable[[int, SelectionRequest], Plan]:
 
 
 def _plans_by_context(snapshot: Snapshot) -> Callable[..., Plan]:
-    return lru_cache(REMEMBERED_NAMES, typed=True)(lambda _revision, *asked: _asked_plan(snapshot, *asked))
+    return lru_cache(REMEMBERED_NAMES, typed=True)(partial(_asked_plan, snapshot))
 
 
-def _asked_plan(snapshot: Snapshot, *asked: Any) -> Plan:
+def _asked_plan(snapshot: Snapshot, _revision: int, *asked: Any) -> Plan:
     """The plan that a context's own fields give."""
-    model, model_source_key, level, task, tier, local_only, allow_fallback, *rest = asked
+    (model, model_source_key), level, task, tier, local_only, allow_fallback, *rest = asked
     inherited, has_terms, allowed, embedding = rest
     tier, tier_source = _tier(level, task, tier, snapshot)
     selection = SelectionRequest(

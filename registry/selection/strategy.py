@@ -152,12 +152,11 @@ class Selector:
         self,
         snapshot: Snapshot,
         context: ExecutionContext,
-        request: ChatRequest | EmbeddingRequest | None,
+        request: ChatRequest | None,
         driver: Driver,
         canary: bool | None = None,
     ) -> tuple[Plan, Mapping[str, Refusal]]:
         """The plan and, if the strategy has read its first model, why those before that are passed over."""
-        assert not isinstance(request, EmbeddingRequest)
         asked, token = _what_is_asked(context), selecting_for.set((request, snapshot, canary))
         try:
             model = self._strategy().select_model(context)

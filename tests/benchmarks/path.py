@@ -1,7 +1,7 @@
 """Counts what one warm async call runs: our files, our Python calls, and the processor's instructions.
 
 Instructions are counted by valgrind's cachegrind, as the difference between a short run and a long one.
-Unlike time, that figure hardly moves from one run to the next.
+On an idle machine that figure hardly moves. On a busy one it rises, as timed work falls on fewer calls.
 """
 
 import argparse
