@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from datetime import UTC
 from functools import lru_cache
 from math import inf
@@ -257,7 +256,9 @@ def _log_once(problem: str) -> None:
 def take(items: deque[T], most: int) -> list[T]:
     """The first items of a queue that other threads use too."""
     taken: list[T] = []
-    with suppress(IndexError):
+    try:
         while len(taken) < most:
             taken.append(items.popleft())
+    except IndexError:
+        pass
     return taken

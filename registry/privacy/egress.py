@@ -35,8 +35,9 @@ if TYPE_CHECKING:
 
 RequestT = TypeVar("RequestT", bound=ChatRequest | EmbeddingRequest)
 
-_LATE_MARK = (
-    "an advisor's before_attempt added protected messages. Add them in `before`, where their rules are read"
+_LATE_MARK = Protection(
+    "an advisor's before_attempt added protected messages",
+    fix="Add them in `before`, where their rules are read",
 )
 
 
@@ -74,6 +75,8 @@ class Egress(Struct):
     _unadvised: ChatRequest | EmbeddingRequest | None = None
     """The caller's request. An advisor may drop the turn whose words show that a number is an identifier."""
     _audit: CallAudit | None = None
+    _is_unmarked: bool = False
+    """The call has read the messages' marks and taken them off, and has no advisor that could add more."""
     counts: dict[str, int] = {}
     """For the ledger: how many identifiers of each kind were found."""
     identifiers: Protection = UNPROTECTED
@@ -84,9 +87,8 @@ class Egress(Struct):
         self, entry: ModelEntry, protection: Protection, request: RequestT, source: str = ""
     ) -> Outbound[RequestT] | Refusal:
         """What this model may be sent, or why it may be sent nothing. `source` says how it was chosen."""
-        local_only = protection.local_only or (LOCAL_ONLY if self._context.local_only else "")
-        # The call has read the marks and taken them off by now, but an advisor may have added messages since.
-        if isinstance(request, ChatRequest) and marks_of(request.messages):
+        local_only = protection if protection.local_only else LOCAL_ONLY if self._context.local_only else None
+        if not self._is_unmarked and isinstance(request, ChatRequest) and marks_of(request.messages):
             local_only = local_only or _LATE_MARK
             request = structs.replace(request, messages=with_protection(request.messages, UNSET))
         if local_only and not entry.local:

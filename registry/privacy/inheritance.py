@@ -25,17 +25,18 @@ LOST_BLOCK_FIXES = (
     "Pass the block's context to the call, or pass ExecutionContext(local_only=False) if it belongs to none"
 )
 _FIXES = {
-    MESSAGES: ". To send their text on purpose, put it in new messages",
-    _LOST_BLOCK: f" (threads, background tasks and generators lose `use_context`). {LOST_BLOCK_FIXES}",
+    MESSAGES: "To send their text on purpose, put it in new messages",
+    _LOST_BLOCK: f"Threads, background tasks and generators lose `use_context`. {LOST_BLOCK_FIXES}",
 }
 
 
 def inherited_protection(inherited: Iterable[tuple[str, CarriedRule]]) -> Protection:
     return merged(
         Protection(
-            f"the request is local-only by {source}{_FIXES.get(source, '')}" if rule.local_only else "",
+            f"the request is local-only by {source}" if rule.local_only else "",
             rule.identifiers,
             source,
+            fix=_FIXES.get(source, "") if rule.local_only else "",
         )
         for source, rule in inherited
     )

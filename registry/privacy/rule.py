@@ -17,7 +17,6 @@ from registry.models.entry import ModelEntry
 from registry.models.snapshot import Snapshot
 from registry.models.tiers import Tier
 
-LOCAL_ONLY = "the request is local-only"
 _STRICTNESS = ("off", "mask", "keep_local")
 
 
@@ -31,16 +30,18 @@ class Protection(Struct, frozen=True, gc=False):
     """Where the rule on identifiers comes from, in words."""
     confirm_local: bool = False
     """A rule counts on the model's being local, which only its server can confirm."""
+    fix: str = ""
+    """What would lift `local_only`, where that is not plain."""
 
     def __or__(self, other: Protection) -> Protection:
         """The stricter of each rule. Where both have the same, this one's source is named."""
         stricter = other if is_stricter(other.identifiers, self.identifiers) else self
-        return Protection(
-            self.local_only or other.local_only, stricter.identifiers, stricter.identifiers_source
-        )
+        local = self if self.local_only else other
+        return Protection(local.local_only, stricter.identifiers, stricter.identifiers_source, fix=local.fix)
 
 
 UNPROTECTED = Protection()
+LOCAL_ONLY = Protection("the request is local-only")
 
 
 class Placement(Struct, frozen=True):
@@ -74,7 +75,7 @@ def candidate_protection(
     # A model that no list gave takes the rules of every tier that it is in.
     tiers = [place.listed_by] if place.listed_by else [each for each in every if entry.id in each.models]
     of_place = _strictest_of(snapshot, tiers) if tiers else of_every_tier(snapshot, "the model is in no tier")
-    found = call | Protection(_fallback_rule(snapshot, place, tier)) | of_place
+    found = call | _fallback_rule(snapshot, place, tier) | of_place
     # `ollama cp` can give a cloud model any name, so the name alone does not show it.
     may_be_forwarded = entry.free and entry.runtime is not None
     is_counted_on = (
@@ -116,7 +117,7 @@ def misspelling_refusal(snapshot: Snapshot, name: str, entry: ModelEntry) -> Ref
     return None
 
 
-def not_local(entry: ModelEntry, rule: str) -> Refusal:
+def not_local(entry: ModelEntry, rule: Protection) -> Refusal:
     """The refusal of a model that is not local, under this rule."""
     if entry.runtime is None:
         why = "this model of the application's does not set `local = True`"
@@ -125,8 +126,7 @@ def not_local(entry: ModelEntry, rule: str) -> Refusal:
     else:
         doubtful = " (if it is, say `local: true`)" if entry.runtime.free else ""
         why = f"runtime '{entry.runtime.id}' is not local{doubtful}"
-    cause, _, fix = rule.partition(". ")
-    return Refusal("local_only", f"{cause}, and {why}" + (f". {fix}" if fix else ""))
+    return Refusal("local_only", f"{rule.local_only}, and {why}" + (f". {rule.fix}" if rule.fix else ""))
 
 
 def _identifiers_rule(snapshot: Snapshot, tier: Tier | None) -> Protection | None:
@@ -148,21 +148,22 @@ def _strictest_of(snapshot: Snapshot, tiers: Iterable[Tier]) -> Protection:
     return merged(filter(None, (_identifiers_rule(snapshot, tier) for tier in tiers)))
 
 
-def _fallback_rule(snapshot: Snapshot, place: Placement, tier: Tier | None) -> str:
+def _fallback_rule(snapshot: Snapshot, place: Placement, tier: Tier | None) -> Protection:
     """Why a candidate of a call that is not local-only must be local all the same, if it must."""
     entry, named = place.entry, place.named
     if place.listed_by and place.listed_by.settings.local_only:
-        return f"{place.listed_by.name} is local-only"
+        return Protection(f"{place.listed_by.name} is local-only")
     is_default = place.source == "primary_chat_model" and place.listed_by is not tier
     if is_default and tier and tier.chain and _needs_listing(entry, [*map(snapshot.resolve, tier.chain)]):
-        return f"{tier.name} lists only local models. To allow it, list it among that tier's backups"
+        fix = "To allow it, list it among that tier's backups"
+        return Protection(f"{tier.name} lists only local models", fix=fix)
     if named is None or named is entry:
-        return ""
+        return UNPROTECTED
     if named.id not in snapshot.entries and any(tier.settings.local_only for tier in snapshot.tiers.values()):
-        return f"'{named.id}' is not configured, so it may be a local-only model misspelt"
+        return Protection(f"'{named.id}' is not configured, so it may be a local-only model misspelt")
     if _needs_listing(entry, [named]) and not _is_listed_backup(snapshot, named.id, entry.id):
-        return f"the request named '{named.id}', whose tier lists no such backup"
-    return ""
+        return Protection(f"the request named '{named.id}', whose tier lists no such backup")
+    return UNPROTECTED
 
 
 def _needs_listing(fallback: ModelEntry, asked: list[ModelEntry]) -> bool:

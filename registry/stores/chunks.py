@@ -7,14 +7,15 @@ of each ID and each caller instead, and a search reads only those.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from operator import attrgetter
+from operator import itemgetter
 from typing import Any
 from zlib import crc32
 
 from msgspec import MsgspecError, Raw, Struct, convert, defstruct, msgpack, to_builtins
+from msgspec.structs import astuple
 
 from registry.core.errors import StoreError
-from registry.core.ledger import CallRecord
+from registry.core.ledger import Attempt, CallRecord, Usage
 from registry.stores.rules import MAX_AMOUNT
 
 # These orders are the stored format, and a new field goes last. A call's row begins with its usage and
@@ -36,7 +37,15 @@ _CALL = (
 _FORMAT = 3
 _pack = msgpack.Encoder().encode
 _START = _pack((_FORMAT, None))[:-1]
-_usage_row, _attempt_row, _call_row = attrgetter(*_USAGE), attrgetter(*_ATTEMPT), attrgetter(*_CALL)
+
+
+def _picker(kind: type[Struct], fields: Sequence[str]) -> Any:
+    """Picks a row from a struct's `astuple`, which is faster than reading its fields by name."""
+    return itemgetter(*map(kind.__struct_fields__.index, fields))
+
+
+_usage_row, _attempt_row = _picker(Usage, _USAGE), _picker(Attempt, _ATTEMPT)
+_call_row = _picker(CallRecord, _CALL)
 
 
 def _row_type(fields: Sequence[str], **nested: Any) -> Any:
@@ -64,8 +73,10 @@ def encode(records: Sequence[CallRecord]) -> Chunk:
     # Each is encoded at once, since thousands of waiting tuples would set off the garbage collector.
     rows = []
     for record in records:
-        attempts = [(_usage_row(each.usage), *_attempt_row(each)) for each in record.attempts]
-        rows.append(Raw(_pack((_usage_row(record.usage), attempts, *_call_row(record)))))
+        attempts = [
+            (_usage_row(astuple(each.usage)), *_attempt_row(astuple(each))) for each in record.attempts
+        ]
+        rows.append(Raw(_pack((_usage_row(astuple(record.usage)), attempts, *_call_row(astuple(record))))))
     callers = {record.allowance for record in records if record.allowance is not None}
     fingerprints = b"".join(map(fingerprint, [*[record.request_id for record in records], *callers]))
     latest = max([record.started_at for record in records])

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
 from itertools import pairwise
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
@@ -30,8 +31,15 @@ _PROVIDER_NAMES = {
 def _tracer() -> Tracer | None:
     """Our tracer, if the application has set up an SDK. It can't have, unless it has imported the API."""
     # The function is missing too while another thread is still importing the module.
-    api = sys.modules.get("opentelemetry.trace")
-    return _tracer_of(find()) if api and (find := getattr(api, "get_tracer_provider", None)) else None
+    if (find := getattr(sys.modules.get("opentelemetry.trace"), "get_tracer_provider", None)) is None:
+        return None
+    return _tracer_of(find()) if "opentelemetry.sdk.trace" in sys.modules else _recent(find, monotonic() // 1)
+
+
+@lru_cache(1)
+def _recent(find: Callable[[], TracerProvider], _second: float) -> Tracer | None:
+    """Asks once a second for another maker's provider. With none set, asking would cost 1% of each call."""
+    return _tracer_of(find())
 
 
 @lru_cache(1)

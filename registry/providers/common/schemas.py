@@ -20,8 +20,8 @@ def is_slow_to_encode(request: ChatRequest) -> bool:
     """True if it has many messages, or large schemas, which are rewritten part by part."""
     if len(request.messages) > _MANY_MESSAGES:
         return True
-    with suppress(UnicodeError, TypeError, RecursionError):  # The codec says what is wrong.
-        if request.tools or request.output:
+    if request.tools or request.output:
+        with suppress(UnicodeError, TypeError, RecursionError):  # The codec says what is wrong.
             return len(encode_json((request.tools, request.output))) > _LARGE_SCHEMA_BYTES
     return False
 
