@@ -13,8 +13,7 @@ from registry.core.runtime import Runtime
 from registry.models.entry import ModelEntry
 from registry.models.families import find_quirk
 from registry.models.inference import UNBOUND, guess_provider
-from registry.models.runtime_builder import rate_limit
-from registry.models.runtimes import Runtimes
+from registry.models.runtimes import Runtimes, rate_limit
 from registry.settings.configuration import Configuration
 from registry.settings.schema import ModelSettings, OptionSettings
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from datetime import UTC, tzinfo
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 from zoneinfo import ZoneInfo
 
 from msgspec import structs
@@ -13,12 +13,11 @@ from msgspec import structs
 from registry.core.bindings import LlmRuntimeBinding
 from registry.core.context import SecurityTaskType, TierId
 from registry.core.descriptors import ModelCapabilities, ModelDescriptor
-from registry.core.errors import InvalidRequestError, did_you_mean
+from registry.core.errors import ConfigError, InvalidRequestError, did_you_mean
 from registry.core.forking import BuiltOnce
 from registry.core.money import to_nanos
 from registry.models.entries import EntryFactory
 from registry.models.entry import ModelEntry
-from registry.models.policies import cascade_policies, routing_policy
 from registry.models.runtime_catalog import LlmRuntimeCatalog, bean_of, primary_of
 from registry.models.runtimes import Providers, Runtimes
 from registry.models.tiers import Tier, Tiers, tier_name, tier_path
@@ -70,8 +69,16 @@ class Snapshot:
         embedding = primary_of([binding for binding in self.bindings if binding.type == "embedding"])
         self.default_embedding_model = embedding.canonical_id() if embedding else None
         _check_references(self)
-        self.routing_policy = routing_policy(configuration, self.tiers)
-        self._cascades = cascade_policies(configuration, self.tiers)
+        file = settings.routing and settings.routing.policy
+        self.routing_policy = self._policy(("routing", "policy"), file, "router", 1, 2) if file else None
+        self._cascades: dict[TierId, Policy] = {}
+        for tier in self.tiers.values():
+            if (escalate := tier.settings.escalate) and escalate.policy:
+                path, strong = (
+                    (*tier_path(tier.id), "escalate", "policy"),
+                    self.tiers.resolve(escalate.to) or 2,
+                )
+                self._cascades[tier.id] = self._policy(path, escalate.policy, "cascade", tier.id, strong)
 
     def cascade_policy(self, tier: Tier) -> Policy | None:
         return self._cascades.get(tier.id)
@@ -188,6 +195,23 @@ class Snapshot:
             primary_of(bindings) if marked or not any(tier.chain for tier in self.tiers.values()) else None
         )
         return primary.canonical_id() if primary else None
+
+    def _policy(
+        self, path: KeyPath, file: str, kind: Literal["router", "cascade"], weak: TierId, strong: TierId
+    ) -> Policy:
+        """Loads a learned policy, and checks it against the models that it would route."""
+        from registry.routing.policy import load_policy
+
+        tiers, error = self.tiers, self.configuration.error
+        if not all(each in tiers and tiers[each].chain for each in (weak, strong)):
+            raise error(path, "a policy chooses between two tiers, and each needs a model.")
+        try:
+            policy = load_policy(file)
+        except ConfigError as problem:
+            raise error(path, str(problem)) from None
+        if refusal := policy.refusal(kind, tiers[weak].chain[0], tiers[strong].chain[0]):
+            raise error(path, f"the policy {file} cannot be used: {refusal.rstrip('.')}.")
+        return policy
 
     def _guess(self, name: str) -> ModelEntry:
         entry = self._factory.from_name(name)
