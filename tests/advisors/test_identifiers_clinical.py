@@ -63,6 +63,9 @@ def test_a_discharge_note_leaves_with_its_doses_and_no_identifier(model, connect
         ("Maria takes 5 mg. Pedro has dementia.", "[NAME_1] takes 5 mg. [NAME_2] has dementia."),
         ("Dr. Ward saw Isabella and J. Davis.", "Dr. [NAME_1] saw [NAME_2] and [NAME_3]."),
         ("The patient Mary-Anne O'Neil has E. coli.", "The patient [NAME_1] has E. coli."),
+        ("Remind Jane Roe, MRN 0048291.", "Remind [NAME_1], MRN [RECORD_NUMBER_1]."),
+        ("Email Priya Natarajan, DOB 1/2/1950.", "Email [NAME_1], DOB [BIRTH_DATE_1]."),
+        ("Hope Ann Miller called.", "[NAME_1] called."),
         ("Seen at Mercy Hospital in Toledo, OH 43608.", "Seen at [PLACE_1]."),
         (
             "김민준은 크론병으로 아스피린을 복용한다. 민준씨가",

@@ -62,7 +62,15 @@ _INITIAL = re.compile(r" [A-Z](?:\.|(?=[,)]))")
 _JOINS_A_NAME = re.compile(r"[ '-]|\. ?| (?:[A-Z]\.?|de|van|von|al|bin)[ -]")
 _FIRST_HALF = re.compile(r"\b(?:[A-Z][a-z]*[-'])+$")
 _SECOND_HALF = re.compile(r"(?:(?:-| & )[A-Z][a-z]+)+")
-_LEADING_TITLE = re.compile(rf"(?:{TITLE}\b\.?|(?:Patient|Pt|No|Husband|Wife|Daughter|Mother|Father)\b|\W)*")
+_REQUEST = (
+    r"Admit|Advise|Alert|Ask|Assess|Assign|Call|Check|Congratulate|Contact|Describe|Discharge|E-?mail"
+    r"|Evaluate|Fax|Find|Give|Help|Inform|Invite|Message|Notify|Phone|Prescribe|Refer|Register|Remind"
+    r"|Reschedule|Review|Schedule|Send|Summari[sz]e|Tell|Text|Thank|Transfer|Update|Warn|Write"
+)
+"""The model takes a prompt's verb for a first name, and is as sure of "Remind" as of "Hope"."""
+_LEADING_TITLE = re.compile(
+    rf"(?:(?:{_REQUEST}) )?(?:{TITLE}\b\.?|(?:Patient|Pt|No|Husband|Wife|Daughter|Mother|Father)\b|\W)*"
+)
 
 _AFTER_AN_OWNER = (
     r"disease|syndrome|palsy|lymphoma|sarcoma|o?esophagus|thyroiditis|phenomenon|sign|triad|cyst|aphasia"
@@ -87,6 +95,7 @@ _NEVER_A_PERSON = re.compile(
     r"|Apgar|Gleason|Babinski|Romberg|Coombs|Gram|Pap|Lyme|Whipple|Guillain-Barr[eé]|Gehrig|Lou Gehrig|Ringer"
     r"|Roux-en-Y"
     r"|Braxton[ -]Hicks|Child-Pugh|Wolff-Parkinson-White|Hi|Hello|Hey|Dear|Regards|Thanks|MD|RN|NP|DPT"
+    r"|MRN|DOB|SSN|NHS|NPI|IBAN"
 )
 _DRUG = re.compile(
     r"\w{2,}(?:pril|sartan|olol|statin|mab|nib|formin|gli(?:ptin|flozin)|glutide|prazole|azole|cillin|mycin"
