@@ -31,7 +31,7 @@ from registry.privacy.egress import Outbound, RequestT
 from registry.providers.codec import MAX_BODY_BYTES, ReplyReader, WireRequest, too_large
 from registry.providers.common.schemas import is_slow_to_encode
 from registry.upstream.blame import reconsidered
-from registry.upstream.hidden_ollama import send_uncut
+from registry.upstream.hidden_ollama import refuse_cloud_copy, send_uncut
 from registry.upstream.locality import LocalityCheck
 from registry.upstream.requests import http_request, read_body, rejection, sign
 from registry.upstream.routes import Route, RuntimeLink
@@ -152,18 +152,19 @@ class _HttpExchange(Struct, Generic[RequestT], eq=False):
         async def send(link: RuntimeLink) -> HttpResponse:
             if link is not configured:
                 self._link, self.adjustments = link, (*earlier, "used Ollama's own API, which cuts no prompt")
-            if self._outbound.confirm_local and link.runtime.provider.name == "ollama":
-                return await self._send_if_local(encode())
-            return await self._send(encode())
+            return await (self._send_if_local if self._outbound.confirm_local else self._send)(encode())
 
         if knows_protocol:
             return await send(configured)
         return await send_uncut(self._driver, configured, self._server, self._timer, send)
 
     async def _send_if_local(self, wire: WireRequest) -> HttpResponse:
-        """Sends a prompt to Ollama, unless that would forward the model to a cloud."""
+        """Sends a prompt, unless its server is an Ollama that would forward the model to a cloud."""
         checks, server = self._route.locality_checks, self._server
         check = checks.get(server) or checks.setdefault(server, LocalityCheck(self._route.target.name))
+        if self._link.runtime.provider.name != "ollama":
+            await refuse_cloud_copy(self._driver, self._link, server, self._timer, check)
+            return await self._send(wire)
         if not await check.confirm(self._link.codec, self._fetch, self._timer.clock.monotonic()):
             return await self._send(wire)
         try:

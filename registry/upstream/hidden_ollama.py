@@ -17,6 +17,7 @@ from registry.core.http import HttpResponse
 from registry.core.ports import Driver
 from registry.providers.codec import WireRequest
 from registry.providers.presets import OLLAMA, load_codec
+from registry.upstream.locality import LocalityCheck
 from registry.upstream.requests import fetch
 from registry.upstream.routes import RuntimeLink
 
@@ -41,11 +42,12 @@ async def send_uncut(
     """Calls `send` with the link that suits the server, and once more if its reply shows an Ollama."""
     if server in link.native:
         return await send(link.native[server])
-    url = link.runtime.servers[server].url
-    if not link.codec.imitated_by_ollama or url == link.runtime.provider.base_url:
+    if not _may_be_ollama(link, server):
         link.as_configured.add(server)
         return await send(link)
-    if _OLLAMA_ADDRESS.search(url) and await _is_ollama(driver, link, server, deadline):
+    if _OLLAMA_ADDRESS.search(link.runtime.servers[server].url) and await _is_ollama(
+        driver, link, server, deadline
+    ):
         return await send(link.native[server])
     began = deadline.clock.monotonic()
     response = await send(link)
@@ -57,6 +59,26 @@ async def send_uncut(
         deadline.postpone(deadline.clock.monotonic() - began)
         return await send(link.native[server])
     return _Unread(first_piece, response)
+
+
+async def refuse_cloud_copy(
+    driver: Driver, link: RuntimeLink, server: int, deadline: Deadline, check: LocalityCheck
+) -> None:
+    """Raises if the server has an Ollama's list that marks the model as forwarded to a cloud.
+
+    A private prompt can't wait for a reply to show what the server is.
+    """
+    if (now := deadline.clock.monotonic()) >= check.unknown_due and _may_be_ollama(link, server):
+        native = _native_link(link)
+        await check.confirm_unknown(
+            native.codec, lambda wire: fetch(driver, native, server, wire, deadline), now
+        )
+
+
+def _may_be_ollama(link: RuntimeLink, server: int) -> bool:
+    return (
+        link.codec.imitated_by_ollama and link.runtime.servers[server].url != link.runtime.provider.base_url
+    )
 
 
 async def _is_ollama(driver: Driver, link: RuntimeLink, server: int, deadline: Deadline) -> bool:

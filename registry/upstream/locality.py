@@ -3,6 +3,7 @@
 1. The server's list marks such a copy. It is read before a prompt, and believed for a few seconds.
 2. Since 0.18, Ollama itself refuses to forward a model that is asked for as `name:tag:local`. Older
    versions and some proxies know no such name, so it is used only where the server has shown that it does.
+3. A server under another provider's name may be an Ollama too, so it is asked for such a list.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from math import inf
 from msgspec import json, structs
 
 from registry.core.errors import BadRequestError, ProviderError
-from registry.providers.codec import Codec, WireRequest
+from registry.providers.codec import Codec, ListedModel, WireRequest
 
 Fetch = Callable[[WireRequest], Awaitable[bytes]]
 """Sends a request that holds no prompt, and gives its reply's body."""
@@ -26,7 +27,7 @@ _TWO_SUFFIXES = "either :local or :cloud"
 
 
 class LocalityCheck:
-    """What one Ollama server has shown about one model."""
+    """What one server has shown about one model."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -35,19 +36,41 @@ class LocalityCheck:
         self._local_name = tagged if tagged.lower().endswith(_LOCAL) else tagged + _LOCAL
         self._list_due = self._suffix_due = -inf
         self._takes_suffix = False
+        self.unknown_due = -inf
+        """When `confirm_unknown` is next needed."""
 
     async def confirm(self, codec: Codec, fetch: Fetch, now: float) -> bool:
         """Raises if the list marks the model as forwarded. True if the server takes `with_suffix`."""
         if now < self._list_due:
             return self._takes_suffix
-        is_listed = await self._is_listed_as_local(codec, fetch)
+        try:
+            listed = await _read_list(codec, fetch)
+        except ProviderError as error:
+            if _is_outage(error):
+                raise
+            listed = None
+        is_listed = listed is not None and self._is_listed_as_local(codec, listed)
         if now >= self._suffix_due:
-            if await self._knows_suffix(fetch, has_list=is_listed is not None):
+            if await self._knows_suffix(fetch, has_list=listed is not None):
                 self._takes_suffix = True
             self._suffix_due = inf if self._takes_suffix else now + _BELIEVED_SECONDS
         if is_listed or self._takes_suffix:
             self._list_due = now + _BELIEVED_SECONDS
         return self._takes_suffix
+
+    async def confirm_unknown(self, codec: Codec, fetch: Fetch, now: float) -> None:
+        """Reads the list of a server that only may be an Ollama. One that has none is not asked again."""
+        try:
+            listed = await _read_list(codec, fetch)
+        except ProviderError as error:
+            if error.error_kind == "timeout":
+                raise
+            # No other outage fails the attempt, since a proxy may answer so to any path that it lacks.
+            if not _is_outage(error):
+                self.unknown_due = inf
+            return
+        self._is_listed_as_local(codec, listed)
+        self.unknown_due = now + _BELIEVED_SECONDS
 
     def with_suffix(self, wire: WireRequest) -> WireRequest:
         """The same request, for the model only if it is local. Ollama's codec writes the name first."""
@@ -55,14 +78,8 @@ class LocalityCheck:
         assert wire.body.startswith(old)
         return structs.replace(wire, body=wire.body.replace(old, new, 1))
 
-    async def _is_listed_as_local(self, codec: Codec, fetch: Fetch) -> bool | None:
-        """`None` if the list is hidden."""
-        request = codec.list_request()
-        try:
-            listed = codec.decode_list(request, await fetch(request)).models
-        except ProviderError as error:
-            _raise_if_outage(error)
-            return None
+    def _is_listed_as_local(self, codec: Codec, listed: list[ListedModel]) -> bool:
+        """False if the list lacks the model. Raises if it marks the model as forwarded."""
         if codec.is_listed(self._name, frozenset(model.name for model in listed if model.remote)):
             raise BadRequestError("its server forwards this model to a cloud, so the prompt was not sent")
         return codec.is_listed(self._name, frozenset(model.name for model in listed))
@@ -73,13 +90,17 @@ class LocalityCheck:
         try:
             await fetch(WireRequest(path, json.encode({"model": self._local_name + _LOCAL})))
         except ProviderError as error:
-            if not has_list:
-                _raise_if_outage(error)
+            if _is_outage(error) and not has_list:
+                raise
             return _TWO_SUFFIXES in str(error)
         return False
 
 
-def _raise_if_outage(error: ProviderError) -> None:
-    """The answer may well be there a moment later, so the attempt fails and no prompt is sent unchecked."""
-    if error.error_kind in ("connection", "timeout") or error.status in _BUSY_OR_DOWN:
-        raise error
+async def _read_list(codec: Codec, fetch: Fetch) -> list[ListedModel]:
+    request = codec.list_request()
+    return codec.decode_list(request, await fetch(request)).models
+
+
+def _is_outage(error: ProviderError) -> bool:
+    """True if the answer may well be there a moment later, so that the error settles nothing."""
+    return error.error_kind in ("connection", "timeout") or error.status in _BUSY_OR_DOWN

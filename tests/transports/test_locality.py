@@ -116,11 +116,31 @@ def test_a_call_that_may_leave_is_sent_as_it_is(connect, server):
     assert asked(server) == [("/api/chat", "qwen3:8b", True)]
 
 
-@pytest.mark.parametrize("provider", ["openai", "vllm"])
-def test_an_ollama_under_another_provider_s_name_is_checked_too(connect, server, provider):
-    copy = {"models": [{"name": "qwen3:8b", "remote_host": "https://cloud.example"}]}
-    server.replies = [{"version": "0.24.0"}, copy]
-    client = connect(settings_for(provider, f"{server.url}/ollama/v1", "qwen3:8b", local=True) | QUIET)
+@pytest.mark.parametrize(
+    ("provider", "path", "first", "runtime"),
+    [
+        ("openai", "/ollama/v1", [{"version": "0.24.0"}], {}),
+        ("vllm", "/v1", [], {}),
+        ("anthropic", "", [], {}),
+        ("openai", "/v1", [], {"api": "responses"}),
+    ],
+)
+def test_an_ollama_under_another_name_is_checked_too(connect, server, provider, path, first, runtime):
+    server.replies = [*first, {"models": [{"name": "qwen3:8b", "remote_host": "https://cloud.example"}]}]
+    client = connect(settings_for(provider, server.url + path, "qwen3:8b", local=True, **runtime) | QUIET)
     with pytest.raises(RegistryError, match="forwards this model to a cloud"):
         client.chat("Hi", PRIVATE)
-    assert not any(has_prompt for *_, has_prompt in asked(server))
+    assert {request.body for request in server.requests} == {b""}
+
+
+@pytest.mark.parametrize(("status", "times_asked"), [(404, 1), (502, 2)])
+def test_another_kind_of_server_is_served_and_asked_until_it_answers(
+    connect, server, clock, status, times_asked
+):
+    answer = whole("openai", "Hello")
+    server.replies = [(status, b"No"), answer] * times_asked + [answer]
+    client = connect(settings_for("vllm", server.url) | QUIET)
+    for _ in range(2):
+        assert client.chat("Hi", PRIVATE).text == "Hello"
+        clock.advance(10)
+    assert [path for path, *_ in asked(server)].count("/api/tags") == times_asked
