@@ -12,8 +12,8 @@ from msgspec import Struct
 from registry.client.arguments import read_request
 from registry.core.blocking import run_blocking
 from registry.core.blocks import read_context
-from registry.core.context import ExecutionContext
-from registry.core.errors import InvalidRequestError, RegistryError
+from registry.core.context import ExecutionContext, check_context
+from registry.core.errors import InvalidRequestError, RegistryError, require_type
 from registry.core.prompts import Prompt
 from registry.core.reply import Reply
 from registry.execution.chat import ChatCall
@@ -109,27 +109,29 @@ class Batch:
                 item, self._source_error = _END, error
             if item is _END:
                 self._exhausted = True
-            else:
-                self._workers.start(self._ask, self._started, *self._with_context(item))
-                self._started += 1
+                return
+            try:
+                self._workers.start(self._ask, self._started, *self._read_item(item))
+            except InvalidRequestError as error:
+                self._workers.start(_refused, self._started, error)
+            self._started += 1
 
     def _has_room(self) -> bool:
         ahead = self._started - self._given
         return ahead - len(self._waiting) < self._concurrency and ahead < self._concurrency * LOOK_AHEAD
 
-    def _with_context(self, item: Any) -> tuple[Prompt, ExecutionContext, dict[str, Any]]:
-        """Copied now, since a source may change and reuse one list or context."""
+    def _read_item(self, item: Any) -> tuple[Prompt, ExecutionContext, dict[str, Any]]:
+        """An item's prompt, context and options. They are copies, since a source may change and reuse them."""
         shared = self._context
         has_own = isinstance(item, tuple) and len(item) in (2, 3) and isinstance(item[1], ExecutionContext)
         prompt, context, *own = item if has_own else (item, shared)
+        check_context(context)
+        options = own[0] if own else {}
+        require_type("A prompt's own options", options, Mapping, "a dict")
         context = context.within(shared, keep_tier_rules=True)
         context.metadata = copy(context.metadata)
         context.allow_fallback = context.allow_fallback and shared.allow_fallback
-        return (
-            prompt.copy() if isinstance(prompt, list) else prompt,
-            context,
-            dict(self._options, **dict(*own)),
-        )
+        return prompt.copy() if isinstance(prompt, list) else prompt, context, {**self._options, **options}
 
     async def _ask(
         self, index: int, prompt: Prompt, context: ExecutionContext, options: dict[str, Any]
@@ -147,3 +149,7 @@ class Batch:
             return BatchResult(index, error=error)
         finally:
             self._calls.pop(index, None)
+
+
+async def _refused(index: int, error: RegistryError) -> BatchResult:
+    return BatchResult(index, error=error)

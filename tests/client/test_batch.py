@@ -61,6 +61,13 @@ def test_results_keep_their_order_and_a_failure_costs_one_row(client, server):
     assert outcomes == ["slow", "bad_request", "invalid_request", "invalid_request", "last"]
 
 
+def test_a_rows_wrong_context_or_options_cost_that_row_alone(client, server):
+    wrong = [("a", ExecutionContext(identifiers=given)) for given in (None, "Kim Smith")]
+    *refused, last = batch(client, [*wrong, ("b", ExecutionContext(), 7), "last"])
+    assert [type(each.error) for each in refused] == [InvalidRequestError] * 3
+    assert (last.index, last.reply.text, len(server.requests)) == (3, "last", 1)
+
+
 def test_as_many_calls_run_at_once_as_asked_and_no_more(client, server):
     together = threading.Barrier(4, timeout=30)
     server.always(lambda request: (together.wait(), echo(request))[1])
