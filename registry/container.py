@@ -99,7 +99,7 @@ def _flush(container: RegistryContainer) -> None:
 
 
 def _record_configuration(container: RegistryContainer) -> Callable[[Snapshot], None]:
-    """Through the container, since the store is built from the registry."""
+    """Gives the function that audits a new configuration. The store is built later, from the registry."""
     return lambda snapshot: container.audit_writer().note(snapshot)
 
 
@@ -117,7 +117,7 @@ def _lifecycle(container: RegistryContainer) -> Iterator[None]:
 
 
 def _complete(container: RegistryContainer) -> Complete:
-    """Calls through the container, since the services are built from the registry and the strategy."""
+    """Gives the function by which a model of the registry calls. The services are built later, from it."""
     return lambda request, context, canary: complete(container.services(), request, context, canary)
 
 
@@ -138,7 +138,7 @@ def _is_outside_a_loop() -> bool:
 
 
 def _checks_take_the_same_way(http_client: object, async_http_client: object) -> bool:
-    """Health checks block on a thread, so an application's async client alone cannot carry them."""
+    """False if only the async HTTP client was replaced, since health checks use the sync one."""
     return http_client is not None or async_http_client is None
 
 

@@ -261,7 +261,7 @@ async def run_inside(
 
 
 def _with_tiers_rules(call: ExecutionContext, around: ExecutionContext | None) -> ExecutionContext:
-    """The call may have no plan yet, so the rules of its tier are read from its context."""
+    """The block for an advisor's calls. The call may have no plan yet, so its context stands for its tier."""
     return replace(inside(call, around), outer=(*call.outer, replace(call, outer=())))
 
 

@@ -56,7 +56,7 @@ class ChatOptions(TypedDict, total=False):
 
 
 def read_request(prompt: Prompt, output: Any, arguments: Mapping[str, Any]) -> ChatRequest:
-    """`accept` is checked here too, though it is no part of what a model is asked."""
+    """Makes a chat's request. It checks `accept` too, though that is no part of what a model is asked."""
     messages = read_messages(prompt)
     if not arguments and output is None:
         return ChatRequest(messages)
@@ -102,7 +102,7 @@ def _tools(tools: Sequence[ToolLike] | None, choice: str | None) -> tuple[tuple[
 
 
 def _with_system(system: str, messages: Sequence[Message]) -> tuple[Message, ...]:
-    """An earlier `system=` is known by its mark or, in a history that has lost the mark, by its text."""
+    """Puts `system=` first, and drops an earlier one, which is known by its mark or else by its text."""
     [new] = read_messages([{"role": "system", "content": system}])
     kept = [each for each in messages if not (each.replaceable or each == new)]
     return (msgspec.structs.replace(new, replaceable=True), *kept)

@@ -75,7 +75,7 @@ def complete(
 
 
 def _accept_of_answer(options: ChatOptions) -> Accept | None:
-    """In a tool loop, `accept` judges the answer, and not the rounds that call tools."""
+    """The caller's `accept` for a tool loop, where it judges the answer and not the rounds of tools."""
     if (accept := options.get("accept")) is None:
         return None
     return lambda reply: reply.tool_calls or accept(reply)

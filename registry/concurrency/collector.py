@@ -14,7 +14,7 @@ class _Collector:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Python 3.11 collects inside such a call, which then holds other threads three times as long."""
+        """Stops collections, with which Python 3.11 holds other threads three times as long."""
         if not gc.isenabled():
             yield
             return

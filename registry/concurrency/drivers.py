@@ -170,7 +170,7 @@ def _on_thread(function: Callable[[], T], timeout: float | None) -> T:
 
 
 def _start_thread(function: Callable[[], T]) -> Future[T]:
-    """A daemon thread, because code that outlives its limit can only be left behind."""
+    """Runs it on a daemon thread, because code that outlives its limit can only be left behind."""
     outcome: Future[T] = Future()
     outcome.set_running_or_notify_cancel()
     Thread(target=context_for_a_thread().run, args=(_run_into, outcome, function), daemon=True).start()

@@ -53,7 +53,7 @@ class StoreThread:
         self._working = False
 
     def _submit(self, job: _Job, loop: asyncio.AbstractEventLoop | None) -> None:
-        """The thread is woken after the loop's present round, so that the round's calls share a commit."""
+        """Queues a job. The thread wakes after the loop's present round, so that its calls share a commit."""
         self._jobs.append(job)
         if loop is None:
             self._wake()

@@ -105,7 +105,7 @@ def inside(call: ExecutionContext, around: ExecutionContext | None) -> Execution
 
 
 def keeps_context(method: AsyncMethod) -> AsyncMethod:
-    """For an async method. Python runs none of its body until it is awaited, as by a later `gather`."""
+    """Runs an async method in the block where it was called, even if a later `gather` awaits it."""
     return cast(AsyncMethod, update_wrapper(_KeepingMethod(method), method))
 
 

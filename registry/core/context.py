@@ -191,7 +191,7 @@ They are kept apart from the context, which calls may share.
 
 
 def check_context(context: ExecutionContext) -> None:
-    """Each call passes here, so the usual value of a field is told first and cheaply."""
+    """Raises for a field of the wrong type. Each call passes here, so usual values are told first."""
     if not isinstance(context, ExecutionContext):
         raise InvalidRequestError(
             "The context must be an ExecutionContext, such as ExecutionContext(tier=1)."
@@ -252,5 +252,5 @@ def user_of(context: ExecutionContext) -> str | None:
 
 
 def within_seconds(context: ExecutionContext, seconds: float) -> ExecutionContext:
-    """A framework's timeout can shorten the context's own, and never lengthen it."""
+    """A copy with a framework's timeout, where that is shorter than the context's own."""
     return replace(context, timeout_ms=min(seconds * 1000, context.timeout_ms or inf))

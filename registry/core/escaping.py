@@ -25,7 +25,7 @@ def csv_text(rows: Iterable[Iterable[object]]) -> str:
 
 
 def _inert(cell: str) -> str:
-    """An apostrophe keeps a spreadsheet from running a user's name as a formula."""
+    """Puts an apostrophe before what a spreadsheet would run as a formula."""
     if cell[:1].isalnum() and cell.isprintable() and ";" not in cell:
         return cell
     return _FORMULA.sub(r"'\g<0>", printable(cell))

@@ -38,12 +38,12 @@ def split_day(scope: str) -> tuple[str | None, str]:
 
 
 def queue_name(cause: str, scope: str) -> str:
-    """A model or a caller can have both a budget and a rate limit."""
+    """Names a queue by its cause too, since one scope can have both a budget and a rate limit."""
     return f"{cause} {scope}"
 
 
 def _storable(name: str) -> str:
-    """A lone surrogate in one caller's name must not fail the store for everyone."""
+    """Escapes lone surrogates, so that one caller's name can't fail the store for everyone."""
     return name if name.isascii() else name.encode(errors="backslashreplace").decode()
 
 

@@ -192,7 +192,7 @@ def with_protection(
 
 
 def _plain(part: Part) -> Part:
-    """Template engines, numpy and frameworks hand out subclasses of `str`, which msgspec will not encode."""
+    """Turns a subclass of `str`, as from numpy or a template engine, into one that msgspec encodes."""
     return str.__str__(part) if isinstance(part, str) else part
 
 

@@ -165,7 +165,7 @@ def read_file(data: str, name: str) -> Image | Document:
 
 
 def media_part(data: str, media_type: str, name: str = "", detail: str | None = None) -> Image | Document:
-    """`data` is base64."""
+    """The image or document of this base64 `data`."""
     if media_type.startswith("image/"):
         return Image(data, media_type, detail=detail)
     if media_type == "application/pdf" or media_type.startswith("text/"):
@@ -185,7 +185,7 @@ def _tool_call(call: Any) -> ToolCall:
 
 
 def past_arguments(arguments: Any) -> dict[str, Any]:
-    """Text that is no JSON object is wrapped in one. Refusing it would end the conversation for good."""
+    """Reads a past call's arguments. It wraps text that is no JSON object, so the conversation can go on."""
     if not arguments or isinstance(arguments, dict):
         return arguments or {}
     if not isinstance(arguments, str):

@@ -38,7 +38,7 @@ def short_line(text: str) -> str:
 
 
 def _unless_part_of(secrets: str, found: re.Match[str]) -> str:
-    """A server may quote a secret escaped or shortened, so any long run of one gives the word away."""
+    """Hides a word that holds a long run of a secret, which a server may quote escaped or shortened."""
     word = found[0]
     runs = (word[at : at + _TELLING_LENGTH] for at in range(len(word) - _TELLING_LENGTH + 1))
     return "***" if any(run in secrets for run in runs) else word

@@ -48,7 +48,7 @@ class ChatRequest(Struct, frozen=True):
         return next((message.text for message in reversed(self.messages) if message.role == "user"), "")
 
     def check_calls(self, calls: Iterable[ToolCall]) -> None:
-        """A caller who runs `function(**call.arguments)` must never be handed a hidden argument."""
+        """Raises if a call sets a hidden argument, since a caller may run `function(**call.arguments)`."""
         hidden = {tool.name: tool.hidden for tool in self.tools if tool.hidden}
         for call in calls if hidden else ():
             if named := [name for name in hidden.get(call.name, ()) if name in call.arguments]:

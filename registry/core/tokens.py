@@ -47,11 +47,11 @@ class Size(Struct, frozen=True):
 
     @property
     def at_most(self) -> int:
-        """For any model."""
+        """The most tokens for any model."""
         return self.at_most_for(MOST_IMAGE_TOKENS, None)
 
     def at_most_for(self, image_tokens: int, context_window: int | None) -> int:
-        """No token is shorter than a byte."""
+        """The most tokens for one model. No token is shorter than a byte."""
         tokens = self.utf8_bytes + self.overhead_tokens + self.images * image_tokens
         if self.pdfs:
             in_pdfs = sum([most_pdf_tokens(pdf.data, image_tokens, context_window) for pdf in self.pdfs])
@@ -65,7 +65,7 @@ class Size(Struct, frozen=True):
 
     @property
     def at_least(self) -> int:
-        """Ordinary text in any language has fewer than eight bytes a token."""
+        """The fewest tokens. Ordinary text in any language has fewer than eight bytes a token."""
         return self.utf8_bytes // 8
 
 

@@ -190,7 +190,7 @@ class ChatAttempt(CallAttempt[ChatRequest]):
             )
 
     def _check_cut(self, completion: Completion, is_empty: bool) -> None:
-        """Cut text is a reply where the limit was the user's or the model's. Any other cut is an error."""
+        """Raises for a cut answer, unless it is plain text that the user's or the model's limit has cut."""
         sent, used = self._outbound.request.options.max_tokens, completion.usage
         ours, of_protocol = self.admission.bill.limit, self._exchange.protocol_limit
         cut = "cut the answer off" + (" before it had any text" if is_empty else "")
@@ -344,7 +344,7 @@ class ChatCall(Call[ChatRequest, ChatAttempt, Reply[Any]]):
         self._schedule.failed(attempt.candidate, error, attempt.admission.lease, self._is_yet_to_ask(attempt))
         return False
 
-    async def _escalate(self, doubted: Candidate, record: Attempt, objection: Objection) -> bool:
+    async def _escalate(self, weaker: Candidate, record: Attempt, objection: Objection) -> bool:
         """Moves the call to the stronger tier, unless there is none that this request may use."""
         if objection.stronger is None:
             return False
@@ -357,12 +357,12 @@ class ChatCall(Call[ChatRequest, ChatAttempt, Reply[Any]]):
         )
         turns = schedule.turns({})
         self._notes["escalationReason"] = objection.reason
-        attempt = None if schedule.ruled_out(doubted) else await self._next_attempt(schedule, turns)
+        attempt = None if schedule.ruled_out(weaker) else await self._next_attempt(schedule, turns)
         self._count("escalations" if attempt else "escalations_refused")
-        if attempt is None and (why := schedule.ruled_out(doubted)):
+        if attempt is None and (why := schedule.ruled_out(weaker)):
             self._notes["escalationRefused"] = why
             return False
-        self._notes["escalatedFrom"] = doubted.entry.id
+        self._notes["escalatedFrom"] = weaker.entry.id
         self._attempted(structs.replace(record, error_kind="escalated", error=objection.reason))
         self._escalated_from = tuple(self.metadata["modelSelectionCandidates"])
         self._note_refusals()

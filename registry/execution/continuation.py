@@ -97,7 +97,7 @@ class OverlapTrimmer:
             raise error
 
     def _is_repeat(self, start: int) -> bool:
-        """A short match may be chance, as in `10` + `0`, unless it is white space or whole words."""
+        """True if a match is no chance, as `10` + `0` may be: it is long, white space or whole words."""
         overlap = self._shown[start:]
         if start < 2:  # All of the old text, however short.
             if overlap.strip().isdigit():

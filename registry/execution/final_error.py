@@ -27,8 +27,8 @@ def final_error(
     refusals = {candidate: failure.refusal for candidate, failure in failures.items() if failure.refusal}
     if last is None and (refusals or not out_of_time):
         refusal = nothing_to_call(plan, refusals)
-        doubted = [f"{each.model_id}'s answer was escalated: {each.error}." for each in attempts[-1:]]
-        refusal.args = (" ".join([*doubted, str(refusal)]),)
+        escalated = [f"{each.model_id}'s answer was escalated: {each.error}." for each in attempts[-1:]]
+        refusal.args = (" ".join([*escalated, str(refusal)]),)
         return refusal
 
     lines = [
@@ -60,7 +60,7 @@ def final_error(
 
 
 def _hint(plan: Plan, attempt: Attempt, out_of_time: bool, streams: bool) -> str:
-    """Names only what would change the result under this call's settings."""
+    """Advice for one failed attempt. It names only what would change the result under these settings."""
     candidate = next((each for each in plan.candidates if each.entry.id == attempt.model_id), None)
     kind, policy = attempt.error_kind or "", (candidate or plan).policy
     if kind == "timeout":

@@ -31,7 +31,7 @@ class AnswerReview:
     """One call's judge. It exists only where the call has `accept`, or its tier has `escalate`."""
 
     set_aside: str | None = None
-    """The text of the last answer that was doubted."""
+    """The text of the last answer that was refused or escalated."""
 
     def __init__(self, call: CallSetup, accept: Accept | None, asked: ChatRequest) -> None:
         self._planner, self._driver, self._deadline = (

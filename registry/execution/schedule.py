@@ -167,7 +167,7 @@ class Schedule(Struct, eq=False):
             self._tried_as_hedge |= {candidate}
 
     def lost_to_hedge(self, slow: Candidate, hedge: Candidate) -> None:
-        """It was only slow, so it may have another turn if nobody else gives an answer."""
+        """Notes a candidate that was only slow, so that it gets another turn if nobody else answers."""
         self.tried_as_hedge(hedge, slow)
         now = self._clock.monotonic()
         self.failures.setdefault(slow, Failure("hedged", "hedged: it was slow to begin", ready_at=now))
@@ -184,19 +184,19 @@ class Schedule(Struct, eq=False):
         refusals = [(each.entry.id, failure.refusal) for each, failure in self.failures.items()]
         return tuple([(model_id, each.budget) for model_id, each in refusals if each and each.budget])
 
-    def ruled_out(self, doubted: Candidate) -> str | None:
+    def ruled_out(self, weaker: Candidate) -> str | None:
         """Why this request may use none of the plan's models, apart from the one that it comes from."""
         failures, reasons = self.failures, []
         for candidate in self.plan.candidates:
             refusal = candidate.refusal or (failures[candidate].refusal if candidate in failures else None)
             if refusal and refusal.cause in _RULES_OF_THE_REQUEST:
                 reasons.append(f"{candidate.entry.id}: {refusal.reason}")
-            elif candidate.entry.id != doubted.entry.id:
+            elif candidate.entry.id != weaker.entry.id:
                 return None
         return "; ".join(reasons) or None
 
     def _wait_after(self, refusal: Refusal, polls: int) -> float:
-        """A call waits for calls in flight and for rate limits, but not for a breaker or a spent budget."""
+        """Seconds until a refused candidate's next turn. No call waits for a breaker or a spent budget."""
         wait, is_rate_limit = refusal.retry_after, refusal.cause == "rate_limit"
         if wait is None or (is_rate_limit and not (refusal.queue or refusal.by_server)):
             return inf

@@ -104,14 +104,14 @@ class StreamCall(ChatCall):
         return interrupted
 
     def _may_restart(self, policy: CallPolicy, outgrew: bool) -> bool:
-        """`outgrew`: only the limit that we chose has cut the answer, which is no outage to opt in for."""
+        """True if a new answer may replace the one shown. `outgrew`: only our own limit has cut it."""
         if policy.stream_recovery == "restart":
             return self.reading.events or self.reading.partials
         # Each partial value replaces the one before, so a corrected or longer answer can simply follow.
         return self.reading.partials and (outgrew or not self._broke_off)
 
     def _may_continue(self, policy: CallPolicy, outgrew: bool) -> bool:
-        """Never within JSON or a tool call. Beside tools, only the model that began the text goes on."""
+        """True if another attempt may finish the text, which it never may within JSON or a tool call."""
         if self._showed_a_call or (self._text and self._request.output):
             return False
         return outgrew or (policy.stream_recovery == "continue" and not (self._text and self._request.tools))

@@ -55,7 +55,7 @@ class Affinity:
         self._own_follow_ups = OWN_FOLLOW_UPS
 
     def choose(self, conversation: Conversation, loads: Mapping[int, int]) -> int:
-        """`loads` has the calls in flight on each usable server."""
+        """The server for this turn. `loads` has the calls in flight on each usable server."""
         served, fewest = self._served, min(loads.values())
         # A cached prompt is worth a short queue. An opening turn has none, and leaves no server idle.
         most = 2 * fewest + 2 if self._follows_up(conversation) else fewest * 1.25
@@ -84,17 +84,17 @@ class Affinity:
                 self._served.popitem(last=False)
 
     def answered(self, conversation: Conversation, server: int) -> None:
-        """A hedge may have been sent elsewhere since, and lost."""
+        """Notes the server that answered a turn, since a hedge may have been sent elsewhere and lost."""
         if conversation.turn in self._served:
             self._served[conversation.turn] = server
 
     def _follows_up(self, conversation: Conversation) -> bool:
-        """A history that was continued before is a template, such as a prompt with examples."""
+        """True if it continues a history for the first time. One that is continued often is a template."""
         return conversation.history is not None and conversation.history not in self._served
 
 
 def _identity(message: Message) -> str:
-    """Of an attachment only the end, which tells scans of one form apart at no cost."""
+    """A message's text, and the end of each attachment, which tells scans of one form apart cheaply."""
     if isinstance(message.content, str):
         return message.content
     attached = [image.data or image.url for image in message.images] + [d.data for d in message.documents]

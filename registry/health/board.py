@@ -63,7 +63,7 @@ class HealthBoard:
         reset_after_fork(self)
 
     def pool_for(self, entry: ModelEntry, is_in: Callable[[frozenset[str]], bool] | None) -> Pool:
-        """`is_in` finds the model in a server's list, where its protocol lists every model."""
+        """Builds a model's pool. `is_in` finds the model in a server's list, where that list is complete."""
         runtime = entry.runtime
         urls = [server.url for server in runtime.servers] if runtime else ["the application"]
         credential = (runtime.api_key or "") if runtime else entry.id
@@ -118,7 +118,7 @@ class HealthBoard:
         return lease
 
     def release(self, lease: ServerLease, settings: BreakerSettings, outcome: ProviderError | bool) -> None:
-        """`outcome` is True for an answer, and False for an end that says nothing about the server."""
+        """Gives a place back. `outcome` is True for an answer, and False if it says nothing of the server."""
         endpoint = lease.endpoint
         server, breaker = endpoint.server, endpoint.breaker
         with self._lock:
@@ -146,7 +146,7 @@ class HealthBoard:
         settings: BreakerSettings,
         outcome: frozenset[str] | ProviderError,
     ) -> None:
-        """`outcome` is the names that a health check found, or its error."""
+        """Notes the names that a health check found, or its error."""
         with self._lock:
             if isinstance(outcome, frozenset):
                 server.listed, server.unreachable_until = outcome, -inf
@@ -238,5 +238,5 @@ class HealthBoard:
 
 
 def _key(kind: str, *parts: str) -> str:
-    """Safe to put in the store, although one of its parts may be an API key."""
+    """A digest that is safe to put in the store, although one of its parts may be an API key."""
     return f"{kind}:{sha256(repr(parts).encode()).hexdigest()[:24]}"

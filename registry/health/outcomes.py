@@ -59,7 +59,7 @@ class OutcomeLog:
                 self._unshared[attempt.model_id, place].append((ended_at, kind))
 
     def share(self, store: Store) -> None:
-        """Blocks. What a `StoreError` holds back is shared the next time."""
+        """Merges new outcomes into the store. It blocks, and keeps for next time what the store refuses."""
         while self._unshared:
             document = store.read_document(_KEY)
             known = _decoded(document)
@@ -91,7 +91,7 @@ def read_outcomes(store: Store) -> Outcomes:
 
 
 def _decoded(document: StoredDocument | None) -> Outcomes:
-    """One in another format is started afresh, since the next calls tell the same."""
+    """Reads the stored outcomes. Another format counts as none, since the next calls tell the same."""
     with suppress(DecodeError):
         if document and (stored := json.decode(document.content, type=_Stored)).format == _FORMAT:
             return stored.outcomes

@@ -156,7 +156,7 @@ class Pool:
         return Refusal("quota", f"its credit is spent; trying again in {ceil(wait)} s", wait)
 
     def take_turn(self, server: int, conversation: Conversation | None) -> None:
-        """Apart from `choose`, so that a check which takes nothing leaves the rotation alone."""
+        """Moves the rotation on. `choose` does not, so that a check can call it."""
         self._turn += 1
         if conversation:
             self.affinity.remember(conversation, server)

@@ -84,7 +84,7 @@ def extract_json(text: str, output: Any = dict, *, reasoning: str = "") -> Extra
 
 
 def find_json(text: str, output: Any, reasoning: str, can_ask_again: bool = False) -> Found:
-    """With `can_ask_again`, an answer in prose is refused even if its reasoning ends with the JSON."""
+    """As `extract_json`. With `can_ask_again`, it refuses prose even if the reasoning ends with the JSON."""
     wanted = output_type(output)
     body = text.removeprefix("\ufeff").strip()
     if not reasoning and "think>" in body:

@@ -46,7 +46,7 @@ class Span(NamedTuple):
 
 
 def find_spans(text: str) -> list[Span]:
-    """Raises where the text stops inside a value: what came before may be only a draft."""
+    """Finds each outermost value. Raises if the text stops inside one, as earlier ones may be drafts."""
     spans: list[Span] = []
     # For each bracket open in prose, how many spans came before it; -1 for a LaTeX command's.
     braces: list[int] = []

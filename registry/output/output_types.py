@@ -101,7 +101,7 @@ class OutputType(ABC):
         return {name for names in fields if isinstance(names, dict) for name in names}
 
     def _mismatch(self, reasons: Iterable[tuple[Sequence[str | int], str, str]]) -> MismatchError:
-        """Each reason comes without the answer's own data, and in full. An undeclared key is such data."""
+        """The error for these reasons, with and without the answer's data. An undeclared key is such data."""
         lines, in_full = [], []
         for path, reason, full_reason in islice(reasons, _MAX_REASONS):
             parts = [
@@ -191,7 +191,7 @@ class _JsonSchema(OutputType):
         return value
 
     def check(self, value: Any, work: int) -> None:
-        """The validator lists every error before it gives one, each with a copy of its part of the schema."""
+        """Raises a mismatch with its reasons. That is slow, since the validator first lists every error."""
         from jsonschema_rs import ValidationError as SchemaMismatch
 
         try:
@@ -283,7 +283,7 @@ def output_type(output: Any) -> OutputType:
 
 
 def _pydantic_reason(detail: ErrorDetails, answer: Any) -> str:
-    """A parser's or a validator's own words may quote the value."""
+    """Says what is wrong without quoting the value, as a parser's or validator's own words may."""
     if detail["type"] not in _PYDANTIC_ERRORS or detail["type"] in ("value_error", "assertion_error"):
         message = detail["msg"].removeprefix("Value error, ").removeprefix("Assertion failed, ")
         return _without_words_of(answer, message[:_MAX_REASON_LENGTH])
@@ -293,7 +293,7 @@ def _pydantic_reason(detail: ErrorDetails, answer: Any) -> str:
 
 
 def _without_words_of(answer: Any, message: str) -> str:
-    """Short plain words stay, since any sentence has some, unless one is a whole value."""
+    """Hides the answer's words in a message. Short plain ones stay, unless one is a whole value."""
     values = {str(value).casefold() for value in _values_in(answer)}
     words = words_in(answer)
 
@@ -336,7 +336,7 @@ def _schema_reason(error: Any) -> tuple[Sequence[str | int], str, str]:
 
 
 def _with_escaped_reference(part: dict[str, Any]) -> dict[str, Any]:
-    """People write a definition's name into a `$ref` as it is, with spaces or in any script."""
+    """Escapes a `$ref`, into which people write a definition's name with spaces or in any script."""
     if isinstance(reference := part.get("$ref"), str) and reference.startswith("#/"):
         part["$ref"] = "#" + quote(reference[1:], safe="/%$")
     return part

@@ -43,7 +43,7 @@ def as_required_call(completion: Completion, request: ChatRequest) -> Completion
 
 
 def correction(error: InvalidOutputError, needs_tool: bool) -> tuple[Message, ...]:
-    """The answer goes back as plain text: its signed reasoning could be refused in a changed turn."""
+    """The turns that ask for a better answer. They leave out signed reasoning, which could be refused."""
     reason = error.feedback or error
     wanted = "a tool call" if needs_tool else "the corrected JSON"
     complaint = f"That answer cannot be used: {reason}\nAnswer again with {wanted} and nothing else."

@@ -114,7 +114,7 @@ class Explainer(Struct, eq=False):
 
 
 def exits(snapshot: Snapshot) -> list[Exit]:
-    """Over every kind of request that this configuration allows."""
+    """Each way out of the premises, over every kind of request that this configuration allows."""
     requests = {
         f"{'layer' if isinstance(tier, int) else 'tier'} {tier}": tier_request(tier, canary=True)
         for tier in snapshot.tiers

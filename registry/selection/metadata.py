@@ -56,8 +56,8 @@ def requested_model(context: ExecutionContext, snapshot: Snapshot) -> tuple[obje
     return None, None
 
 
-def describe(plan: Plan, chosen: Candidate | None, setbacks: Mapping[Candidate, HasReason]) -> dict[str, Any]:
-    earlier = plan.candidates[: chosen.position] if chosen else tuple(setbacks)
+def describe(plan: Plan, chosen: Candidate | None, failures: Mapping[Candidate, HasReason]) -> dict[str, Any]:
+    earlier = plan.candidates[: chosen.position] if chosen else tuple(failures)
     considered = [candidate.entry.id for candidate in earlier] if earlier else []
     outcome: dict[str, Any] = {}
     if plan.selection.model:
@@ -74,7 +74,7 @@ def describe(plan: Plan, chosen: Candidate | None, setbacks: Mapping[Candidate, 
     outcome["modelSelectionCandidates"] = considered
     if earlier:
         outcome["modelSelectionFailure"] = "; ".join(
-            [f"{each.entry.id}: {setbacks[each].reason}" for each in earlier]
+            [f"{each.entry.id}: {failures[each].reason}" for each in earlier]
         )
     return outcome
 

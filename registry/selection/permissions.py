@@ -21,7 +21,7 @@ def allowed_tiers(allowance: Allowance | None) -> AllowedTiers:
 
 
 def may_use_tier(tier: TierId | None, snapshot: Snapshot, allowed: AllowedTiers) -> bool:
-    """A caller with a list of models may ask a tier that holds one of them."""
+    """True if each allowance lists the tier, or one of its models."""
     if not allowed:
         return True
     members = set(snapshot.tiers[tier].models) if tier and tier in snapshot.tiers else set()

@@ -120,7 +120,7 @@ class Planner:
         request: ChatRequest | EmbeddingRequest | None = None,
         canary: bool | None = None,
     ) -> Plan:
-        """`canary` settles what would else be drawn at random, for a call without a user."""
+        """The request's plan. `canary` settles the random draw of a call without a user."""
         may_name_a_model = context.preferred_model is not None or context.metadata
         asked = (
             snapshot.revision,
@@ -242,7 +242,7 @@ def _under(protection: Protection, selection: SelectionRequest) -> SelectionRequ
 
 
 def _as_meant(snapshot: Snapshot, selection: SelectionRequest) -> SelectionRequest:
-    """A tier's name as the model means that tier. On `embed`, a chat model only lends its rules."""
+    """Reads a tier's name in the model's place as that tier. On `embed`, a chat model only lends rules."""
     name, tiers = selection.model or "", snapshot.tiers
     if selection.embedding and can_embed(snapshot.resolve(name)) and not tiers.id_of(name):
         return selection

@@ -72,7 +72,7 @@ _cached_tool = lru_cache(1024)(FunctionTool)
 
 
 def injected_parameters(function: Callable[..., Any]) -> list[str]:
-    """For a function that a framework describes, whose other parameters may be of any type."""
+    """The names that dependency-injector fills. The other parameters may be of any type."""
     names = []
     for each in inspect.signature(function).parameters.values():
         with suppress(NameError):
@@ -117,12 +117,12 @@ def _default(parameter: inspect.Parameter) -> Any:
 
 
 def is_marker(value: object) -> bool:
-    """Also inside FastAPI's `Depends(Provide[...])`."""
+    """True for a marker of dependency-injector, also inside FastAPI's `Depends(Provide[...])`."""
     return isinstance(value, _MARKERS) or isinstance(getattr(value, "dependency", None), _MARKERS)
 
 
 def holds_marker(annotation: object) -> bool:
-    """For `Annotated[str, Provide[...]]`, however deep in a union or behind a `type` alias."""
+    """True for `Annotated[str, Provide[...]]`, however deep in a union or behind a `type` alias."""
     return is_marker(annotation) or any(map(_nested, get_args(getattr(annotation, "__value__", annotation))))
 
 

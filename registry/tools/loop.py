@@ -151,7 +151,7 @@ class ToolRound:
         """One for each call at every moment, so that a round that fails leaves a valid conversation."""
 
     async def run(self, together: bool) -> None:
-        """The model hears of its mistakes and of a `ToolError`. Other exceptions may hold secrets."""
+        """Runs the calls. The model hears of its mistakes and of a `ToolError`; others may hold secrets."""
         waiting: dict[int, Callable[[], Any]] = {}
         for place, call in enumerate(self._calls):
             tool = self._tools.get(call.name)
@@ -189,7 +189,7 @@ class ToolRound:
         await self._driver.wait_for(self._gather(functions, limit), limit)
 
     async def _gather(self, functions: Mapping[int, Callable[[], Any]], limit: float | None) -> None:
-        """It cancels what outlives `limit` itself, since the sync client's driver can only stop waiting."""
+        """Runs them as tasks. It cancels them at `limit`, since the sync driver can only stop waiting."""
         tasks = [asyncio.create_task(self._run_one(*each)) for each in functions.items()]
         try:
             done, running = await asyncio.wait(tasks, timeout=limit, return_when=asyncio.FIRST_EXCEPTION)

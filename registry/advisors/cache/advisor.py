@@ -121,7 +121,7 @@ class _CallCache(InnerAdvisor):
             lookup.flight.finish([content])
 
     def after(self, reply: Reply[Any], context: ExecutionContext) -> None:
-        """Only now is the answer known to be the one that was asked for."""
+        """Stores the answers, since only now are they known to be what was asked for."""
         if reply.finish_reason == "length" or not any(each.new for each in self._lookups.values()):
             return
         # An answer that could not be used would else fail its model on every repeat.
@@ -149,7 +149,7 @@ class _CallCache(InnerAdvisor):
             self._release(lookup, None if went_away else ())
 
     def _ttl_ms(self, attempt: ModelAttempt) -> int:
-        """A call that moves on to a tier which says nothing of caching keeps its own tier's time."""
+        """How long to keep an answer. A tier that says nothing of caching takes the first tier's time."""
         plan = attempt.plan
         if self._first_ttl_ms is None:
             self._first_ttl_ms = plan.policy.cache_ttl_ms
@@ -169,7 +169,7 @@ class _CallCache(InnerAdvisor):
                 self._release(lookup, stored)
 
     async def _lead_or_follow(self, lookup: _Lookup, timeout: float) -> Contents:
-        """Comes before the store is read, so that an answer on its way there is not missed."""
+        """Waits for an identical call, or leads. It precedes the store's read, to miss no new answer."""
         flights, driver = self._shared.flights, self._call.driver
         # A blocking call must not wait for an async one, whose event loop it may be holding up.
         own = Flight((driver, *lookup.keys))

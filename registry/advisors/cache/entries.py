@@ -76,7 +76,7 @@ class Entries:
             return None
 
     def decoded(self, content: bytes | None, seconds: float) -> Entry | None:
-        """The age is checked here too, so that a shorter time limit binds what is stored already."""
+        """The entry, unless it is damaged or too old. So a shorter time limit also binds what is stored."""
         try:
             entry = _decode(content) if content else None
         except (DecodeError, ValueError):
@@ -84,7 +84,7 @@ class Entries:
         return entry if entry and self._clock.now() - entry.made_at < seconds else None
 
     def _read_waiting(self, key: bytes, found: _Found) -> None:
-        """One trip to the store serves all the calls that wait."""
+        """Reads the keys of all the calls that wait, in one trip to the store."""
         if found:
             return
         waiting = [(key, found)]
@@ -112,5 +112,5 @@ class Entries:
 
 @lru_cache(16)
 def _log_failure(problem: str, _minute: float) -> None:
-    """Cached, so that an outage is one line a minute and not one a call."""
+    """Logs an outage. It is cached, to make that one line a minute and not one a call."""
     log.warning("Calls go on without the response cache. %s", problem)
