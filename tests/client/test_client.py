@@ -59,18 +59,22 @@ def test_a_replys_messages_carry_the_conversation_on(connect, serve):
 
 
 def test_an_applications_models_take_part_in_failover_and_streams(connect):
+    released = threading.Event()
+
     class Slow:
         def complete(self, request):
-            threading.Event().wait(1)
+            released.wait(30)
 
     class Awaited:
         async def complete(self, request):
             return request.prompt.upper()
 
     beans = {"slow": Slow(), "broken": ScriptedModel(KeyError("x")), "awaited": Awaited()}
-    layer = {"model": "slow", "backups": ["broken", "awaited"], "timeout-ms": 300}
-    with connect({"layer1": layer}, chat_models=beans).stream("hi") as stream:
+    layer = {"model": "slow", "backups": ["broken", "awaited"]}
+    settings = {"layer1": layer, "models": {"slow": {"timeout-ms": 50}}}
+    with connect(settings, chat_models=beans).stream("hi") as stream:
         assert list(stream) == ["HI"]
+    released.set()
     assert kinds(stream.reply) == [("slow", "timeout"), ("broken", "server"), ("awaited", None)]
 
 

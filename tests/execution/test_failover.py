@@ -45,7 +45,8 @@ def test_a_failure_moves_down_the_list(connect, serve, fault, kind):
 @pytest.mark.parametrize("fault", [faults.hang(), faults.stall(), faults.trickle(), faults.keep_alive()])
 def test_a_slow_server_times_out_and_is_not_asked_again(connect, serve, provider, fault):
     slow = serve().always(fault)
-    settings = chain(slow, serve(), provider=provider, layer={"timeout-ms": 400, "retries": 2})
+    models = {"a": {"timeout-ms": 100}}
+    settings = chain(slow, serve(), provider=provider, layer={"retries": 2}, models=models)
     settings["health-interval-ms"] = 0
     assert kinds(connect(settings).chat("hi")) == [("a", "timeout"), ("b", None)]
     assert slow.wait_until_idle()
@@ -111,10 +112,11 @@ def test_the_last_error_lists_every_attempt_and_what_to_check(connect, serve):
 
 
 def test_the_callers_deadline_ends_the_call_and_is_no_fault_of_the_server(connect, serve):
-    slow, backup = serve().script(faults.trickle()), serve()
+    slow, backup = serve().always(faults.trickle()), serve()
     client = connect(chain(slow, backup, breaker={"failure-threshold": 1}))
     with pytest.raises(registry.RequestTimeoutError, match="timeout_ms"):
         client.chat("hi", ExecutionContext(timeout_ms=200))
+    slow.always(faults.answer())
     assert client.chat("hi").model_id == "a" and not backup.requests
 
 

@@ -18,6 +18,11 @@ LATE = faults.answer("late", delay=0.3)
 WON = [("a", "cancelled"), ("b", None)]
 
 
+def after(other, act):
+    """A step that acts only once another server has its request."""
+    return lambda _: other.wait_for_requests(1, 30) and act
+
+
 def ask(client, streams, context=None):
     if not streams:
         return client.chat("hi", context)
@@ -37,15 +42,8 @@ def is_closed(client, server):
 @pytest.mark.parametrize("slow", [faults.hang(), faults.keep_alive()])
 def test_the_next_candidate_wins_and_the_loser_is_closed_and_charged(connect, serve, streams, slow, caplog):
     primary, models = serve().script(slow), {"a": {"price": {"input": 1, "output": 1}}}
-    client = connect(
-        chain(
-            primary,
-            serve("quick"),
-            layer={"hedge-after-ms": 200},
-            models=models,
-            breaker={"failure-threshold": 1},
-        )
-    )
+    backup = serve().always(after(primary, faults.answer("quick")))
+    client = connect(chain(primary, backup, layer=HEDGE, models=models, breaker={"failure-threshold": 1}))
     reply = ask(client, streams, ExecutionContext(request_id="r"))
     assert (reply.text, kinds(reply)) == ("quick", WON) and reply.attempts[0].cost_nanos > 0
     assert reply.metadata["modelSelectionFailure"].startswith("a: hedged") and not caplog.records
@@ -67,26 +65,34 @@ def test_another_server_comes_before_the_next_candidate(connect, serve):
     ("hedge", "kind"), [(faults.hang(), "cancelled"), (faults.error(401), "authentication")]
 )
 def test_the_first_may_still_win(connect, serve, hedge, kind):
-    reply = connect(chain(serve().always(LATE), serve().always(hedge), layer=HEDGE)).chat("hi")
+    backup, hedge_ended = serve().always(hedge), Event()
+    if kind == "cancelled":
+        hedge_ended.set()
+    late = after(backup, faults.answer("late"))
+    primary = serve().always(lambda request: hedge_ended.wait(30) and late(request))
+    reply = connect(chain(primary, backup, layer=HEDGE), observers=[lambda _: hedge_ended.set()]).chat("hi")
     assert (reply.text, kinds(reply)) == ("late", [("b", kind), ("a", None)])
     assert not reply.metadata["modelSelectionFallbackUsed"]
 
 
 def test_when_both_fail_the_call_goes_on_and_asks_neither_again(connect, serve):
-    first, second = (serve().always(faults.answer("", delay=delay)) for delay in (0.2, 0.4))
-    reply = connect(chain(first, second, serve(), layer=HEDGE)).chat("hi")
+    first_ended, empty = Event(), faults.answer("")
+    second = serve().always(lambda _: first_ended.wait(30) and empty)
+    settings = chain(serve().always(after(second, empty)), second, serve(), layer=HEDGE)
+    reply = connect(settings, observers=[lambda _: first_ended.set()]).chat("hi")
     assert kinds(reply) == [("a", "invalid_output"), ("b", "invalid_output"), ("c", None)]
 
 
 def test_a_refusal_by_the_first_ends_the_call_as_it_would_unhedged(connect, serve):
-    filtered = faults.answer("", finish_reason="content_filter", delay=0.2)
+    filtered, backup = faults.answer("", finish_reason="content_filter"), serve().always(faults.hang())
     with pytest.raises(registry.ContentFilterError) as caught:
-        connect(chain(serve().always(filtered), serve().always(faults.hang()), layer=HEDGE)).chat("hi")
+        connect(chain(serve().always(after(backup, filtered)), backup, layer=HEDGE)).chat("hi")
     assert kinds(caught.value) == [("b", "cancelled"), ("a", "content_filter")]
 
 
 def test_the_slow_one_gets_another_turn_if_the_winner_will_not_do(connect, serve):
-    client = connect(chain(serve("good").script(faults.hang()), serve("bad"), layer={"hedge-after-ms": 200}))
+    primary = serve("good").script(faults.hang())
+    client = connect(chain(primary, serve().always(after(primary, faults.answer("bad"))), layer=HEDGE))
     assert client.chat("hi", accept=lambda reply: reply.text == "good").model_id == "a"
 
 
@@ -155,7 +161,8 @@ def test_the_deadline_and_a_cancellation_end_both(serve):
 
 def test_a_hedge_does_not_wait_for_an_identical_call_that_the_cache_knows_of(serve):
     backup = serve().always(faults.hang())
-    settings = chain(serve().always(LATE), backup, layer=HEDGE, state="memory", cache={"ttl-ms": 60_000})
+    primary = serve().always(lambda _: backup.wait_for_requests(2, 30) and faults.answer())
+    settings = chain(primary, backup, layer=HEDGE, state="memory", cache={"ttl-ms": 60_000})
     client = create_container(settings=settings).async_client()
 
     async def main():
@@ -169,25 +176,30 @@ def test_a_hedge_does_not_wait_for_an_identical_call_that_the_cache_knows_of(ser
 
 
 def test_a_filter_that_a_hedge_meets_stops_the_call_as_it_would_unhedged(connect, serve):
-    empty, last = faults.answer("", delay=0.3), serve()
-    client = connect(chain(serve().always(empty), serve().always(faults.content_filter()), last, layer=HEDGE))
+    hedge_ended, last = Event(), serve()
+    primary = serve().always(lambda _: hedge_ended.wait(30) and faults.answer(""))
+    settings = chain(primary, serve().always(faults.content_filter()), last, layer=HEDGE)
+    client = connect(settings, observers=[lambda _: hedge_ended.set()])
     with pytest.raises(registry.ContentFilterError):
         client.chat("hi")
     assert not last.requests
 
 
 def test_a_sync_loser_that_is_still_connecting_is_free_and_sends_nothing(serve, monkeypatch):
-    primary, lost, threads, create_connection = serve(), Event(), [], socket.create_connection
+    primary, threads, create_connection = serve(), [], socket.create_connection
+    connecting, lost = Event(), Event()
 
     def connect_late(address, *args, **options):
         if f":{address[1]}" in primary.url:
             threads.append(current_thread())
-            lost.wait(10)
+            connecting.set()
+            lost.wait(30)
         return create_connection(address, *args, **options)
 
     monkeypatch.setattr(socket, "create_connection", connect_late)
+    backup = serve().always(lambda _: connecting.wait(30) and faults.answer())
     models, top = {"a": {"price": {"input": 1, "output": 1}}}, {"health-interval-ms": 0, "state": "memory"}
-    settings = chain(primary, serve(), layer={"hedge-after-ms": 200}, models=models, **top)
+    settings = chain(primary, backup, layer=HEDGE, models=models, **top)
     reply = create_container(settings=settings).client().chat("hi")
     lost.set()
     threads[0].join(10)

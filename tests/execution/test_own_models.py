@@ -74,7 +74,7 @@ def test_a_stalled_stream_times_out(connect):
     released = threading.Event()
     stalled = Streaming()
     stalled.stream = lambda request: iter(released.wait, True)
-    settings = {**SETTINGS, "first-token-timeout-ms": 30}
+    settings = {**SETTINGS, "models": {"own": {"first-token-timeout-ms": 30}}}
     with connect(settings, chat_models={"own": stalled, "spare": ScriptedModel("b")}).stream("hi") as stream:
         assert list(stream) == ["b"]
     released.set()

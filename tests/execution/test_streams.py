@@ -22,9 +22,15 @@ BREAKS = [
     faults.error_event(3),
     faults.garbage(3),
 ]
+SILENCES = [faults.stall(3), faults.keep_alive(3), faults.keep_alive(), faults.trickle()]
 HI = b'data: {"choices": [{"delta": {"content": "hi"}}]}\n\n'
 STOP = b'data: {"choices": [{"delta": {}, "finish_reason": "stop"}]}\n\n'
 either_protocol = pytest.mark.parametrize("provider", ["vllm", "ollama"])
+
+
+def limits_for(fault):
+    """A short time limit on the first model's later words, where only that ends the fault."""
+    return {"a": {"first-token-timeout-ms": 300_000, "timeout-ms": 400}} if fault in SILENCES else {}
 
 
 def read(client, **options):
@@ -51,8 +57,8 @@ def test_the_final_reply_equals_the_unstreamed_one_on_one_connection(connect, se
     "fault", [faults.error_event(), faults.keep_alive(), faults.cut(0), faults.trickle()]
 )
 def test_failover_before_the_first_content_is_invisible(connect, serve, provider, fault):
-    layer = {"first-token-timeout-ms": 400}
-    text, reply = read(connect(chain(serve().always(fault), serve(TEXT), provider=provider, layer=layer)))
+    models = {"a": {"first-token-timeout-ms": 100}} if fault in SILENCES else {}
+    text, reply = read(connect(chain(serve().always(fault), serve(TEXT), provider=provider, models=models)))
     assert (text, reply.text, reply.model_id) == (TEXT, TEXT, "b")
 
 
@@ -60,7 +66,7 @@ def test_failover_before_the_first_content_is_invisible(connect, serve, provider
 @pytest.mark.parametrize("fault", BREAKS)
 def test_a_broken_stream_is_never_a_success(connect, serve, provider, fault):
     backup, seen = serve(), []
-    client = connect(chain(serve(TEXT).always(fault), backup, provider=provider, layer={"timeout-ms": 400}))
+    client = connect(chain(serve(TEXT).always(fault), backup, provider=provider, models=limits_for(fault)))
     with pytest.raises(registry.StreamInterruptedError) as caught, client.stream("hi") as stream:
         seen.extend(stream)
     assert "".join(seen) == caught.value.partial_text == "The capital of"
@@ -72,8 +78,8 @@ def test_a_broken_stream_is_never_a_success(connect, serve, provider, fault):
 @pytest.mark.parametrize("fault", BREAKS)
 def test_continue_has_the_next_model_finish(connect, serve, fault):
     backup = serve(" of France is Paris.")
-    layer = {"timeout-ms": 400, "stream-recovery": "continue"}
-    text, reply = read(connect(chain(serve(TEXT).always(fault), backup, layer=layer)))
+    layer, models = {"stream-recovery": "continue"}, limits_for(fault)
+    text, reply = read(connect(chain(serve(TEXT).always(fault), backup, layer=layer, models=models)))
     assert text == reply.text == TEXT
     assert [(seam["offset"], seam["modelId"]) for seam in reply.metadata["streamSeams"]] == [(14, "a")]
     assert backup.requests[0].body["messages"][1] == {"role": "assistant", "content": "The capital of"}
