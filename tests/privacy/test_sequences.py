@@ -249,7 +249,7 @@ WITHOUT = {
     "a checkpoint's context": (4, "pipeline.checkpoints.to_save", lambda *_: None),
     "every tier's rule when routed": (5, "selection.planner.of_every_tier", lambda *_: UNPROTECTED),
     "every tier's rule for a model in none": (0, "privacy.rule.of_every_tier", lambda *_: UNPROTECTED),
-    "the rule for local tiers": (13, "privacy.rule._fallback_rule", lambda *_: ""),
+    "the rule for local tiers": (13, "privacy.rule._fallback_rule", lambda *_: UNPROTECTED),
     "masking what was given": (4, "privacy.rule._rule_for_terms", lambda *_: UNPROTECTED),
     "the cache's search": (0, "privacy.egress.Egress.may_be_stored", _always),
 }
