@@ -121,7 +121,7 @@ class Batch:
         return ahead - len(self._waiting) < self._concurrency and ahead < self._concurrency * LOOK_AHEAD
 
     def _read_item(self, item: Any) -> tuple[Prompt, ExecutionContext, dict[str, Any]]:
-        """An item's prompt, context and options. They are copies, since a source may change and reuse them."""
+        """An item's prompt, context and options, copied since a source may change and reuse them."""
         shared = self._context
         has_own = isinstance(item, tuple) and len(item) in (2, 3) and isinstance(item[1], ExecutionContext)
         prompt, context, *own = item if has_own else (item, shared)
