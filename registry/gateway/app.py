@@ -28,12 +28,6 @@ _CLIENT_LEFT = 499
 """As nginx logs it."""
 
 
-def create_app(container: RegistryContainer, *, keys_required: bool = False) -> Gateway:
-    """An ASGI application to serve or to mount. `keys_required` shuts out even this machine without a key."""
-    require_extra("prometheus_client", "cryptography", "jwt")
-    return Gateway(container, keys_required)
-
-
 def require_extra(*modules: str) -> None:
     if not all(map(find_spec, modules)):
         raise MissingExtraError.of("gateway", "The gateway")

@@ -20,6 +20,7 @@ from types import FrameType
 from registry.container import RegistryContainer
 from registry.gateway.access_log import LineWriter
 from registry.gateway.app import Gateway
+from registry.models.snapshot import Snapshot
 from registry.settings.configuration import Configuration
 
 LINGER_SECONDS = 3
@@ -47,10 +48,23 @@ class WorkerLoader:
         if self.last_good:
             container.source().inherit(self.last_good)
         worker = Worker(container, self.has_keys)
+        _load_ahead(container.registry().snapshot())
         # What start-up made lives for good, and a request's objects die without the collector's help.
         gc.freeze()
         gc.set_threshold(20_000)
         return worker
+
+
+def _load_ahead(snapshot: Snapshot) -> None:
+    """Loads what the first call would, since that would hold up all the worker's callers."""
+    import aiohttp  # noqa: F401
+
+    tiers = snapshot.tiers.values()
+    for model_id in {model_id for tier in tiers for model_id in tier.chain}:
+        _ = snapshot.entries[model_id].capabilities  # A cloud model's come from the table of prices.
+    rules = snapshot.settings, *(tier.settings for tier in tiers)
+    if any(each.identifiers not in (None, "off") for each in rules):
+        import registry.privacy.identifiers.masker  # noqa: F401
 
 
 class Worker(Gateway):

@@ -7,6 +7,7 @@ import sys
 from contextlib import ExitStack, suppress
 
 import pytest
+import trustme
 from fastapi import FastAPI
 
 from registry import create_container
@@ -15,6 +16,18 @@ from tests.gateway.browser import Browser
 from tests.gateway.site import Site
 from tests.gateway.support import Host, Web, until, write_config
 from tests.ports import reserved_port
+
+
+@pytest.fixture(scope="session")
+def one_authority(tmp_path_factory):
+    trustme.CA().cert_pem.write_to_path(file := tmp_path_factory.mktemp("tls") / "ca.pem")
+    return file
+
+
+@pytest.fixture(autouse=True)
+def _few_certificates(monkeypatch, one_authority):
+    """Each SDK client loads the trusted authorities, which takes longer than its test."""
+    monkeypatch.setenv("SSL_CERT_FILE", str(one_authority))
 
 
 @pytest.fixture(scope="session")
@@ -29,7 +42,7 @@ def gateway(host, clock):
     """Serves a gateway from this process. `wrap` puts it inside another application."""
     with ExitStack() as stack:
 
-        def start(settings=None, file=None, wrap=lambda app: app):
+        def start(settings=None, file=None, wrap=lambda app: app, clock=clock):
             container = create_container(file, settings={"state": "memory", **(settings or {})}, clock=clock)
             close = container.async_client().aclose
             stack.callback(lambda: asyncio.run_coroutine_threadsafe(close(), host.loop).result(60))

@@ -202,12 +202,12 @@ def test_an_idle_connection_is_closed_and_a_killed_supervisor_leaves_no_worker(s
     until(lambda: is_refused(port))
 
 
-def test_two_gateways_on_one_redis_keep_one_budget(launch, serve, redis_server):
+def test_two_gateways_on_one_redis_keep_one_budget(launch, gateway, serve, redis_server):
     upstream = serve().always(faults.answer(usage=(10, 1000), delay=0.02))
     settings = chain(
         upstream, models={"a": PAID}, state=redis_server.url, gateway=keys(app={"monthly-usd": 10})
     )
-    pair = [launch(settings, name=name) for name in ("east", "west")]
+    pair = [launch(settings), gateway(settings, clock=None)]
 
     def ask(turn):
         return pair[turn % 2].chat(key="app-secret", max_tokens=1000).status_code
