@@ -8,7 +8,7 @@ from contextlib import suppress
 from datetime import UTC, tzinfo
 from itertools import islice
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec import json, msgpack
 
@@ -18,7 +18,7 @@ from registry.core.limits import day_scope
 from registry.core.money import day_of
 from registry.stores import chunks, totals
 from registry.stores.rules import MAX_AMOUNT
-from registry.stores.totals import CELL_ID_LENGTH, Cell, Counters
+from registry.stores.totals import CELL_ID_LENGTH, Cell, Counters, TotalRow
 
 CHUNK_SIZE = 1000
 """The most calls that are written in one atomic step."""
@@ -93,14 +93,14 @@ class ChunkedLedger(ABC):
         return self._gather([each for each in totals.DIMENSIONS if each not in without], start, end)
 
     def day_cells(self, day: int) -> Mapping[Cell, Counters]:
-        return {_read_cell(row[1]): tuple(row[2:]) for row in self._read_totals([totals.DAY_CELLS], [day])}
+        return {_read_cell(row[1]): row[2:] for row in self._read_totals([totals.DAY_CELLS], [day])}
 
     def day_users(
         self, day: int, cells: Collection[Cell], user: str | None
     ) -> Iterator[tuple[Cell, str, Counters]]:
         by_id = {totals.stored_cell(cell)[1]: cell for cell in cells}
         for row in self._read_day_users(day, list(by_id), chunks.storable(user)) if cells else ():
-            yield by_id[row[1][:CELL_ID_LENGTH]], row[1][CELL_ID_LENGTH:], tuple(row[2:])
+            yield by_id[row[1][:CELL_ID_LENGTH]], row[1][CELL_ID_LENGTH:], row[2:]
 
     def _last(
         self, limit: int, fingerprint: bytes, wanted: Callable[[CallRecord], bool] | None
@@ -118,7 +118,7 @@ class ChunkedLedger(ABC):
     def _sum_old_chunks(self) -> None:
         """Format 1 kept no totals by caller or tier. Chunk by chunk, no call waits and a kill is safe."""
         while old := self._next_old_chunk():
-            rows: list[totals.TotalRow] = []
+            rows: list[TotalRow] = []
             with suppress(StoreError):  # One damaged chunk must not keep every report from being made.
                 rows = totals.roll_up(chunks.decode(old[1]), UTC)
             self._add_old_totals(old[0], [row for row in rows if row[0] in totals.SINCE_FORMAT_2])
@@ -129,7 +129,7 @@ class ChunkedLedger(ABC):
 
     @abstractmethod
     def _append(
-        self, chunk: chunks.Chunk, totals: Sequence[totals.TotalRow], pruning: Pruning, mark: Mark | None
+        self, chunk: chunks.Chunk, totals: Sequence[TotalRow], pruning: Pruning, mark: Mark | None
     ) -> None:
         """In one atomic step, which removes at most `PRUNE_SIZE` chunks."""
 
@@ -142,7 +142,7 @@ class ChunkedLedger(ABC):
         """The ID and calls of the newest chunk of format 1 that is not summed yet."""
 
     @abstractmethod
-    def _add_old_totals(self, chunk_id: int, totals: Sequence[totals.TotalRow]) -> None:
+    def _add_old_totals(self, chunk_id: int, totals: Sequence[TotalRow]) -> None:
         """In one atomic step, which marks the chunk as summed. It does nothing if another process has."""
 
     @abstractmethod
@@ -154,15 +154,15 @@ class ChunkedLedger(ABC):
         """A page of chunks, by their latest call and then ID, from `moment` on, less the first `skip`."""
 
     @abstractmethod
-    def _read_totals(self, dimensions: Sequence[str], periods: Sequence[int]) -> Iterable[Sequence[Any]]:
+    def _read_totals(self, dimensions: Sequence[str], periods: Sequence[int]) -> Iterable[TotalRow]:
         """Rows of a dimension, a name and counters. `periods` is sorted and has no gap."""
 
     @abstractmethod
-    def _read_day_users(self, day: int, cell_ids: list[str], user: str | None) -> Iterable[Sequence[Any]]:
+    def _read_day_users(self, day: int, cell_ids: list[str], user: str | None) -> Iterable[TotalRow]:
         """Such rows of `DAY_USERS`, whose names are one of these IDs and then this user, or any."""
 
 
-def _prepare(records: Sequence[CallRecord], zone: tzinfo) -> tuple[chunks.Chunk, list[totals.TotalRow]]:
+def _prepare(records: Sequence[CallRecord], zone: tzinfo) -> tuple[chunks.Chunk, list[TotalRow]]:
     try:
         chunk, rows = chunks.encode(records), totals.roll_up(records, zone)
         if all(max(row[3:]) <= MAX_AMOUNT for row in rows if row[0] == totals.SLOT):

@@ -20,7 +20,7 @@ from msgspec import json
 from registry.core.ledger import SLOT_SECONDS, Attempt, CallRecord, Group, MonthTotals, Tally
 
 TotalRow = tuple[Any, ...]
-"""A dimension, a period, a name and then the counters of a `Tally`."""
+"""A dimension, a period, a name and then the counters of a `Tally`. A row that was read has no period."""
 Counters = tuple[int, ...]
 Sums = dict[Any, Counters]
 
@@ -38,6 +38,7 @@ DAY_CELLS, DAY_USERS = "day", "day-user"
 ALL, CACHED, NOT_CHAT = KINDS = "", "-cached", "-not-chat"
 """What a cell counts: everything; cache hits and their saving; or what is no part of an answered chat."""
 PARTS = tuple(each + kind for each in (SLOT, MODEL, USER, CALLER, TEAM, TIER) for kind in (CACHED, NOT_CHAT))
+USERS = tuple(USER + kind for kind in KINDS)
 WITH_PARTS = "with-parts"
 """Counts the calls that `PARTS` cover, which those of formats 1 and 2 are not. It is read after `SLOT`."""
 DIMENSIONS = (
@@ -120,6 +121,7 @@ def add_to(sums: Sums, key: Hashable, counters: Counters) -> None:
 
 
 def roll_up(records: Sequence[CallRecord], zone: tzinfo) -> list[TotalRow]:
+    """What these calls add to the stored totals."""
     slots: defaultdict[int, list[CallRecord]] = defaultdict(list)
     for record in records:
         slots[int(record.started_at) // SLOT_SECONDS * SLOT_SECONDS].append(record)
@@ -267,14 +269,16 @@ def _add(rows: list[Counters]) -> Counters:
     return rows[0] if len(rows) == 1 else Tally.total(rows)
 
 
-def gather(rows: Iterable[Sequence[Any]]) -> MonthTotals:
+def gather(rows: Iterable[TotalRow]) -> MonthTotals:
     """Merges rows of a dimension, a name and counters, from any periods."""
-    groups: dict[str, defaultdict[str, list[Any]]] = {name: defaultdict(list) for name in DIMENSIONS}
+    sums: dict[str, Sums] = {dimension: {} for dimension in DIMENSIONS}
     for row in rows:
-        groups[row[0]][row[1]].append(row[2:])
+        add_to(sums[row[0]], row[1], row[2:])
+    # Users' rows stay plain tuples, which the garbage collector skips. It would stop all threads for them.
     merged = {
-        dimension: {name: Tally._make(_add(tallies)) for name, tallies in named.items()}
-        for dimension, named in groups.items()
+        dimension: {name: Tally._make(counters) for name, counters in named.items()}
+        for dimension, named in sums.items()
+        if dimension not in USERS
     }
     for kind in KINDS:
         total = Tally.total(list(merged[SLOT + kind].values()))
@@ -292,7 +296,7 @@ def gather(rows: Iterable[Sequence[Any]]) -> MonthTotals:
     return MonthTotals(
         timeline={int(slot): tally for slot, tally in merged[SLOT].items()},
         by_model=merged[MODEL],
-        by_user=merged[USER],
+        by_user=sums[USER],
         by_caller=merged[CALLER],
         by_team=merged[TEAM],
         by_tier=merged[TIER],
@@ -305,7 +309,7 @@ def gather(rows: Iterable[Sequence[Any]]) -> MonthTotals:
         cancelled={int(slot): tally.calls for slot, tally in merged[CANCELLED].items()},
         destinations={_destination(name): tally.calls for name, tally in merged[DESTINATION].items()},
         unaudited={int(slot): tally.calls for slot, tally in merged[UNAUDITED].items()},
-        parts={part: merged[part] for part in PARTS} if has_parts else {},
+        parts={part: merged.get(part, sums[part]) for part in PARTS} if has_parts else {},
     )
 
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import date, datetime, tzinfo
 from functools import cache, partial
-from itertools import accumulate
+from heapq import merge, nsmallest
+from itertools import accumulate, islice
 from math import ceil
 from operator import sub
 from typing import Any
@@ -27,6 +28,7 @@ from registry.stores.totals import (
     PARTS,
     SLOT,
     USER,
+    USERS,
     WITH_PARTS,
     Sums,
     add_to,
@@ -55,11 +57,12 @@ MAX_HOURS = 366 * 24
 DIMENSIONS = ("day", "tier", "model", "team", "caller", "user")
 
 _LABEL = "label:"
-_USERS = tuple(USER + kind for kind in KINDS)
+_Rank = tuple[int, int, str]
 _NONE, _COST = Tally(), Tally._fields.index("cost_nanos")
 _MAX_BUCKETS = 96
 _YEAR = MAX_HOURS * 3600
 _USERS_SHOWN = 10
+_SORTED_AT_ONCE = 5000
 _PIECE_TOKENS = 20_000
 """Below the sizes from which providers charge more for a long prompt."""
 
@@ -108,7 +111,7 @@ class UsageLedger:
 
         It has rows for as many of the dearest users as `users` says, or else for all, and no budgets.
         """
-        terms, without = self._terms(), _USERS if users == 0 else ()
+        terms, without = self._terms(), USERS if users == 0 else ()
         if (first, last) == month_days(f"{first:%Y-%m}") and not only:
             self._flush()
             totals = self._store.month_totals(*span(first, last, terms.zone), without)
@@ -131,7 +134,7 @@ class UsageLedger:
         for _, cell, names, counters in () if without else days.rows(with_users=True):
             if cell.of_calls and cell.kind in KINDS:
                 add_to(by_user[cell.kind], names[0], counters)
-        dearest = _dearest_first(by_user[ALL])[:users]
+        dearest = _dearest_first(by_user[ALL], users)
         rows = [key + counters for key, counters in sums.items()]
         rows += [
             (USER + kind, name, *of[name]) for kind, of in by_user.items() for name in dearest if name in of
@@ -180,13 +183,15 @@ class UsageLedger:
             cell = row[1]
             if cell.kind in KINDS and (cell.model is not None if "model" in by else cell.of_calls):
                 add_to(sums[cell.kind], tuple([read(row) or None for read in readers]), row[3])
-
+        totals: Sums = dict.fromkeys(KINDS, _NONE)
+        for kind, named in sums.items():
+            for counters in named.values():
+                add_to(totals, kind, counters)
         rows = [
-            (names, _row(names[-1], [Tally(*each.get(names, ())) for each in sums.values()], terms))
+            (names, _row(names[-1], [each.get(names, _NONE) for each in sums.values()], terms))
             for names in _in_order(by, sums[ALL])
         ]
-        total = _row(None, [Tally.total(list(each.values())) for each in sums.values()], terms)
-        return Breakdown(by, rows, total, days.missing_calls)
+        return Breakdown(by, rows, _row(None, list(totals.values()), terms), days.missing_calls)
 
     def budgets(self) -> list[BudgetStatus]:
         """The budgets that the configuration sets, as they stand now. Much quicker than a report."""
@@ -248,12 +253,14 @@ def _traffic(
 
 
 def _report(month: str, totals: MonthTotals, terms: UsageTerms, users: int | None = None) -> UsageReport:
-    def table(dimension: str, tallies: Mapping[Any, Tally], most: int | None = None) -> list[UsageRow]:
+    def table(
+        dimension: str, tallies: Mapping[Any, Sequence[int]], most: int | None = None
+    ) -> list[UsageRow]:
         kinds = [tallies, *[totals.parts[dimension + kind] for kind in KINDS[1:] if totals.parts]]
         if dimension == SLOT:
             kinds = [_by_day(each, terms.zone) for each in kinds]
-        names = sorted(kinds[0]) if dimension == SLOT else _dearest_first(tallies)
-        return [_row(name or None, [each.get(name, _NONE) for each in kinds], terms) for name in names[:most]]
+        names = sorted(kinds[0]) if dimension == SLOT else _dearest_first(tallies, most)
+        return [_row(name or None, [each.get(name, _NONE) for each in kinds], terms) for name in names]
 
     total, counts = Tally.total(list(totals.timeline.values())), Counter(totals.counts)
     cached = Tally(counts["cache_hits"], cost_nanos=counts["cache_saved_nanos"])
@@ -300,11 +307,18 @@ def _reader(dimension: str, details: list[str], zone: tzinfo) -> Callable[[DayRo
     return lambda row: getattr(row[1], dimension)
 
 
-def _dearest_first(sums: Mapping[str, Sequence[int]]) -> list[str]:
-    return sorted(sums, key=lambda name: _rank(name, sums[name]))
+def _sorted_in_steps(items: Iterable[Any]) -> Iterator[Any]:
+    """One sort of them all would hold the interpreter's lock, and so every call, until it ended."""
+    rest = iter(items)
+    return merge(*iter(lambda: sorted(islice(rest, _SORTED_AT_ONCE)), []))
 
 
-def _rank(name: str | None, counters: Sequence[int]) -> tuple[int, int, str]:
+def _dearest_first(sums: Mapping[str, Sequence[int]], most: int | None) -> list[str]:
+    ranks = (_rank(name, counters) for name, counters in sums.items())
+    return [name for _, _, name in (_sorted_in_steps(ranks) if most is None else nsmallest(most, ranks))]
+
+
+def _rank(name: str | None, counters: Sequence[int]) -> _Rank:
     return -counters[_COST], -counters[0], name or ""
 
 
@@ -314,11 +328,11 @@ def _in_order(by: tuple[str, ...], sums: Sums) -> list[Names]:
     for names, counters in sums.items():
         add_to(firsts, names[0], counters)
 
-    def rank(names: Names) -> list[tuple[int, int, str]]:
-        each = zip(by, names, (firsts[names[0]], sums[names]), strict=False)
-        return [_rank(name, _NONE if dimension == "day" else counters) for dimension, name, counters in each]
+    def ranks(names: Names) -> Iterator[_Rank]:
+        for dimension, name, counters in zip(by, names, (firsts[names[0]], sums[names]), strict=False):
+            yield _rank(name, _NONE if dimension == "day" else counters)
 
-    return sorted(sums, key=rank)
+    return [ranked[-1] for ranked in _sorted_in_steps((*ranks(names), names) for names in sums)]
 
 
 def _destinations(attempts: Mapping[tuple[str, str], int]) -> list[DestinationRow]:
@@ -329,9 +343,10 @@ def _destinations(attempts: Mapping[tuple[str, str], int]) -> list[DestinationRo
     return [DestinationRow(server, **servers[server]) for server in busiest]
 
 
-def _row(name: str | None, kinds: Sequence[Tally], terms: UsageTerms) -> UsageRow:
+def _row(name: str | None, kinds: Sequence[Sequence[int]], terms: UsageTerms) -> UsageRow:
     """`kinds` has a tally for each of `KINDS`, or for the first alone where the others are unknown."""
-    tally, (cached, not_chat) = kinds[0], kinds[1:] or (None, None)
+    tally, *parts = map(Tally._make, kinds)
+    cached, not_chat = parts or (None, None)
     saving = not_chat and _saving(Tally(*map(sub, tally, not_chat)), terms.layer2_cost)
     return UsageRow(
         name=name,
@@ -364,7 +379,7 @@ def _canaries(totals: MonthTotals, terms: UsageTerms) -> list[CanaryRow]:
     ]
 
 
-def _by_day(timeline: Mapping[Any, Tally], zone: tzinfo) -> dict[str, Tally]:
+def _by_day(timeline: Mapping[Any, Sequence[int]], zone: tzinfo) -> dict[str, Tally]:
     days = defaultdict(list)
     for slot, tally in timeline.items():
         days[datetime.fromtimestamp(int(slot), zone).date()].append(tally)

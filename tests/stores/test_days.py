@@ -68,7 +68,8 @@ def figures(row):
 
 
 @pytest.mark.parametrize("zones", [(ZONE, ZONE), (UTC, ZONE)], ids=["one zone", "zone changed"])
-def test_every_table_under_any_filter_agrees_with_the_records(store, zones):
+def test_every_table_under_any_filter_agrees_with_the_records(store, zones, monkeypatch):
+    monkeypatch.setattr("registry.usage.ledger._SORTED_AT_ONCE", 2)
     records = mixed_calls()
     store.append_calls(records[:190], None, zones[0])
     store.append_calls(records[190:], None, zones[1])

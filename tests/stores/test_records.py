@@ -7,7 +7,7 @@ from msgspec.structs import asdict, replace
 
 from registry import create_container
 from registry.core.ledger import Attempt, Tally, Usage
-from registry.stores.contract import StoredDocument
+from registry.stores.contract import BudgetNote, StoredDocument
 from registry.stores.ledger import PRUNE_SIZE
 from registry.stores.sqlite.store import MEMORY_CALLS
 from registry.testing import ManualClock
@@ -136,3 +136,12 @@ def test_an_expired_answer_is_erased_from_the_file_though_no_other_is_cached(ope
         create_container(settings={"state": "state.db"}, clock=ManualClock(NOW + 61)).release()
     stored = subprocess.check_output("cat state.db*", shell=True)  # Reading it here would drop its locks.
     assert b"a private answer" not in stored and b"a lasting answer" in stored
+
+
+def test_all_of_many_budget_notes_are_read(store):
+    notes = {f"monthly:user:{n}": BudgetNote(n, NOW) for n in range(4500)}
+    store.note_budgets("2026-06/users", notes)
+    assert store.budget_notes("2026-06/users", None) == notes
+    assert store.budget_notes("2026-06/users", ["monthly:user:7", "none"]) == {
+        "monthly:user:7": BudgetNote(7, NOW)
+    }

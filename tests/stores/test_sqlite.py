@@ -52,7 +52,7 @@ def test_a_file_of_the_first_format_opens_whole(opened, path):
     assert store.share_cooldowns({}, NOW) == {"http://gpu": NOW + 9}
     assert store.read_document("run") == StoredDocument(1, b"{}")
     record = call(attempt("large", 7, error_kind="server"), attempt(), user_id="ann", fallback_cause="server")
-    assert store.find_calls("request", 5) == [replace(record, tier="layer1")]
+    assert store.find_calls("request", 5) == [replace(record, tier="layer1", requested_tier="layer1")]
     month = store.month_totals(int(moment("2026-06-01T00:00Z")), int(moment("2026-07-01T00:00Z")))
     assert month.by_user["ann"] == month.timeline[NOW] == Tally(1, 0, 1, 200, 40, cost_nanos=1007)
     assert month.by_model["large"] == Tally(1, 1, 0, 100, 20, cost_nanos=7)

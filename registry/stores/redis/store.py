@@ -132,9 +132,13 @@ class RedisStore(ChunkedLedger):
         self._run("note_budgets", month=month, notes=rows)
 
     def budget_notes(self, month: str, names: Sequence[str] | None) -> Mapping[str, BudgetNote]:
-        flat = self._run("budget_notes", month=month, names=names)
-        notes = zip(flat[::2], map(msgpack.decode, flat[1::2]), strict=True)
-        return {name.decode(): BudgetNote(int(cap), refused_at or None) for name, (cap, refused_at) in notes}
+        notes, cursor = {}, None
+        while cursor != b"0":
+            page = {"cursor": (cursor or b"0").decode(), "page_size": _TOTALS_A_PAGE}
+            cursor, flat = self._run("budget_notes", month=month, names=names, **page)
+            for name, (cap, refused_at) in zip(flat[::2], map(msgpack.decode, flat[1::2]), strict=True):
+                notes[name.decode()] = BudgetNote(int(cap), refused_at or None)
+        return notes
 
     def share_cooldowns(self, cooldowns: Mapping[str, float], now: float) -> Mapping[str, float]:
         ahead = now + rules.CLOCK_SLACK_SECONDS
@@ -204,7 +208,7 @@ class RedisStore(ChunkedLedger):
 
     def _read_totals(
         self, dimensions: Sequence[str], periods: Sequence[int], **only: Any
-    ) -> Iterator[Sequence[Any]]:
+    ) -> Iterator[TotalRow]:
         # A month's periods repeat the same bins a hundred times, so Redis adds those up itself.
         for dimension in _HISTOGRAMS.intersection(dimensions):
             for start in range(0, len(periods), _HISTOGRAMS_A_PAGE):
@@ -226,7 +230,7 @@ class RedisStore(ChunkedLedger):
                     rows = {}
             del hashes[:finished]
 
-    def _read_day_users(self, day: int, cell_ids: list[str], user: str | None) -> Iterator[Sequence[Any]]:
+    def _read_day_users(self, day: int, cell_ids: list[str], user: str | None) -> Iterator[TotalRow]:
         if user is not None:
             return self._read_totals([DAY_USERS], [day], names=[each + user for each in cell_ids])
         return self._read_totals([DAY_USERS], [day], prefixes="".join(cell_ids), length=CELL_ID_LENGTH)

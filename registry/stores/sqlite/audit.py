@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from sqlite3 import Connection
 
 from registry.stores.audit import ORIGIN, AuditPage, Link, digest, next_hash
-from registry.stores.sqlite.database import Database
-from registry.stores.sqlite.pages import read_page
+from registry.stores.sqlite.database import Database, read_page
 
 _SET_END = "REPLACE INTO audit_ends VALUES (?, ?, ?)"
 

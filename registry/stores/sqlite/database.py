@@ -6,13 +6,14 @@ import os
 import sqlite3
 import time
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 from threading import Lock
 from typing import Any, TypeVar
 from weakref import WeakSet
 
 from registry.core.errors import StoreError
+from registry.stores import ledger
 from registry.stores.contract import StoreBusyError, lock_wait
 from registry.stores.sqlite.files import inode_of, leave_changed, opening
 from registry.stores.sqlite.migrations import migrate
@@ -125,6 +126,17 @@ class Database:
                 if self._inode and inode_of(self._path) != self._inode:
                     leave_changed(Path(self._path).resolve(), self._inode)
             connection.close()
+
+
+def read_page(db: sqlite3.Connection, query: str, *parameters: object) -> tuple[list[Any], bool]:
+    """The first rows, until their last column adds up to a page; and whether those are all."""
+    rows, size = [], 0
+    with closing(db.execute(query, parameters)) as found:
+        for row in found:
+            rows.append(row)
+            if (size := size + len(row[-1])) >= ledger.PAGE_BYTES:
+                return rows, False
+    return rows, True
 
 
 def _transact(db: sqlite3.Connection, begin: str, work: Callable[..., T], args: tuple[Any, ...]) -> T:

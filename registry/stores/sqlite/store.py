@@ -25,8 +25,7 @@ from registry.stores.rules import CLOCK_SLACK_SECONDS, summed_queues
 from registry.stores.sqlite import reservations, waiters
 from registry.stores.sqlite.audit import SqliteAudit
 from registry.stores.sqlite.cache import SqliteCache
-from registry.stores.sqlite.database import Database
-from registry.stores.sqlite.pages import read_page
+from registry.stores.sqlite.database import Database, read_page
 from registry.stores.totals import DAY_CELLS, DAY_USERS, TotalRow
 
 MEMORY_CALLS = 10_000
@@ -189,13 +188,13 @@ class SqliteStore(ChunkedLedger):
         query = "SELECT latest, calls FROM chunks WHERE latest >= ? ORDER BY latest, id LIMIT -1 OFFSET ?"
         return self._read_report(read_page, query, moment, skip)[0]
 
-    def _read_totals(self, dimensions: Sequence[str], periods: Sequence[int]) -> Sequence[Sequence[Any]]:
+    def _read_totals(self, dimensions: Sequence[str], periods: Sequence[int]) -> Sequence[TotalRow]:
         span = periods[0], periods[-1]
         return self._read_report(
             lambda db: [row for dimension in dimensions for row in _rows(db, _SUM_TOTALS, dimension, *span)]
         )
 
-    def _read_day_users(self, day: int, cell_ids: list[str], user: str | None) -> Iterable[Sequence[Any]]:
+    def _read_day_users(self, day: int, cell_ids: list[str], user: str | None) -> Iterable[TotalRow]:
         def read(db: Connection, names: list[str], end: bytes) -> list[Any]:
             return [row for name in names for row in _rows(db, _DAY_USERS, day, name, name, end)]
 

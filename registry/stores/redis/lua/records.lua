@@ -20,9 +20,10 @@ function operations.note_budgets(args)
   end
 end
 
+-- The next cursor, and names with their notes. A great many users may have one.
 function operations.budget_notes(args)
   local notes, found = key('budgets:' .. args.month), {}
-  if not args.names then return call('HGETALL', notes) end
+  if not args.names then return call('HSCAN', notes, args.cursor, 'COUNT', args.page_size) end
   for _, name in ipairs(args.names) do
     local stored = call('HGET', notes, name)
     if stored then
@@ -30,7 +31,7 @@ function operations.budget_notes(args)
       table.insert(found, stored)
     end
   end
-  return found
+  return {'0', found}
 end
 
 function operations.read_document(args)
