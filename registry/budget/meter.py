@@ -11,6 +11,8 @@ from math import inf
 from threading import RLock
 from typing import TypeVar
 
+from msgspec import Struct
+
 from registry.budget.leases import Lease
 from registry.budget.queues import WaitQueues, queues_of
 from registry.core.clock import Clock
@@ -45,15 +47,13 @@ Verdict = Denial | StoreError | None
 """Why a reservation was not taken, if it was not."""
 
 
-class _Pending:
+class _Pending(Struct):
     """A step on its way to the store, and then how it went."""
 
-    done = False
+    step: Step
+    done: bool = False
     verdict: Verdict = None
     alerts: Sequence[BudgetAlert] = ()
-
-    def __init__(self, step: Step) -> None:
-        self.step = step
 
 
 class Meter:
@@ -257,8 +257,8 @@ def take(items: deque[T], most: int) -> list[T]:
     """The first items of a queue that other threads use too."""
     taken: list[T] = []
     try:
-        while len(taken) < most:
+        while items and len(taken) < most:
             taken.append(items.popleft())
-    except IndexError:
+    except IndexError:  # Another thread took the last.
         pass
     return taken

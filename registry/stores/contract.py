@@ -47,7 +47,7 @@ class ForgetfulStoreError(StoreError):
     """The store is set up so that a crash would reset every budget."""
 
 
-class Reservation(Struct, frozen=True):
+class Reservation(Struct, frozen=True, gc=False):
     """The worst case of one attempt."""
 
     id: str
@@ -87,7 +87,7 @@ class QueueState(Struct, frozen=True):
     longest_wait_ms: int
 
 
-class Settlement(Struct, frozen=True):
+class Settlement(Struct, frozen=True, gc=False):
     """What an attempt used."""
 
     reservation: Reservation

@@ -32,8 +32,8 @@ class Entry(Struct, gc=False):
     """A call's record, and the money of the attempts that have ended since the last entry."""
 
     record: CallRecord | None
-    charges: list[tuple[Charge, int]]
-    settlements: list[Settlement]
+    charges: tuple[tuple[Charge, int], ...]
+    settlements: tuple[Settlement, ...]
 
 
 class _Heading(Struct):

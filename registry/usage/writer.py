@@ -128,8 +128,8 @@ class UsageWriter:
             charges, settlements = self._charges, self._settlements
             entry = Entry(
                 record,
-                take(charges, len(charges)) if charges else [],
-                take(settlements, len(settlements)) if settlements else [],
+                tuple(take(charges, len(charges))) if charges else (),
+                tuple(take(settlements, len(settlements))) if settlements else (),
             )
             batch = self._batch or self._journal.new_batch()
             self._batch = None  # A record that arrives in the midst of this one begins a batch of its own.
@@ -144,7 +144,7 @@ class UsageWriter:
         self._unnoted.extend([entry.record for entry in batch.entries if entry.record])
         if len(self._waiting) > MAX_WAITING_BATCHES:
             old = self._waiting[-MAX_WAITING_BATCHES - 1]
-            old.entries = [Entry(None, list(_summed(old).items()), [])]
+            old.entries = [Entry(None, tuple(_summed(old).items()), ())]
             old.let_go()
 
     def _flush(self) -> None:

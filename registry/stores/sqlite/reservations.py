@@ -38,18 +38,18 @@ _SET_SPEND = """INSERT INTO spend VALUES (?, ?, ?, ?) ON CONFLICT (month, scope)
 _REMOVE_CLAIM = "DELETE FROM claims WHERE due = ? AND id = ?"
 
 
-class _Hold(Struct):
+class _Hold(Struct, gc=False):
     """The money that a reservation has taken, for whichever process finds it expired."""
 
     month: str
     nanos: int
-    scopes: list[str]
+    scopes: tuple[str, ...]
     holder: str = ""
 
     @classmethod
     def of(cls, reservation: Reservation) -> _Hold:
         return cls(
-            reservation.month, min(reservation.nanos, MAX_AMOUNT), list(reservation.caps), reservation.holder
+            reservation.month, min(reservation.nanos, MAX_AMOUNT), tuple(reservation.caps), reservation.holder
         )
 
 
@@ -151,9 +151,9 @@ def _denials(books: _Books, reservation: Reservation) -> list[Denial]:
             denials.append(Denial("budget", scope, None, cap - spent if can_shrink else None))
         elif spent + reserved + reservation.nanos > cap:
             denials.append(Denial("budget", scope, 0.0))
-    denials += filter(
-        None, [rate_limits.denial(books.db, limit, reservation) for limit in reservation.limits]
-    )
+    for limit in reservation.limits:
+        if denial := rate_limits.denial(books.db, limit, reservation):
+            denials.append(denial)
     return denials
 
 
