@@ -24,9 +24,20 @@ from tests.fleet import chain
 from tests.redis_server import RedisServer
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs fork and symbolic links")
-ONE_CALL = """
-import json, sys, registry
-registry.create_container(settings=json.loads(sys.argv[1])).client().chat("hi")
+HOLDER = """
+import json, sys, threading, time, registry
+from registry.budget import leases
+from registry.testing import ManualClock
+
+leases._RENEW_SECONDS, clock = 0.01, ManualClock()
+container = registry.create_container(settings=json.loads(sys.argv[1]), clock=clock)
+threading.Thread(target=container.client().chat, args=["hi"]).start()
+sys.stdin.read()
+clock.advance(10)
+while container.meter().lease._renewed_at < clock.now() - 5:
+    time.sleep(0.01)
+print("renewed", flush=True)
+threading.Event().wait()
 """
 
 
@@ -34,19 +45,20 @@ def test_a_process_keeps_its_slot_and_reservation_only_while_it_lives(serve, sta
     server, clock = serve().script(faults.hang()), ManualClock()
     model = PAID | {"rate-limit": {"concurrent-calls": 1}, "monthly-usd": 1}
     settings = chain(server, serve(), models={"a": model}, state=state)
-    holder = start(ONE_CALL, settings)
+    holder = start(HOLDER, settings, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     container = create_container(settings=settings, clock=clock)
-    with container.client() as client:
+    with holder, container.client() as client:
         try:
             assert server.wait_for_requests(1, 60)
-            time.sleep(4)
-            clock.advance(6.5)  # Past the first lease, so only a renewal can hold it.
+            holder.stdin.close()
+            assert holder.stdout.readline().strip() == b"renewed"
+            clock.advance(10)  # Past the first lease, so only a renewal can hold it.
             assert client.chat("hi").model_id == "b"
             assert container.usage().budgets()[0].reserved == Decimal("0.10")
         finally:
             holder.kill()
             holder.wait()
-        clock.advance(5)
+        clock.advance(10)
         assert client.chat("hi").model_id == "a"
         [budget] = container.usage().budgets()
         assert (budget.spent, budget.reserved) == (Decimal("0.15"), 0)
