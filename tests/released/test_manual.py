@@ -9,23 +9,28 @@ import pytest
 
 from tests.released.conftest import FIRST, SECOND
 
-PLUG_IN = "providers.md or test_the_example_provider"
+NO_EXAMPLES = "each_block or is_documented or link or public_names"
+"""These check the manual itself."""
+PLUG_IN = "(python_runs and providers.md) or test_the_example_provider"
 """CHANGELOG.md gives the upgrade step of 0.1.0's plug-ins."""
-EXAMPLES = "python_runs or yaml_block or command_line_runs or readme_leads or test_examples"
 
 
 @pytest.mark.parametrize(
-    ("released", "chosen"),
-    [(FIRST, f"({EXAMPLES}) and not ({PLUG_IN})"), (SECOND, f"{EXAMPLES} or {PLUG_IN}")],
+    ("released", "later", "left_out"),
+    [(FIRST, [SECOND], f"{NO_EXAMPLES} or {PLUG_IN}"), (SECOND, [], NO_EXAMPLES)],
     indirect=["released"],
     ids=[FIRST, SECOND],
 )
-def test_every_example_still_runs(released, chosen, root, tmp_path):
+def test_every_example_still_runs(released, later, left_out, folder_of, root, tmp_path):
     folder = tmp_path / "manual"
     shutil.copytree(released, folder, ignore=shutil.ignore_patterns("registry"))
-    shutil.copytree(root / "registry", folder / "registry")
-    tests = ["tests/test_docs.py", "tests/test_examples.py", "-k", chosen]
+    (folder / "registry").symlink_to(root / "registry")
+    shutil.copy(root / "tests/released/repeats.py", folder)
+    tests = ["-p", "repeats", "tests/test_docs.py", "tests/test_examples.py", "-k", f"not ({left_out})"]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST")}
+    # The plug-ins of other packages take longer to import than most examples take to run.
+    environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    environment["LATER_MANUALS"] = os.pathsep.join(map(str, [root, *map(folder_of, later)]))
     ran = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", *tests],
         cwd=folder,

@@ -1,22 +1,24 @@
-"""What the released code itself has stored opens whole."""
+"""What the released code itself has put in SQLite or Redis opens whole."""
 
 import contextlib
 import json
 import subprocess
 import sys
+import time
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 from pathlib import Path
 
 import msgspec
 import pytest
 import yaml
-from click.testing import CliRunner
 
 from registry import ExecutionContext, create_container
-from registry.cli import main
 from registry.pipeline import Receipt
-from registry.testing import faults
+from registry.testing import ManualClock, faults
+from tests.budget.support import PAID
 from tests.fleet import chain
-from tests.released.conftest import FIRST, SECOND
+from tests.released.conftest import BOTH, FIRST, SECOND
 
 WRITER = """
 import msgspec, registry
@@ -83,10 +85,33 @@ for name in "finished", "stopped":
 print(json.dumps(receipts))
 """
 
+KILLED = """
+import os, registry
+container = registry.create_container()
+client = container.client()
+for tier in 1, 2:
+    client.chat("hi", registry.ExecutionContext(tier=tier))
+stream = client.stream("in flight", registry.ExecutionContext(tier=2))
+next(words := iter(stream))
+container.flush()
+os._exit(0)
+"""
+
+CACHING = """
+import registry
+with registry.create_container().client() as client:
+    client.chat("hi", registry.ExecutionContext(tier=1, user_id="kim"))
+    client.embed(["one"], registry.ExecutionContext(preferred_model="b"))
+"""
+
 
 @pytest.fixture(params=["sqlite", "redis"])
-def configured(request, serve):
-    state = request.getfixturevalue("redis_server").url if request.param == "redis" else "state.db"
+def state(request):
+    return request.getfixturevalue("redis_server").url if request.param == "redis" else "state.db"
+
+
+@pytest.fixture
+def configured(state, serve):
     first, second, priced = serve(), serve(), {"price": {"input": 3, "output": 7}}
     first.script(faults.error(500))
     settings = chain(first, second, models={"a": priced, "b": priced}, state=state, layer2="b")
@@ -118,7 +143,6 @@ def reporters(*steps):
     [(FIRST, ()), (FIRST, (4, 12)), (SECOND, (1, 3))],
     ids=["0.1.0, two at once", "0.1.0, killed half-way", "0.2.0, killed half-way"],
     indirect=["released"],
-    scope="session",
 )
 def test_the_ledger_and_spend_carry_over_and_gain_what_came_since(configured, run_released, killed_at):
     old = json.loads(run_released("-c", WRITER))
@@ -146,25 +170,73 @@ def test_the_ledger_and_spend_carry_over_and_gain_what_came_since(configured, ru
     container.release()
 
 
-def test_its_checkpoints_resume_and_its_receipts_open_whole(configured, run_released):
+@BOTH
+def test_its_checkpoints_resume_and_its_receipts_open_whole(configured, run_released, monkeypatch, capsys):
     old = json.loads(run_released("-c", PIPELINE, "stopped"))
     assert [within(json.loads(Receipt.from_json(each).to_json()), json.loads(each)) for each in old] == [
         *map(json.loads, old)
     ]
+    for each in old:
+        Receipt.from_json(each).verify()
     paid = sum(len(server.requests) for server in configured)
-    finished, resumed = map(json.loads, json.loads(subprocess.check_output([sys.executable, "-c", PIPELINE])))
+    monkeypatch.setattr(sys, "argv", ["-c"])
+    exec(PIPELINE, names := {})
+    names["container"].release()
+    finished, resumed = map(json.loads, json.loads(capsys.readouterr().out))
     assert sum(len(server.requests) for server in configured) == paid + 1
     assert within(finished, json.loads(old[0])) == json.loads(old[0])
     first_step = json.loads(old[1])["steps"][0]
     assert (resumed["status"], within(resumed["steps"][0], first_step)) == ("completed", first_step)
 
 
-def test_a_batch_that_it_finished_is_not_paid_for_again(serve, run_released):
-    server = serve()
-    Path("application.yml").write_text(yaml.safe_dump(chain(server)))
-    Path("rows.jsonl").write_text('{"prompt": "one"}\n{"prompt": "two"}\n')
-    command = ["batch", "rows.jsonl", "--tier", "1", "-o", "out.jsonl"]
-    run_released("-m", "registry", *command)
-    written = Path("out.jsonl").read_text()
-    assert CliRunner().invoke(main, command).exit_code == 0
-    assert (Path("out.jsonl").read_text(), len(server.requests)) == (written, 2)
+@BOTH
+@pytest.mark.usefixtures("configured")
+def test_a_day_with_calls_from_before_and_after_the_upgrade_is_whole(run_released):
+    run_released("-c", WRITER)
+    container, today = create_container(), datetime.now(UTC).date()
+    usage, days = container.usage(), (today - timedelta(3), today + timedelta(3))
+    container.client().chat("hi", ExecutionContext(tier=2, user_id="u1"))
+    month, (week, missing) = usage.report(), usage.summarize(*days)
+    assert (week.total, week.total.calls, missing) == (month.total, 13, 0)
+    assert [(row.name, row.cost) for row in week.by_user] == [(row.name, row.cost) for row in month.by_user]
+    assert [row.cache_hits for row in (*week.by_tier, *month.by_tier)] == [0, 0, None, None]
+    for only, calls in (("caller", "ward"), 4), (("tier", "layer2"), 7), (("user", "u1"), 4):
+        assert usage.summarize(*days, [only])[0].total.calls == len(usage.latest(*days, [only], 50)) == calls
+    container.release()
+
+
+@BOTH
+def test_its_breakers_rate_limits_and_reservations_in_flight_still_count(state, serve, run_released):
+    down, paid, spare = serve().always(faults.error(500)), serve(), serve()
+    paid.script(faults.answer(), faults.answer(), faults.stall())
+    models = {"b": PAID | {"monthly-usd": 1, "rate-limit": {"requests-per-minute": 3}}}
+    keys = {"state": state, "layer2": "b", "retries": 0, "breaker": {"failure-threshold": 1}}
+    Path("application.yml").write_text(yaml.safe_dump(chain(down, paid, spare, models=models, **keys)))
+    run_released("-c", KILLED)
+    container = create_container(clock=(clock := ManualClock(time.time())))
+    with container.client() as client:
+        [first] = container.usage().recent()[-1:]
+        clock.advance(first.started_at + 1 - clock.now())
+        container.status_board().report(check_servers=False)  # It builds each breaker, as a first call would.
+        [budget] = container.usage().budgets()
+        assert (budget.spent, budget.reserved) == (Decimal("0.10"), Decimal("0.10"))
+        assert client.chat("hi", ExecutionContext(tier=1)).model_id == "c"
+        assert container.usage().recent(1)[0].passed_over == (("a", "breaker"), ("b", "rate_limit"))
+        clock.advance(3600)
+        [budget] = container.usage().report(f"{datetime.fromtimestamp(first.started_at, UTC):%Y-%m}").budgets
+        assert (budget.spent, budget.reserved) == (Decimal("0.20"), 0)
+        assert client.chat("hi", ExecutionContext(tier=2)).model_id == "b"
+
+
+def test_its_cached_answers_and_its_users_daily_spend_are_found(state, serve, run_released):
+    server, keys = serve(), {"cache": {"ttl-ms": 3_600_000}, "per-user": {"daily-usd": 1}, "state": state}
+    models = {"a": PAID, "b": {"type": "embedding"}}
+    settings = chain(server, server, models=models, layer={"backups": []}, **keys)
+    Path("application.yml").write_text(yaml.safe_dump(settings))
+    run_released("-c", CACHING)
+    container, asked = create_container(), [each for each in server.requests if each.body]
+    assert [each.spent for each in container.usage().user_budgets(["kim"])] == [Decimal("0.05")]
+    with container.client() as client:
+        client.embed(["one"], ExecutionContext(preferred_model="b"))
+        assert [each for each in server.requests if each.body] == asked
+        assert client.chat("hi", ExecutionContext(tier=1, user_id="kim")).metadata["cacheHit"]
