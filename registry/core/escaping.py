@@ -20,7 +20,7 @@ def printable(text: object) -> str:
 
 def csv_text(rows: Iterable[Iterable[object]]) -> str:
     text = io.StringIO()
-    csv.writer(text).writerows([[_inert(c) if type(c) is str else c for c in row] for row in rows])
+    csv.writer(text).writerows([_inert(c) if type(c) is str else c for c in row] for row in rows)
     return text.getvalue()
 
 

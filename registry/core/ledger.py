@@ -166,7 +166,7 @@ class MonthTotals(Struct, frozen=True):
     timeline: Mapping[int, Tally]
     by_model: Mapping[str, Tally]
     """These count attempts, so that each model bears what it cost."""
-    by_user: Mapping[str, Tally]
+    by_user: Mapping[str, Sequence[int]]
     """Calls without a user are under the empty name, as are those with no caller, team or tier."""
     by_caller: Mapping[str, Tally]
     by_team: Mapping[str, Tally]
@@ -185,7 +185,7 @@ class MonthTotals(Struct, frozen=True):
     """How many attempts there were, by their server and their locality."""
     unaudited: Mapping[int, int]
     """How many attempts left the premises while `audit` was off, by the timeline's slots."""
-    parts: Mapping[str, Mapping[str, Tally]]
+    parts: Mapping[str, Mapping[str, Sequence[int]]]
     """Each name's cache hits, and its share that is no answered chat. Empty if some calls predate these."""
 
 

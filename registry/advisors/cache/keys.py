@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from hashlib import sha256
 from typing import Any
 
-from msgspec import msgpack
+from msgspec import UNSET, msgpack, structs
 
 from registry.advisors.chain import ModelAttempt
 from registry.core.context import ExecutionContext, user_of
@@ -28,6 +28,8 @@ def keys_of(
         scope = _encode((_FORMAT, _model(attempt), _audience(attempt, context)))
         if isinstance(request, ChatRequest):
             unmasked = None if prompt == request.messages else prompt
+            # Whether the vendor keeps a request has no bearing on its answer.
+            request = structs.replace(request, options=structs.replace(request.options, store=UNSET))
             return [sha256(scope + _encode(("chat", request, unmasked))).digest()]
         return [
             sha256(scope + _encode(("embed", request.dimensions, text))).digest() for text in request.texts
