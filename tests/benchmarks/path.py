@@ -1,12 +1,14 @@
 """Counts what one warm async call runs: our files, our Python calls, and the processor's instructions.
 
 Instructions are counted by valgrind's cachegrind, as the difference between a short run and a long one.
-On an idle machine that figure hardly moves. On a busy one it rises, as timed work falls on fewer calls.
+Run it on an idle machine: on a busy one, timed work falls on fewer calls and the figure rises.
 """
 
 import argparse
 import asyncio
+import gc
 import inspect
+import os
 import re
 import shutil
 import subprocess
@@ -15,6 +17,7 @@ from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
+from registry.usage import writer
 from tests.benchmarks import replies
 from tests.benchmarks.processes import ROOT, Bench
 from tests.benchmarks.scripts.clients import ANSWER, SUBJECTS
@@ -22,6 +25,8 @@ from tests.benchmarks.scripts.clients import ANSWER, SUBJECTS
 AT_ONCE = 64
 SHORT, LONG = 4, 24
 """Calls for each caller."""
+SLOWDOWN = 50
+"""Under valgrind. The ledger's timer is slowed alike, so that its batches are as large as in a real run."""
 
 
 async def call_together(subject, calls_each):
@@ -29,6 +34,10 @@ async def call_together(subject, calls_each):
         for _ in range(calls_each):
             assert await subject.chat_async() == ANSWER
 
+    await subject.chat_async()
+    # One full collection of all that was imported, in the long run alone, would add a tenth to each call.
+    gc.collect()
+    gc.freeze()
     await asyncio.gather(*[caller() for _ in range(AT_ONCE)])
     subject.flush()
 
@@ -57,8 +66,9 @@ def instructions(name, config, urls):
     def counted(calls_each):
         tool = ["valgrind", "--tool=cachegrind", "--cache-sim=no", "--cachegrind-out-file=/dev/null"]
         work = ["-m", __spec__.name, "--work", name, str(calls_each), str(config), *urls]
-        ran = subprocess.run([*tool, sys.executable, *work], capture_output=True, text=True, check=True)
-        return int(re.search(r"I +refs: +([\d,]+)", ran.stderr)[1].replace(",", ""))
+        same_hashes = os.environ | {"PYTHONHASHSEED": "0"}
+        ran = subprocess.run([*tool, sys.executable, *work], env=same_hashes, capture_output=True, check=True)
+        return int(re.search(r"I +refs: +([\d,]+)", ran.stderr.decode())[1].replace(",", ""))
 
     return (counted(LONG) - counted(SHORT)) / (LONG - SHORT) / AT_ONCE
 
@@ -71,6 +81,7 @@ def main():
     arguments = parser.parse_args()
     if arguments.work:
         name, calls_each, config, *urls = arguments.work
+        writer.FLUSH_SECONDS *= SLOWDOWN
         return asyncio.run(call_together(SUBJECTS[name](Path(config), urls), int(calls_each)))
     with closing(Bench()) as bench:
         routes = [*[replies.failure()] * arguments.failover, replies.answer()]
