@@ -4,26 +4,40 @@ That manual's own tests run it. `LATER_MANUALS` lists their folders.
 """
 
 import os
+import re
+from functools import cache
 from pathlib import Path
+
+READS_AN_EXAMPLE = re.compile(r"alerts\.jsonl|prompts\.jsonl|litellm\.yaml")
+"""These files come from the manual too, so the same command is another example in each manual."""
 
 
 def pytest_collection_modifyitems(config, items):
     later = [Path(folder) for folder in os.environ["LATER_MANUALS"].split(os.pathsep)]
     (docs,) = {item.module for item in items if item.path.name == "test_docs.py"}
 
-    def example(item, root):
-        """What the test runs, as that manual has it; `None` for a test that is always run."""
-        if item.originalname == "test_a_page_s_python_runs":
-            page = root / item.callspec.params["page"].relative_to(docs.ROOT)
-            return [block.text for block in docs.blocks("python", pages=[page] * page.exists())]
-        if item.path.name == "test_examples.py":
-            return {path.name: path.read_text() for path in root.glob("docs/examples/*.py")}
-        return None
+    @cache
+    def texts(root, *languages):
+        pages = [root / "README.md", *root.glob("docs/*.md")]
+        return [block.text for block in docs.blocks(*languages, pages=pages)]
 
-    def is_repeat(item):
-        own = example(item, docs.ROOT)
-        return own and any(example(item, root) == own for root in later)
+    def python_of(page):
+        return [block.text for block in docs.blocks("python", pages=[page])] if page.exists() else []
 
-    repeats = list(filter(is_repeat, items))
+    def scripts_of(root):
+        return {path.name: docs.read(path) for path in root.glob("docs/examples/*.py")}
+
+    def is_in(root, item):
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        match item.originalname:
+            case "test_a_page_s_python_runs":
+                return python_of(given["page"]) == python_of(root / given["page"].relative_to(docs.ROOT))
+            case "test_a_yaml_block_is_a_valid_configuration":
+                return given["block"].text in texts(root, "yaml")
+            case "test_a_command_line_runs" if not READS_AN_EXAMPLE.search(line := given["line"].text):
+                return any(line in text.splitlines() for text in texts(root, "sh", "console"))
+        return item.path.name == "test_examples.py" and scripts_of(root) == scripts_of(docs.ROOT)
+
+    repeats = [item for item in items if any(is_in(root, item) for root in later)]
     config.hook.pytest_deselected(items=repeats)
     items[:] = [item for item in items if item not in repeats]

@@ -8,8 +8,9 @@ import yaml
 from click.testing import CliRunner
 from pydantic import TypeAdapter
 
-from registry import Message, Reply, create_container
+from registry import Message, Reply, Thought, ToolCall, create_container
 from registry.cli import main
+from registry.gateway.sealing import with_thoughts
 from registry.testing import faults
 from tests.fleet import chain
 from tests.released.conftest import BOTH
@@ -46,6 +47,12 @@ with create_container().client() as client:
     reply = client.chat(history[1:], system="Be brief.")
 Path("history.json").write_bytes(TypeAdapter(list[Message]).dump_json([history[0], *reply.messages]))
 Path("reply.json").write_bytes(TypeAdapter(Reply).dump_json(reply))
+"""
+
+SEALED_ID = """
+from registry import Thought
+from registry.gateway.sealing import call_id
+print(call_id("call-1", b"key", [Thought("anthropic", "Hm", "signed")]))
 """
 
 
@@ -119,3 +126,9 @@ def test_its_saved_messages_and_replies_open_and_carry_on(server, run_released):
         client.chat([*opened.messages, Message("user", "Thanks")])
     old, new = [request.body["messages"] for request in server.requests if request.body]
     assert new[:-2] == old
+
+
+def test_the_reasoning_that_its_gateway_put_in_a_clients_history_opens(run_released):
+    call = ToolCall(run_released("-c", SEALED_ID).strip(), "dose", {})
+    [opened] = with_thoughts([Message("assistant", "", (call,))], b"key", [])
+    assert (opened.tool_calls[0].id, *opened.thoughts) == ("call-1", Thought("anthropic", "Hm", "signed"))

@@ -39,3 +39,9 @@ def test_every_example_still_runs(released, later, left_out, folder_of, root, tm
         text=True,
     )
     assert ran.returncode == 0, ran.stdout[-4000:]
+    # Those tests leave out this one example, and tests/pipeline runs today's.
+    script = "docs/examples/credit_pipeline.py"
+    if (folder / script).read_text() != (root / script).read_text():
+        for scenario in "hard", "retry":
+            command = [sys.executable, folder / script, "--scenario", scenario]
+            subprocess.run(command, env=environment | {"PYTHONPATH": str(root)}, check=True)
