@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from datetime import date, datetime, timedelta
 from decimal import Decimal
+from itertools import chain
 from typing import Any
 from urllib.parse import parse_qsl
 
@@ -85,7 +86,7 @@ class Spend:
             [f"{cell.normalize():f}" if isinstance(cell, Decimal) else cell for cell in structs.astuple(row)]
             for row in getattr(report, f"by_{by}")
         )
-        return csv_text([(by, *UsageRow.__struct_fields__[1:]), *rows])
+        return csv_text(chain([(by, *UsageRow.__struct_fields__[1:])], rows))
 
     def _days(self, today: date) -> tuple[date, date]:
         asked, zone = self._asked, self._snapshot.zone
