@@ -6,7 +6,7 @@ BIN = $(VENV)/$(SCRIPTS)
 PIP = $(BIN)/python -m pip install --quiet
 # All but `clinical`, whose PyTorch can take gigabytes. Its tests skip without it.
 EXTRAS = azure,bedrock,vertex,socks,redis,temporal,gateway,langchain,openai,pydantic-ai,mcp
-PYTEST = pytest -q -n auto --maxprocesses 4 $(ARGS)
+PYTEST = pytest -q -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 .PHONY: install demo test test-newest test-lowest lint bench
 

@@ -1,10 +1,13 @@
 import asyncio
+import gc
 import inspect
 import os
 import re
 from pathlib import Path
+from tempfile import mkdtemp
 
 import pytest
+import trustme
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
@@ -25,6 +28,17 @@ _OUTSIDE = re.compile(
 def pytest_configure():
     # Many container images set this, and each process that a test starts would then compile the package anew.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    gc.set_threshold(20_000)  # With Python's own, a fifth of the suite's time is the garbage collector's.
+
+
+def pytest_collection_finish():
+    gc.freeze()
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than the cores, since many tests wait for a server or a process."""
+    return (os.cpu_count() or 1) + 1
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -49,12 +63,18 @@ def pytest_runtest_makereport():
     return report
 
 
+@pytest.fixture(scope="session")
+def states(tmp_path_factory):
+    """Apart from the tests' own folders, since pytest lists all those for each new one."""
+    return tmp_path_factory.mktemp("states")
+
+
 @pytest.fixture(autouse=True)
-def _isolated(monkeypatch, tmp_path, tmp_path_factory):
+def _isolated(monkeypatch, tmp_path, states):
     """No test sees the developer's keys, files, state or Ollama, or a cloud's metadata service."""
     for name in list(filter(_OUTSIDE.fullmatch, os.environ)):
         monkeypatch.delenv(name)
-    state = tmp_path_factory.mktemp("state")
+    state = Path(mkdtemp(dir=states))
     for name in ("XDG_STATE_HOME", "WIN_PD_OVERRIDE_LOCAL_APPDATA"):
         monkeypatch.setenv(name, str(state))
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
@@ -62,6 +82,18 @@ def _isolated(monkeypatch, tmp_path, tmp_path_factory):
     with FaultServer() as gone:
         monkeypatch.setenv("OLLAMA_HOST", gone.url)
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def one_authority(tmp_path_factory):
+    trustme.CA().cert_pem.write_to_path(file := tmp_path_factory.mktemp("tls") / "ca.pem")
+    return file
+
+
+@pytest.fixture(autouse=True)
+def _few_certificates(monkeypatch, one_authority):
+    """Each SDK client loads the trusted authorities, which takes longer than its test."""
+    monkeypatch.setenv("SSL_CERT_FILE", str(one_authority))
 
 
 @pytest.fixture

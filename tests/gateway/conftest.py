@@ -7,7 +7,6 @@ import sys
 from contextlib import ExitStack, suppress
 
 import pytest
-import trustme
 from fastapi import FastAPI
 
 from registry import create_container
@@ -16,18 +15,6 @@ from tests.gateway.browser import Browser
 from tests.gateway.site import Site
 from tests.gateway.support import Host, Web, until, write_config
 from tests.ports import reserved_port
-
-
-@pytest.fixture(scope="session")
-def one_authority(tmp_path_factory):
-    trustme.CA().cert_pem.write_to_path(file := tmp_path_factory.mktemp("tls") / "ca.pem")
-    return file
-
-
-@pytest.fixture(autouse=True)
-def _few_certificates(monkeypatch, one_authority):
-    """Each SDK client loads the trusted authorities, which takes longer than its test."""
-    monkeypatch.setenv("SSL_CERT_FILE", str(one_authority))
 
 
 @pytest.fixture(scope="session")
