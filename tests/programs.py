@@ -1,4 +1,4 @@
-"""Runs the manual's programs, each in a process of its own, since one may set up what is global.
+"""Runs programs, each in a process of its own, since one may set up what is global, or be killed.
 
 Importing takes most of such a program's time, so each is forked from a server that has done so once.
 """
@@ -10,6 +10,7 @@ import os
 import runpy
 import sys
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 from subprocess import CompletedProcess
 from unittest.mock import patch
@@ -29,16 +30,27 @@ else:
 
 def run(program, *arguments):
     """Calls `program` in a new process, with this one's folder and environment."""
+    with started(program, *arguments) as outcome:
+        return outcome()
+
+
+@contextmanager
+def started(program, *arguments):
+    """As `run`, but gives a function that waits for the outcome."""
+
+    def outcome():
+        process.join()
+        return CompletedProcess(arguments, process.exitcode, *(path.read_text("utf-8") for path in outputs))
+
     with tempfile.TemporaryDirectory() as folder:
         outputs = [Path(folder, "stdout"), Path(folder, "stderr")]
         process = PROCESSES.Process(target=_start, args=(dict(os.environ), outputs, program, arguments))
         with patch.dict(os.environ, PYTHONPATH=str(ROOT)):  # The first start also starts the server.
             process.start()
         try:
-            process.join()
+            yield outcome
         finally:
             process.kill()
-        return CompletedProcess(arguments, process.exitcode, *(path.read_text("utf-8") for path in outputs))
 
 
 def _start(environment, outputs, program, arguments):

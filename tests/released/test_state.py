@@ -2,7 +2,8 @@
 
 import contextlib
 import json
-import subprocess
+import os
+import sqlite3
 import sys
 import time
 from datetime import UTC, datetime, timedelta
@@ -15,7 +16,9 @@ import yaml
 
 from registry import ExecutionContext, create_container
 from registry.pipeline import Receipt
+from registry.stores.redis.scripts import RedisScripts
 from registry.testing import ManualClock, faults
+from tests import programs
 from tests.budget.support import PAID
 from tests.fleet import chain
 from tests.released.conftest import BOTH, FIRST, SECOND
@@ -33,32 +36,6 @@ with container.client() as client:
     usage = container.usage()
     print(msgspec.json.encode([usage.report(), usage.recent()]).decode())
 """
-
-REPORTER = """
-import os, sqlite3, sys, msgspec, registry
-from registry.stores.redis.scripts import RedisScripts
-
-steps_left, connect, run = int(sys.argv[1]), sqlite3.connect, RedisScripts.run
-
-def step():
-    global steps_left
-    if (steps_left := steps_left - 1) == 0:
-        os._exit(9)
-
-def traced(*arguments, **options):
-    connection = connect(*arguments, **options)
-    changes = "ALTER", "CREATE", "DROP", "UPDATE"
-    connection.set_trace_callback(lambda sql: sql.split()[0] in changes and step())
-    return connection
-
-sqlite3.connect = traced
-RedisScripts.run = lambda *arguments: (run(*arguments), step())[0]
-usage = registry.create_container().usage()
-print("ready", flush=True)
-sys.stdin.read()
-print(msgspec.json.encode(usage.report()).decode())
-"""
-"""Reports once its input ends, but dies at the given step: a migrating statement, or a script on Redis."""
 
 PIPELINE = """
 import json, sys, registry
@@ -126,16 +103,34 @@ def within(new, old):
     return [within(*pair) for pair in zip(new, old, strict=True)] if isinstance(old, list) else new
 
 
+def report_or_die(steps_left, together):
+    """Prints the report, but dies at the given step: a migrating statement, or a script on Redis."""
+    connect, run = sqlite3.connect, RedisScripts.run
+
+    def step():
+        nonlocal steps_left
+        if (steps_left := steps_left - 1) == 0:
+            os._exit(9)
+
+    def traced(*arguments, **options):
+        connection = connect(*arguments, **options)
+        changes = "ALTER", "CREATE", "DROP", "UPDATE"
+        connection.set_trace_callback(lambda sql: sql.split()[0] in changes and step())
+        return connection
+
+    sqlite3.connect = traced
+    RedisScripts.run = lambda *arguments: (run(*arguments), step())[0]
+    usage = create_container().usage()
+    together.wait()
+    print(msgspec.json.encode(usage.report()).decode())
+
+
 def reporters(*steps):
     """Lets them all open the store at the same moment, and gives each one's exit code and output."""
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    started = [subprocess.Popen([sys.executable, "-c", REPORTER, str(step)], **pipes) for step in steps]
-    assert {each.stdout.readline() for each in started} == {"ready\n"}
-    for each in started:
-        each.stdin.close()
+    together = programs.PROCESSES.Barrier(len(steps))
     with contextlib.ExitStack() as running:
-        outputs = [running.enter_context(each).stdout.read() for each in started]
-    return [(each.returncode, output) for each, output in zip(started, outputs, strict=True)]
+        outcomes = [running.enter_context(programs.started(report_or_die, step, together)) for step in steps]
+        return [((ran := outcome()).returncode, ran.stdout) for outcome in outcomes]
 
 
 @pytest.mark.parametrize(
