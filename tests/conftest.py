@@ -37,8 +37,8 @@ def pytest_collection_finish():
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():
-    """Two for each core, since many tests wait for a server or a process."""
-    return 2 * (os.cpu_count() or 1)
+    """One more than the cores, since many tests wait for a server or a process."""
+    return (os.cpu_count() or 1) + 1
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -20,6 +20,8 @@ PRELOADED = [
     *("tests.programs", "registry.container", "registry.testing"),
     *("aiohttp", "httpx", "httpcore", "genai_prices.data", "pytest"),
 ]
+QUICK_START = "import gc, sys; gc.set_threshold(20_000); sys.modules['fastapi'] = None\n"
+"""Opens a script that needs a real start or exit. dependency-injector imports FastAPI wherever it can."""
 
 if sys.platform == "win32":
     PROCESSES = multiprocessing.get_context("spawn")

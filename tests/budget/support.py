@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 from registry.testing import faults
+from tests.programs import QUICK_START
 
 # A cent for each token of output, so the stand-in's usual answer costs five.
 PAID = {"price": {"input": 0, "output": 10_000}, "options": {"max-tokens": 10}}
@@ -32,4 +33,5 @@ def writes(tokens):
 
 def start(script, settings, *arguments, **options):
     """Runs a script in a process of its own. Its first argument is the settings, as JSON."""
-    return subprocess.Popen([sys.executable, "-c", script, json.dumps(settings), *arguments], **options)
+    command = [sys.executable, "-c", QUICK_START + script, json.dumps(settings), *arguments]
+    return subprocess.Popen(command, **options)

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.programs import QUICK_START
+
 FIRST, SECOND = "ebfa8e6", "85c14dc"
 """Versions 0.1.0 and 0.2.0."""
 BOTH = pytest.mark.parametrize("released", [FIRST, SECOND], ids=["0.1.0", "0.2.0"], indirect=True)
@@ -41,7 +43,8 @@ def released(request, folder_of):
 def run_released(released):
     """Runs Python on the released code, and gives what it printed."""
 
-    def run(*arguments, exit_code=0):
+    def run(option, program, *arguments, exit_code=0):
+        arguments = option, QUICK_START + program if option == "-c" else program, *arguments
         environment = os.environ | {"PYTHONPATH": str(released)}
         ran = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
         assert ran.returncode == exit_code, ran.stderr

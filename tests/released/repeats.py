@@ -3,13 +3,32 @@
 That manual's own tests run it. `LATER_MANUALS` lists their folders.
 """
 
+import ast
 import os
 import re
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from tests import programs
 
 READS_AN_EXAMPLE = re.compile(r"alerts\.jsonl|prompts\.jsonl|litellm\.yaml")
 """These files come from the manual too, so the same command is another example in each manual."""
+
+
+@pytest.fixture(autouse=True)
+def _forked(request, monkeypatch):
+    """Runs a page's Python as today's tests do, without importing everything anew."""
+
+    def run(_command, **options):
+        page, *sources = ast.literal_eval(options["input"].decode())
+        ran = programs.run(programs.run_blocks, page, sources)
+        return SimpleNamespace(returncode=ran.returncode, stderr=ran.stderr.encode())
+
+    if request.node.originalname == "test_a_page_s_python_runs":
+        monkeypatch.setattr(request.module, "subprocess", SimpleNamespace(run=run))
 
 
 def pytest_collection_modifyitems(config, items):

@@ -26,6 +26,7 @@ def test_every_example_still_runs(released, later, left_out, folder_of, root, tm
     shutil.copytree(released, folder, ignore=shutil.ignore_patterns("registry"))
     (folder / "registry").symlink_to(root / "registry")
     shutil.copy(root / "tests/released/repeats.py", folder)
+    shutil.copy(root / "tests/programs.py", folder / "tests")
     tests = ["-p", "repeats", "tests/test_docs.py", "tests/test_examples.py", "-k", f"not ({left_out})"]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST")}
     # The plug-ins of other packages take longer to import than most examples take to run.
