@@ -77,7 +77,7 @@ class BlockingDriver(_Driver):
         function(*args)
 
     def spawn(self, coroutine: Coroutine[Any, Any, Any]) -> Pending:
-        return _start_thread(lambda: run_blocking(coroutine))
+        return start_thread(lambda: run_blocking(coroutine))
 
     async def wait_for_first(self, spawned: Sequence[Any], timeout: float | None) -> None:
         wait(spawned, timeout, FIRST_COMPLETED)
@@ -163,13 +163,13 @@ def _awaited(result: Any) -> Any:
 
 
 def _on_thread(function: Callable[[], T], timeout: float | None) -> T:
-    outcome = _start_thread(function)
+    outcome = start_thread(function)
     if not wait([outcome], timeout).done:
         raise RequestTimeoutError("timed out")
     return outcome.result()
 
 
-def _start_thread(function: Callable[[], T]) -> Future[T]:
+def start_thread(function: Callable[[], T]) -> Future[T]:
     """Runs it on a daemon thread, because code that outlives its limit can only be left behind."""
     outcome: Future[T] = Future()
     outcome.set_running_or_notify_cancel()
@@ -197,7 +197,7 @@ class ThreadWorkers:
     def start(self, function: Work, *args: Any) -> None:
         self._running += 1
         if self._running > len(self._threads):
-            self._threads.append(_start_thread(self._work))
+            self._threads.append(start_thread(self._work))
         self._jobs.put(partial(context_for_a_thread().run, lambda: run_blocking(function(*args))))
 
     async def next_result(self) -> Any:

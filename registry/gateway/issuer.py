@@ -13,6 +13,7 @@ import certifi
 import httpx
 from msgspec import DecodeError, Struct, json
 
+from registry.concurrency.drivers import start_thread
 from registry.core.clock import Clock
 from registry.settings.schema.gateway import is_secure_url
 
@@ -65,8 +66,9 @@ class Issuer:
 
     async def _update(self) -> None:
         try:
-            async with await asyncio.to_thread(_new_client) as client, asyncio.timeout(_TIMEOUT_SECONDS):
-                keys = await self._fetch(client)
+            # On a thread of its own, since slow reports may have taken all of the loop's.
+            async with asyncio.timeout(_TIMEOUT_SECONDS):
+                keys = await asyncio.wrap_future(start_thread(self._fetch))
         except (httpx.HTTPError, httpx.InvalidURL, OSError, DecodeError, ValueError) as error:
             problem = str(error).partition("\n")[0] or type(error).__name__
             if problem != self._problem:
@@ -77,23 +79,19 @@ class Issuer:
             if keys != self.keys:
                 self.keys = keys
 
-    async def _fetch(self, client: httpx.AsyncClient) -> list[dict[str, Any]]:
+    def _fetch(self) -> list[dict[str, Any]]:
         url = self.url.rstrip("/")
-        found = await client.get(f"{url}/.well-known/openid-configuration")
-        discovery = json.decode(found.raise_for_status().content, type=_Discovery)
-        if discovery.issuer.rstrip("/") != url:
-            raise ValueError(f"it calls itself {discovery.issuer!r}. Set gateway.oidc.issuer to that.")
-        if not is_secure_url(discovery.jwks_uri):
-            raise ValueError("its jwks_uri is not HTTPS.")
-        found = await client.get(discovery.jwks_uri)
+        # Plain HTTP is safe only on this machine, so it goes through no proxy.
+        with httpx.Client(verify=_tls_context(), mounts={"http://": None}) as client:
+            found = client.get(f"{url}/.well-known/openid-configuration")
+            discovery = json.decode(found.raise_for_status().content, type=_Discovery)
+            if discovery.issuer.rstrip("/") != url:
+                raise ValueError(f"it calls itself {discovery.issuer!r}. Set gateway.oidc.issuer to that.")
+            if not is_secure_url(discovery.jwks_uri):
+                raise ValueError("its jwks_uri is not HTTPS.")
+            found = client.get(discovery.jwks_uri)
         keys = json.decode(found.raise_for_status().content, type=_KeySet).keys
         return [key for key in keys if key.get("use", "sig") == "sig"]
-
-
-def _new_client() -> httpx.AsyncClient:
-    """Makes the client for one fetch. The first loads modules and certificates, which takes a while."""
-    # Plain HTTP is safe only on this machine, so it goes through no proxy.
-    return httpx.AsyncClient(verify=_tls_context(), mounts={"http://": None})
 
 
 @cache

@@ -1,6 +1,7 @@
 """A client for the gateway, and upstream answers that a test can hold open."""
 
 import asyncio
+import faulthandler
 import json
 import socket
 import time
@@ -73,6 +74,13 @@ class Web(httpx.Client):
         super().__init__(base_url=url, timeout=60, verify=False)  # Plain HTTP: no certificates to load.
         self.url = url
         self.port = httpx.URL(url).port
+
+    def send(self, request, **options):
+        try:
+            return super().send(request, **options)
+        except httpx.ReadTimeout:
+            faulthandler.dump_traceback(2)  # Shows where a gateway in this process is stuck.
+            raise
 
     def chat(self, model="layer1", *, key=None, headers=None, **fields):
         return self.post(CHAT, json=question(model, **fields), headers=bearer(key) | (headers or {}))

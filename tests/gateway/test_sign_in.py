@@ -1,5 +1,6 @@
 import logging
 import time
+from threading import Event
 
 import jwt
 import pytest
@@ -175,3 +176,14 @@ def test_a_conversations_summary_outlasts_the_token_that_asked_for_it(signed, is
 
     (summary,) = send({"type": "compaction_trigger"}).json()["output"]
     assert [send(summary, sub=user, jti="renewed").status_code for user in ("kim", "lee")] == [200, 400]
+
+
+def test_sign_in_works_while_all_of_the_loops_threads_are_taken(signed, issuer, host):
+    web, done = signed(), Event()
+    assert refusal(web.chat())[0] == 401
+    for _ in range(32):
+        host.loop.call_soon_threadsafe(host.loop.run_in_executor, None, done.wait)
+    try:
+        assert web.get("/v1/models", headers=bearer(issuer.token())).is_success
+    finally:
+        done.set()
