@@ -52,6 +52,7 @@ class FaultServer:
         self._connections: set[socket.socket] = set()
         self._listener: tuple[socket.socket, Thread] | None = None
         self._port = 0
+        self._waker: object = None
         self.start()
 
     @property
@@ -96,10 +97,13 @@ class FaultServer:
         """As if killed: open connections break, and new ones are refused."""
         if self._listener is None:
             return
-        (listener, acceptor), self._listener = self._listener, None
         # Only a connection wakes `accept` on every system. The server's end closes first, and so lingers
         # for a minute: until then no other server is given this port, to answer in this one's place.
-        with socket.create_connection(("127.0.0.1", self._port)):
+        with socket.socket() as waker:
+            waker.bind(("127.0.0.1", 0))
+            self._waker = waker.getsockname()
+            (listener, acceptor), self._listener = self._listener, None
+            waker.connect(("127.0.0.1", self._port))
             acceptor.join()
         listener.close()
         for connection in list(self._connections):
@@ -117,7 +121,10 @@ class FaultServer:
         while True:
             connection, address = listener.accept()
             if self._listener is None:
-                return connection.close()
+                connection.close()
+                if address == self._waker:
+                    return
+                continue
             self._connections.add(connection)
             self.connections_made += 1
             Thread(target=self._serve, args=(connection, address), daemon=True).start()
