@@ -1,4 +1,4 @@
-"""Markdown tables, and their places in the pages that hold figures."""
+"""Markdown tables, and their places in a page."""
 
 import os
 import platform
@@ -10,7 +10,7 @@ import psutil
 
 from tests.benchmarks.processes import ROOT
 
-PERFORMANCE, OTHERS = ROOT / "docs" / "performance.md", ROOT / "tests" / "benchmarks" / "README.md"
+PERFORMANCE = ROOT / "docs" / "performance.md"
 
 
 def table(heads, lines):

@@ -93,11 +93,8 @@ def codec_lines():
 def main():
     names = [*(work.__name__ for work in WORK), "codecs"]
     parser = argparse.ArgumentParser("python -m tests.benchmarks.wide", description=__doc__)
-    choice = parser.add_mutually_exclusive_group()
-    choice.add_argument("--only", nargs="+", choices=names, default=names, help="the rows to run")
-    choice.add_argument("--write", action="store_true", help="update tests/benchmarks/README.md")
+    parser.add_argument("--only", nargs="+", choices=names, default=names, help="the rows to run")
     arguments = parser.parse_args()
-    write = arguments.write and pages.section_writer(pages.OTHERS, "wide")
     parts = []
     # First, or the garbage collector would charge the codecs for what the other rows leave behind.
     codecs = list(codec_lines()) if "codecs" in arguments.only else []
@@ -110,9 +107,7 @@ def main():
         "Milliseconds of CPU at each size, and the growth between them. A command's include starting Python. "
         f"Measured on {pages.machine()}."
     )
-    print(text := "\n\n".join(parts))
-    if write:
-        write(text)
+    print("\n\n".join(parts))
 
 
 if __name__ == "__main__":
