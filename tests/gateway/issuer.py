@@ -2,19 +2,22 @@
 
 import json
 import time
-from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 
 import jwt
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
+_KEYS = {}
 
-@cache
+
 def private_key(name):
-    """A name that starts with `ec` gives an elliptic curve key."""
-    is_ec = name.startswith("ec")
-    return ec.generate_private_key(ec.SECP256R1()) if is_ec else rsa.generate_private_key(65537, 2048)
+    """A name that starts with `ec` gives an elliptic curve key. Threads that ask at once get the same one."""
+    if name not in _KEYS:
+        is_ec = name.startswith("ec")
+        made = ec.generate_private_key(ec.SECP256R1()) if is_ec else rsa.generate_private_key(65537, 2048)
+        _KEYS.setdefault(name, made)
+    return _KEYS[name]
 
 
 def algorithm_of(name):
