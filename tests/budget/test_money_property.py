@@ -5,7 +5,7 @@ import pytest
 from tests.budget import chaos
 
 
-@pytest.mark.parametrize(("state", "seed"), [("sqlite", 0), ("redis", 1)], indirect=["state"])
+@pytest.mark.parametrize("seed", range(2))
 def test_the_bill_never_passes_a_cap(state, seed):
     budgets, billed = chaos.run(seed, state)
     assert {each.scope.partition(":")[0] for each in budgets} == {"total", "model", "key", "user"}

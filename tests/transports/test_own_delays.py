@@ -127,7 +127,7 @@ asyncio.run(main())
 
 
 @on_linux
-@pytest.mark.parametrize(("calls", "files_taken"), [(640, 0), (200, 105)])
+@pytest.mark.parametrize(("calls", "files_taken"), [(2000, 0), (200, 105)])
 def test_a_burst_far_beyond_the_limit_on_open_files_all_succeeds(serve, root, calls, files_taken):
     settings = json.dumps(chain(serve(), serve(), state="memory"))
     command = [sys.executable, "-c", BURST, settings, str(calls), str(files_taken)]
