@@ -6,10 +6,10 @@ import atexit
 import os
 import pickle
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from subprocess import PIPE, Popen
-from threading import Semaphore
+from threading import Lock, Semaphore
 from typing import Any, TypeVar
 
 from registry.core.forking import building, reset_after_fork
@@ -35,12 +35,13 @@ class Processes:
             process.stdin.raw.close()  # Unflushed, and without the buffer's lock.
             process.returncode = 0
         self._all, self._idle, self._room = set(), list[Any](), Semaphore(self._most)
+        self._next_in_line = Lock()
 
     def run(self, function: Callable[..., T], *args: Any) -> T:
         """Blocks until the result is there. All that goes either way is pickled."""
         if not os.path.basename(sys.executable or "").lower().startswith(("python", "pypy")):  # noqa: PTH119
             return function(*args)  # A frozen or embedded application has no interpreter to start.
-        with self._room:
+        with self._turn():
             process = self._take()
             try:
                 pickle.dump((function, args), process.stdin)
@@ -59,6 +60,16 @@ class Processes:
     def close(self) -> None:
         for process in list(self._all):
             self._end(process)
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """A semaphore alone would let the caller that has just had a turn overtake one that waits."""
+        with self._next_in_line:
+            (room := self._room).acquire()
+        try:
+            yield
+        finally:
+            room.release()
 
     def _take(self) -> Any:
         with building:

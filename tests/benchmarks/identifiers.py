@@ -9,6 +9,7 @@ The rules were written from one half of each labelled set, and are measured on t
 
 import gzip
 import json
+import os
 import re
 import sys
 import time
@@ -19,6 +20,7 @@ from pathlib import Path
 import psutil
 
 from registry import create_container
+from tests.benchmarks import processes
 from tests.clinical_notes import notes
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
@@ -180,7 +182,8 @@ def report_clinical_speed(send):
     for language in KINDS:
         text = "\n".join(note.text for note in notes(language))
         print(f"Notes in {language}: {cpu_seconds(send, [text]) * 10**6 / len(text.encode()):.0f} ms a kB")
-    print(f"Memory: {psutil.Process().memory_info().rss / 10**6:.0f} MB")
+    family = psutil.Process(), *psutil.Process().children()
+    print(f"Memory: {sum(each.memory_info().rss for each in family) / 10**6:.0f} MB")
 
 
 def share(results):
@@ -197,11 +200,16 @@ def presidio_detector():
     ]
 
 
+def cpu_time():
+    """With that of the process that holds the models."""
+    return time.process_time() + processes.cpu_seconds(os.getpid(), itself=False)
+
+
 def cpu_seconds(send, texts):
-    started = time.process_time()
+    started = cpu_time()
     for text in texts:
         send(text)
-    return (time.process_time() - started) / len(texts)
+    return (cpu_time() - started) / len(texts)
 
 
 def report_speed(send):

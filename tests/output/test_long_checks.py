@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -18,6 +19,7 @@ from registry.core.messages import Message
 from registry.core.request import ChatRequest, OutputSpec, ToolSpec
 from registry.output import output_types
 from registry.providers.common.schemas import is_slow_to_encode
+from tests.gateway.support import until
 
 DRUGS = [f"drug-{n}" for n in range(3000)]
 ONE_OF = {"type": "array", "items": {"oneOf": [{"const": drug} for drug in DRUGS]}}
@@ -37,6 +39,22 @@ def in_a_fork(check):
         finally:
             os._exit(2)
     return os.waitpid(child, 0)[1] == 0
+
+
+@needs_fork
+def test_a_waiting_call_goes_before_the_next_of_the_caller_who_had_the_process(processes, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+
+    def two_in_a_row():
+        processes.run(pipe.read_bytes)
+        return processes.run(time.monotonic_ns)
+
+    with ThreadPoolExecutor(2) as threads:
+        again = threads.submit(two_in_a_row)
+        with pipe.open("wb"):
+            waiting = threads.submit(processes.run, time.monotonic_ns)
+            until(processes._next_in_line.locked)
+    assert waiting.result() < again.result()
 
 
 def test_a_large_check_is_made_in_another_process_with_the_same_result(monkeypatch):

@@ -38,7 +38,8 @@ TextKey = tuple[str, str]
 
 _LONGEST_MATCH = 16_000
 """Of a user's pattern, in characters."""
-_MODEL_PIECE, _MODEL_MARGIN = 2000, 150
+_MODEL_PIECE, _MODEL_MARGIN = 800, 150
+"""Another call waits for one piece, which takes the model about 0.15 seconds."""
 MOST_FOR_THE_MODEL = 200_000
 """Characters of one request that it has not read before."""
 _MOST_REMEMBERED = 400_000
