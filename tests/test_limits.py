@@ -21,6 +21,8 @@ from tests.fleet import chain
 MEMORY_BYTES, CPU_SECONDS = 2**30, 60
 MIB = 2**20
 LIMITS = {}
+REPLY = '{"padding":"TEXT","choices":[{"message":{"content":"Hi"},"finish_reason":"stop"}]}'
+EVENT = f"data: {REPLY.replace('message', 'delta')}\n\n"
 
 
 def limit(size, complaint):
@@ -125,29 +127,39 @@ def answer_open_brackets(size):
     extract_json("{ x " * size + '{"a": 1}')
 
 
-def served(act, streamed=False):
+def served(act, streamed=False, **options):
     with FaultServer().always(act) as server, create_container(settings=chain(server)).client() as client:
         if not streamed:
-            return client.chat("hi")
-        with client.stream("hi") as stream:
+            return client.chat("hi", **options)
+        with client.stream("hi", **options) as stream:
             return list(stream)
 
 
-def padded(template, size):
-    return template.replace("TEXT", "t" * (size - len(template) + len("TEXT"))).encode()
+def padded(template, size, padding="t"):
+    return template.replace("TEXT", padding * (size - len(template) + len("TEXT"))).encode()
+
+
+@limit(16 * MIB, "16 MiB")
+def reply_bytes(size):
+    served(faults.raw(padded(REPLY, size)))
 
 
 @limit(64 * MIB, "64 MiB")
-def reply_bytes(size):
-    served(faults.raw(padded('{"choices":[{"message":{"content":"TEXT"},"finish_reason":"stop"}]}', size)))
+def reply_bytes_with_logprobs(size):
+    served(faults.raw(padded(REPLY, size, ",")), top_logprobs=20)
+
+
+@limit(16, "16 MiB")
+def event_mebibytes(size):
+    served(faults.raw(padded(EVENT, size * MIB)), streamed=True)
 
 
 @limit(32, "32 MiB")
-def event_mebibytes(size):
-    served(faults.answer("t" * (size * MIB - 1000)), streamed=True)
+def event_mebibytes_with_logprobs(size):
+    served(faults.raw(padded(EVENT, size * MIB)), streamed=True, logprobs=True)
 
 
-@limit(64, "64 MiB")
+@limit(16, "16 MiB")
 def stream_mebibytes(size):
     served(faults.answer(" ".rjust(MIB - 1, "t") * size), streamed=True)
 
@@ -160,6 +172,25 @@ def tool_calls(size):
 @limit(100, "100 levels")
 def tool_argument_levels(size):
     served(faults.answer("", tool_calls=[("tool", {"a": json.loads(nested(size - 1))})]))
+
+
+@limit(250_000, "250,000 commas")
+def tool_argument_marks(size):
+    served(faults.answer("", tool_calls=[("tool", {"a": [0] * (size - 1)})]), streamed=True)
+
+
+def with_marks(template, size):
+    return template.replace("TEXT", "," * (size - sum(map(template.count, ",[{")))).encode()
+
+
+@limit(500_000, "500,000 commas")
+def reply_marks(size):
+    served(faults.raw(with_marks(REPLY, size)))
+
+
+@limit(500_000, "500,000 commas")
+def event_marks(size):
+    served(faults.raw(with_marks(EVENT, size)), streamed=True)
 
 
 def run_step(result):

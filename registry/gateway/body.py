@@ -9,12 +9,12 @@ import msgspec
 
 from registry.gateway.errors import ApiError, invalid
 from registry.gateway.exchange import Request
+from registry.providers.common.wire import count_marks
 
 MAX_BODY_BYTES = 32 << 20
 MAX_DEPTH = 64
 MAX_VALUES = 500_000
 
-_WINDOW_BYTES = 1 << 16
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[{,'))
 _decode = msgspec.json.Decoder(dict[str, Any]).decode
 
@@ -37,7 +37,7 @@ def parse(body: bytes) -> dict[str, Any]:
     if len(body) > MAX_BODY_BYTES:
         raise too_large()
     # A value takes two bytes at least.
-    if len(body) > 2 * MAX_VALUES and _marks_in(body) > MAX_VALUES:
+    if len(body) > 2 * MAX_VALUES and count_marks(body) > MAX_VALUES:
         _count_values(body)
     try:
         parsed = _decode(body.removeprefix(b"\xef\xbb\xbf"))
@@ -52,16 +52,6 @@ def parse(body: bytes) -> dict[str, Any]:
 
 def too_large() -> ApiError:
     return ApiError(413, "request_too_large", f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.")
-
-
-def _marks_in(body: bytes) -> int:
-    """No fewer than its values. `find` is many times faster than `count`, and base64 has none of these."""
-    return sum(
-        body.count(mark, found, start + _WINDOW_BYTES)
-        for start in range(0, len(body), _WINDOW_BYTES)
-        for mark in b",[{"
-        if (found := body.find(mark, start, start + _WINDOW_BYTES)) >= 0
-    )
 
 
 def _count_values(body: bytes) -> None:

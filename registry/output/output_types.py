@@ -24,13 +24,11 @@ from registry.concurrency.processes import Processes
 from registry.core.errors import InvalidRequestError
 from registry.core.forking import lazy_property
 from registry.core.request import OutputSpec
-from registry.providers.common.wire import allowed_name
+from registry.providers.common.wire import MAX_WRITTEN_MARKS, allowed_name, has_more_marks
 
 _CACHED = 256
 _MAX_REASONS = 10
 _MAX_REASON_LENGTH = 1000
-_MAX_MARKS = 250_000
-"""More than a model writes. pydantic holds up other threads for as long as it builds a value."""
 _QUICK_LENGTH = 16_000
 _QUICK_WORK, _WORK_TO_EXPLAIN, _WORK_TO_CHECK = 5 * 10**6, 2 * 10**7, 10**8
 """In the answer's length times the schema's. Past the last two, that step takes a child process."""
@@ -132,8 +130,8 @@ class _PythonType(OutputType):
             ) from error
 
     def validate(self, value: Any, text: str) -> Any:
-        if len(text) > _MAX_MARKS and sum(map(text.count, ",[{")) > _MAX_MARKS:
-            raise MismatchError(f"it has more than {_MAX_MARKS:,} commas and brackets")
+        if has_more_marks(text, MAX_WRITTEN_MARKS):
+            raise MismatchError(f"it has more than {MAX_WRITTEN_MARKS:,} commas and brackets")
         try:
             with collector_paused():
                 result = self._adapter.validate_json(text)

@@ -16,13 +16,13 @@ from registry.core.request import ChatRequest
 from registry.core.runtime import Runtime, Target
 
 MAX_BODY_BYTES = 64 * 2**20
-"""Of a whole reply, which the engine enforces; also of all the content of a streamed one."""
+"""Of a whole reply, which the engine enforces."""
 
 CountedVectors = tuple[list[list[float]], Usage | None]
 
 
-def too_large() -> ServerError:
-    return ServerError(f"the reply is over the limit of {MAX_BODY_BYTES >> 20} MiB")
+def too_large(limit: int = MAX_BODY_BYTES) -> ServerError:
+    return ServerError(f"the reply is over the limit of {limit >> 20} MiB")
 
 
 class WireRequest(Struct, frozen=True):

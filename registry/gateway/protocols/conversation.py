@@ -27,6 +27,7 @@ from registry.gateway.protocols.base import ClientTool, Question, json_text
 from registry.gateway.protocols.builtin_tools import ARGUMENT_FIELDS
 from registry.gateway.protocols.response_format import read_format
 from registry.gateway.protocols.toolbox import Toolbox
+from registry.providers.common.wire import count_marks
 
 Content = str | tuple[Part, ...]
 
@@ -115,7 +116,7 @@ class _Reader:
 
     def _arguments(self, given: object) -> Json:
         if type(given) is str:
-            self._marks_read += sum(map(given.count, ",[{"))
+            self._marks_read += count_marks(given)
             if self._marks_read > MAX_ARGUMENT_MARKS:
                 raise _too_large(f"{MAX_ARGUMENT_MARKS:,} commas and brackets in its calls' arguments")
         return past_arguments(given)

@@ -27,7 +27,7 @@ from registry.providers.common.cut_prompts import was_cut
 from registry.providers.common.failures import error_in_success
 from registry.providers.common.framing import Framing, ServerSentEvents, check_event_size
 from registry.providers.common.thinking import Deltas
-from registry.providers.common.wire import MAX_EVENT_BYTES, UNREADABLE
+from registry.providers.common.wire import MAX_ANSWER_BYTES, MAX_REPLY_MARKS, UNREADABLE, count_marks
 
 if TYPE_CHECKING:
     from registry.providers.common.written_calls import WrittenCalls
@@ -169,13 +169,14 @@ class Reader(Assembly, ABC):
         self._out = [] if self._rejection else out
         try:
             for event in split(data):
-                if len(event) > MAX_EVENT_BYTES:
+                if len(event) > MAX_REPLY_MARKS:
                     check_event_size(len(event))
+                    self._check_size(event)
                 self.read_event(event)
                 if self.done:
                     break
-            if self.progress + self._extra_bytes > MAX_BODY_BYTES:
-                raise too_large()
+            if self.progress + self._extra_bytes > MAX_ANSWER_BYTES:
+                raise too_large(MAX_ANSWER_BYTES)
         except ProviderError as error:
             self._fail(error)
         except UNREADABLE:
@@ -187,6 +188,8 @@ class Reader(Assembly, ABC):
     def _read_body(self) -> None:
         body = bytes(self._body)
         try:
+            if len(body) > MAX_REPLY_MARKS:
+                self._check_size(body)
             if self.read_whole(body):
                 self.finished = self.done = True
             else:
@@ -195,6 +198,15 @@ class Reader(Assembly, ABC):
             self._fail(error)
         except UNREADABLE:
             self._fail(error_in_success(body))
+
+    def _check_size(self, data: bytes) -> None:
+        """Refuses JSON that is slow to decode. Log probabilities may be larger, at 2 kB a token."""
+        if self.request.options.logprobs or self.request.options.top_logprobs:
+            return
+        if len(data) > MAX_ANSWER_BYTES:
+            raise too_large(MAX_ANSWER_BYTES)
+        if count_marks(data) > MAX_REPLY_MARKS:
+            raise ServerError(f"The reply is over the limit of {MAX_REPLY_MARKS:,} commas and brackets.")
 
     def _fail(self, error: ProviderError) -> None:
         self._failure = error

@@ -7,7 +7,13 @@ from dataclasses import dataclass, field
 
 from registry.core.errors import InvalidOutputError, ServerError
 from registry.core.messages import ToolCall
-from registry.providers.common.wire import MAX_JSON_DEPTH, MAX_TOOL_CALLS, fix_surrogates, parse_arguments
+from registry.providers.common.wire import (
+    MAX_JSON_DEPTH,
+    MAX_TOOL_CALLS,
+    MAX_WRITTEN_MARKS,
+    fix_surrogates,
+    parse_arguments,
+)
 
 _PLACEHOLDER = re.compile(r"\A\s*(?:\{\s*\}\s*)+(?=\{)")
 _EMPTY = re.compile(r"\s*(?:\{\s*(?:\}\s*)?)?")
@@ -137,7 +143,7 @@ class ToolCalls:
         if arguments is None:
             raise InvalidOutputError(
                 f"The arguments for the tool '{name[:64]}' are not one whole JSON object "
-                f"of at most {MAX_JSON_DEPTH} levels."
+                f"of at most {MAX_JSON_DEPTH} levels and {MAX_WRITTEN_MARKS:,} commas and brackets."
             )
         if draft.was_misshown(arguments):
             raise InvalidOutputError(

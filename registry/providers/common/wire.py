@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from typing import Any, TypeVar
+from typing import Any, AnyStr, TypeVar
 from urllib.parse import quote
 
 import msgspec
@@ -17,10 +17,17 @@ T = TypeVar("T")
 MAX_EVENT_BYTES = 32 * 2**20
 MAX_JSON_DEPTH = 100
 MAX_TOOL_CALLS = 1024
+MAX_WRITTEN_MARKS = 250_000
+"""Commas and brackets: more than a model writes. Other callers wait for as long as a value is being built."""
+MAX_REPLY_MARKS = 500_000
+"""The same for all of a reply or an event."""
+MAX_ANSWER_BYTES = 16 * 2**20
+"""Of a chat's reply, or of all the content of a streamed one: some four million tokens."""
 
 FOREIGN_SIGNATURE = "skip_thought_signature_validator"
 """Google's own stand-in for the signature of a call that it did not make."""
 
+_WINDOW = 1 << 16
 _NOT_IN_A_NAME = re.compile(r"[^a-zA-Z0-9_-]")
 
 UNREADABLE = (ValueError, RecursionError, msgspec.MsgspecError)
@@ -43,8 +50,26 @@ def fix_surrogates(text: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
+def count_marks(text: AnyStr) -> int:
+    """The commas and opening brackets in JSON, which are no fewer than its values."""
+    marks = (",", "[", "{") if isinstance(text, str) else (b",", b"[", b"{")
+    # `find` is many times faster than `count`, and base64 has none of these.
+    return sum(
+        text.count(mark, found, start + _WINDOW)
+        for start in range(0, len(text), _WINDOW)
+        for mark in marks
+        if (found := text.find(mark, start, start + _WINDOW)) >= 0
+    )
+
+
+def has_more_marks(text: AnyStr, most: int) -> bool:
+    return len(text) > most and count_marks(text) > most
+
+
 def parse_arguments(text: str) -> dict[str, Any] | None:
-    """A tool call's arguments, or `None` unless they are one whole JSON object of a sane depth."""
+    """A tool call's arguments, or `None` unless they are one whole JSON object of a sane size and depth."""
+    if has_more_marks(text, MAX_WRITTEN_MARKS):
+        return None
     try:
         try:
             value = ANY_JSON.decode(text)
