@@ -3,10 +3,9 @@
 | the block | may have been lost by |
 | --- | --- |
 | has `local_only`, `identifiers` or an `allowance` | any call, from then on |
-| only names a tier or model | any call while it is open, and the threads that began meanwhile |
+| only names a tier or model | any call that names none, from then on |
 | is modelreg's own, around tools or a step | the threads that began while it was open |
 
-The second kind's rule on identifiers also binds all later calls, since masking refuses no ordinary text.
 A block belongs to no container, so this is kept for the whole process.
 """
 
@@ -30,20 +29,12 @@ _MAX_CHOICES = 64
 _starter: ContextVar[threading.Thread | None] = ContextVar("modelreg_starter", default=None)
 
 
-class LostBlock(NamedTuple):
-    """A block that a call may belong to."""
-
-    context: ExecutionContext
-    has_ended: bool = False
-    """Only its rule on identifiers still binds."""
-
-
-PROTECTING = LostBlock(ExecutionContext(local_only=True))
+PROTECTING = ExecutionContext(local_only=True)
 """Stands for all the blocks of the first kind."""
 
 
 class _Watch(NamedTuple):
-    block: LostBlock
+    block: ExecutionContext
     spared: frozenset[threading.Thread]
 
 
@@ -55,8 +46,8 @@ class LostBlocks:
     _last_protecting: ClassVar[int] = 0
     _protecting: ClassVar[set[object]] = set()
     _watches: ClassVar[dict[object, _Watch]] = {}
-    _of_threads: ClassVar[WeakKeyDictionary[threading.Thread, list[LostBlock]]] = WeakKeyDictionary()
-    _choices: ClassVar[dict[str, tuple[int, LostBlock]]] = {}
+    _of_threads: ClassVar[WeakKeyDictionary[threading.Thread, list[ExecutionContext]]] = WeakKeyDictionary()
+    _choices: ClassVar[dict[str, tuple[int, ExecutionContext]]] = {}
 
     def __init__(self) -> None:
         self._began = self._last_closed
@@ -65,7 +56,7 @@ class LostBlocks:
         """A container is made as a deep copy of its class's providers, so its life begins here."""
         return LostBlocks()
 
-    def of_this_call(self, is_in_a_block: bool) -> list[LostBlock]:
+    def of_this_call(self, is_in_a_block: bool) -> list[ExecutionContext]:
         if self._protecting or self._last_protecting > self._began:
             return [PROTECTING]
         if is_in_a_block or not (self._watches or self._last_closed > self._began):
@@ -96,14 +87,14 @@ class LostBlocks:
         ):
             yield
             return
-        key, block, earlier = object(), LostBlock(context), frozenset(threading.enumerate())
-        cls._watches[key] = _Watch(block, earlier if is_own else frozenset())
+        key, earlier = object(), frozenset(threading.enumerate())
+        cls._watches[key] = _Watch(context, earlier if is_own else frozenset())
         try:
             yield
         finally:
             for thread in threading.enumerate():
                 if thread not in earlier and not _POOL_WORKER.fullmatch(thread.name):
-                    cls._of_threads.setdefault(thread, []).append(block)
+                    cls._of_threads.setdefault(thread, []).append(context)
             cls._last_closed = closed = next(cls._ticks)
             if not is_own:
                 cls._remember_choice(context, closed)
@@ -112,7 +103,7 @@ class LostBlocks:
     @classmethod
     def _remember_choice(cls, context: ExecutionContext, closed: int) -> None:
         choice = {name: getattr(context, name) for name in CHOICE_FIELDS}
-        cls._choices[repr(choice)] = closed, LostBlock(ExecutionContext(**choice), has_ended=True)
+        cls._choices[repr(choice)] = closed, ExecutionContext(**choice)
         if len(choices := cls._choices.copy()) > _MAX_CHOICES:
             cls._choices.pop(min(choices, key=lambda each: choices[each][0]), None)
 

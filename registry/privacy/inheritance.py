@@ -11,7 +11,6 @@ from msgspec import UNSET, UnsetType
 
 from registry.core.context import ExecutionContext
 from registry.core.errors import RegistryError
-from registry.core.lost_blocks import LostBlock
 from registry.core.messages import marks_of
 from registry.core.protection import CarriedProtection, CarriedRule
 from registry.core.reply import Reply
@@ -45,7 +44,7 @@ def inherited_protection(inherited: Iterable[tuple[str, CarriedRule]]) -> Protec
 def after_lost_blocks(
     snapshot: Snapshot,
     context: ExecutionContext,
-    blocks: Iterable[LostBlock],
+    blocks: Iterable[ExecutionContext],
     of_tier: Callable[[ExecutionContext], Protection],
 ) -> ExecutionContext:
     """The context, bound by the rules that it would have in these blocks.
@@ -53,7 +52,7 @@ def after_lost_blocks(
     It gets no block's identifiers, which may be another caller's. It stays local instead.
     """
     top, rules = snapshot.settings, []
-    for block, has_ended in blocks:
+    for block in blocks:
         found = inherited_protection(block.inherited)
         # A call that names its own tier or model would leave the block's.
         for outer in replace(context, outer=()).within(block).outer:
@@ -61,7 +60,7 @@ def after_lost_blocks(
                 found |= of_tier(outer)
         is_local = block.local_only or block.identifiers or (found.local_only and not top.local_only)
         identifiers = found.identifiers if is_stricter(found.identifiers, top.identifiers or "off") else "off"
-        if (rule := CarriedRule(bool(is_local) and not has_ended, identifiers)) != CarriedRule():
+        if (rule := CarriedRule(bool(is_local), identifiers)) != CarriedRule():
             rules.append(rule)
     return _with_rules(context, _LOST_BLOCK, rules) if rules else context
 

@@ -112,7 +112,7 @@ def test_a_thread_that_a_resumed_step_starts_is_protected(cloud, local, tmp_path
     second.release()
 
 
-def test_a_lost_block_that_names_a_local_only_tier_binds_threads_and_then_ends(client, caplog):
+def test_a_lost_block_that_names_a_local_only_tier_binds_threads_and_later_work(client, caplog):
     ended, replies = Event(), []
     outliving = Thread(target=lambda: ended.wait(30) and replies.append(client.chat("Hello")))
     with ThreadPoolExecutor(1) as earlier:
@@ -121,11 +121,14 @@ def test_a_lost_block_that_names_a_local_only_tier_binds_threads_and_then_ends(c
             replies.append(earlier.submit(client.chat, "Hello").result())
             assert earlier.submit(client.chat, "Hello", ExecutionContext(tier=1)).result().model_id == "cloud"
             outliving.start()
-        assert earlier.submit(client.chat, "Hello").result().model_id == "cloud"
+            later = (client.chat("Hello") for _ in range(1))
+        replies += earlier.submit(client.chat, "Hello").result(), *later
     ended.set()
     outliving.join()
-    assert [reply.model_id for reply in replies] == ["local"] * 2
-    assert client.chat("Hello").model_id == "cloud" and caplog.text.count("local_only=False") == 1
+    assert [reply.model_id for reply in replies] == ["local"] * 4
+    for context in ExecutionContext(tier=1), ExecutionContext(local_only=False):
+        assert client.chat("Hello", context).model_id == "cloud"
+    assert caplog.text.count("local_only=False") == 1
 
 
 def test_a_lost_block_that_names_a_masking_tier_masks_later_calls(client, cloud, local, caplog):

@@ -11,7 +11,8 @@ from registry.core.errors import (
 )
 from registry.core.ledger import Usage
 from registry.core.reply import Completion
-from registry.providers.common.wire import MAX_ANSWER_BYTES, MAX_EVENT_BYTES
+from registry.providers.codec import MAX_BODY_BYTES
+from registry.providers.common.wire import MAX_EVENT_BYTES
 from tests.providers.support import (
     PROTOCOLS,
     Reading,
@@ -234,9 +235,9 @@ def test_an_event_over_the_limit_is_refused_before_its_end(protocol):
 
 
 def test_an_endless_stream_is_refused():
-    reading = Reading("openai", [text_event("openai", "x" * 2**20)] * 20)
-    assert len(reading.text) <= MAX_ANSWER_BYTES + 2**20
-    with pytest.raises(ServerError, match="16 MiB"):
+    reading = Reading("openai", [text_event("openai", "x" * 2**20)] * 70)
+    assert len(reading.text) <= MAX_BODY_BYTES + 2**20
+    with pytest.raises(ServerError, match="64 MiB"):
         reading.finish()
 
 
