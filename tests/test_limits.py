@@ -127,6 +127,11 @@ def answer_open_brackets(size):
     extract_json("{ x " * size + '{"a": 1}')
 
 
+@limit(16 * MIB, "16 MiB")
+def answer_length(size):
+    extract_json('{"a": 1}'.rjust(size))
+
+
 def served(act, streamed=False, **options):
     with FaultServer().always(act) as server, create_container(settings=chain(server)).client() as client:
         if not streamed:
@@ -159,7 +164,7 @@ def event_mebibytes_with_logprobs(size):
     served(faults.raw(padded(EVENT, size * MIB)), streamed=True, logprobs=True)
 
 
-@limit(16, "16 MiB")
+@limit(64, "64 MiB")
 def stream_mebibytes(size):
     served(faults.answer(" ".rjust(MIB - 1, "t") * size), streamed=True)
 

@@ -15,6 +15,7 @@ from registry.core.request import OutputSpec
 from registry.output.json_scan import MAX_SPANS, Span, find_spans, parse, repair
 from registry.output.output_types import MismatchError, OutputType, output_type, words_in
 from registry.providers.common.thinking import ThinkTags
+from registry.providers.common.wire import MAX_ANSWER_BYTES
 
 T = TypeVar("T")
 Source = Literal["strict", "fence", "scan", "repair", "final_answer", "reasoning"]
@@ -86,6 +87,8 @@ def extract_json(text: str, output: Any = dict, *, reasoning: str = "") -> Extra
 def find_json(text: str, output: Any, reasoning: str, can_ask_again: bool = False) -> Found:
     """As `extract_json`. With `can_ask_again`, it refuses prose even if the reasoning ends with the JSON."""
     wanted = output_type(output)
+    if len(text) + len(reasoning) > MAX_ANSWER_BYTES:
+        raise InvalidOutputError(f"The answer is over the limit of {MAX_ANSWER_BYTES >> 20} MiB.")
     body = text.removeprefix("\ufeff").strip()
     if not reasoning and "think>" in body:
         body, reasoning = _split_thinking(body)

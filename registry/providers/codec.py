@@ -16,7 +16,7 @@ from registry.core.request import ChatRequest
 from registry.core.runtime import Runtime, Target
 
 MAX_BODY_BYTES = 64 * 2**20
-"""Of a whole reply, which the engine enforces."""
+"""Of a whole reply, which the engine enforces; also of all the content of a streamed one."""
 
 CountedVectors = tuple[list[list[float]], Usage | None]
 

@@ -175,8 +175,8 @@ class Reader(Assembly, ABC):
                 self.read_event(event)
                 if self.done:
                     break
-            if self.progress + self._extra_bytes > MAX_ANSWER_BYTES:
-                raise too_large(MAX_ANSWER_BYTES)
+            if self.progress + self._extra_bytes > MAX_BODY_BYTES:
+                raise too_large()
         except ProviderError as error:
             self._fail(error)
         except UNREADABLE:

@@ -22,7 +22,7 @@ MAX_WRITTEN_MARKS = 250_000
 MAX_REPLY_MARKS = 500_000
 """The same for all of a reply or an event."""
 MAX_ANSWER_BYTES = 16 * 2**20
-"""Of a chat's reply, or of all the content of a streamed one: some four million tokens."""
+"""Of what is decoded or searched at once: some four million tokens."""
 
 FOREIGN_SIGNATURE = "skip_thought_signature_validator"
 """Google's own stand-in for the signature of a call that it did not make."""
