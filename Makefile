@@ -22,8 +22,9 @@ test: $(VENV)/.development
 test-newest: RESOLUTION = highest
 test-newest: GROUPS = --group test-newest
 test-lowest: RESOLUTION = lowest-direct
-# That page needs the newest group, and the lowest pydantic-ai does not work with the newest anthropic.
-test-lowest: ARGS += -k 'not (python_runs and integrations.md) and not (streamed_tool_loop and pydantic-ai)'
+# Those pages need the newest group. The lowest pydantic-ai works with neither the newest anthropic nor the lowest openai.
+test-lowest: ARGS += --ignore tests/gateway/test_clients.py \
+	-k 'not (python_runs and integrations.md or still_runs and 85c14dc or streamed_tool_loop and pydantic-ai)'
 test-newest test-lowest: $(VENV)/.development
 	$(BIN)/uv venv --quiet --clear --python $(PYTHON) .venv-$@
 	$(BIN)/uv pip compile --quiet --python .venv-$@ --resolution $(RESOLUTION) --extra all --no-deps \

@@ -31,7 +31,7 @@ _UNANCHORED = (
 def _label(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not (name and equals):
-        raise ValueError("write it as NAME=VALUE.")
+        raise click.BadParameter("write it as NAME=VALUE.")
     return name, value
 
 
