@@ -20,13 +20,13 @@ def _number_or_name(text: str) -> int | str:
     if not text.lstrip("+-").isdecimal():
         return text
     if int(text) < 1:
-        raise ValueError("a tier is a name, or a whole number from 1.")
+        raise click.BadParameter("a tier is a name, or a whole number from 1.")
     return int(text)
 
 
 def _utf8_text(text: str) -> str:
     if not is_utf8(text):
-        raise ValueError("it is not UTF-8 text.")
+        raise click.BadParameter("it is not UTF-8 text.")
     return text
 
 
