@@ -3,13 +3,14 @@
 import os
 import shutil
 import subprocess
+import threading
 import time
 from contextlib import ExitStack, suppress
 
 import pytest
 import redis
 
-from tests.ports import reserved_port
+from tests.ports import keep_port, reserved_port
 
 PROGRAM = os.environ.get("MODELREG_TEST_REDIS_SERVER", "redis-server")
 """Name `valkey-server` here to run the same tests on Valkey."""
@@ -28,11 +29,14 @@ class RedisServer:
         self.url = f"redis://127.0.0.1:{self.port}/0"
 
     def __enter__(self):
+        self._earlier_threads = set(threading.enumerate())
         self.start()
         return self
 
     def __exit__(self, *_):
         self.stop()
+        # A ledger's thread keeps trying, and would write its calls into the next Redis on this port.
+        keep_port(self.port, set(threading.enumerate()) - self._earlier_threads)
 
     def start(self):
         log = self._folder / "redis.log"
