@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-FOR_EVER = "import threading\ndef for_ever():\n    threading.Event().wait()\n"
+FOR_EVER = "import os, threading\ndef for_ever():\n    os.mkdir('reached')\n    threading.Event().wait()\n"
 HANGS = {
     "while collecting": "for_ever()",
     "in a test": "def test_it():\n    for_ever()",
@@ -30,5 +30,6 @@ def test_a_hang_ends_with_its_stack(where, root, tmp_path, monkeypatch):
     ]
     command = [sys.executable, "-m", "pytest", "-p", "tests.hangs", *options, path]
     ran = subprocess.run(command, capture_output=True, text=True)
-    # Not where it was: on a busy machine, the time may be up before the hang is reached.
     assert ran.returncode == 1 and "Timeout (0:00:01)" in ran.stderr and "most recent call" in ran.stderr
+    # On a busy machine, the time may be up before the hang is reached.
+    assert "in for_ever" in ran.stderr or not (tmp_path / "reached").exists()
