@@ -17,8 +17,6 @@ from collections import Counter
 from hashlib import sha256
 from pathlib import Path
 
-import psutil
-
 from registry import create_container
 from tests.benchmarks import processes
 from tests.clinical_notes import notes
@@ -182,8 +180,8 @@ def report_clinical_speed(send):
     for language in KINDS:
         text = "\n".join(note.text for note in notes(language))
         print(f"Notes in {language}: {cpu_seconds(send, [text]) * 10**6 / len(text.encode()):.0f} ms a kB")
-    family = psutil.Process(), *psutil.Process().children()
-    print(f"Memory: {sum(each.memory_info().rss for each in family) / 10**6:.0f} MB")
+    memory = sum(each.memory_info().rss for each in processes.family(os.getpid()))
+    print(f"Memory: {memory / 10**6:.0f} MB")
 
 
 def share(results):

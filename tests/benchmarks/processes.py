@@ -104,7 +104,7 @@ def running(command, folder, stdout=None, **variables):
         try:
             process.communicate(timeout=15)
         except subprocess.TimeoutExpired:
-            for member in _family(process.pid):
+            for member in family(process.pid):
                 member.kill()
             process.wait()
 
@@ -139,7 +139,7 @@ def run_timed(command, folder):
 
 def cpu_seconds(pid, *, itself=True):
     """Of all threads of a process and its descendants, living or ended."""
-    times = [member.cpu_times() for member in _family(pid)]
+    times = [member.cpu_times() for member in family(pid)]
     return sum(sum(member[:4]) for member in times) - (0 if itself else sum(times[0][:2]))
 
 
@@ -148,13 +148,13 @@ def check(condition, complaint):
         raise CouldNotRun(complaint)
 
 
-def _family(pid):
+def family(pid):
     process = psutil.Process(pid)
     return [process, *process.children(recursive=True)]
 
 
 def _listens(process, port):
-    sockets = [s for member in _family(process.pid) for s in member.net_connections("tcp")]
+    sockets = [s for member in family(process.pid) for s in member.net_connections("tcp")]
     addresses = {tuple(s.laddr) for s in sockets if s.status == psutil.CONN_LISTEN}
     check(all(host in ("127.0.0.1", "::1") for host, _ in addresses), "it listens beyond loopback")
     return ("127.0.0.1", port) in addresses
